@@ -1,0 +1,18 @@
+"""What the fork server imports once, so that a rank starts in a tenth of a second."""
+
+import gc
+
+import pytest  # noqa: F401
+import torch
+import torch._dynamo
+from transformers import (  # noqa: F401
+    BertForMaskedLM,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+    MixtralForCausalLM,
+    T5ForConditionalGeneration,
+    ViTForImageClassification,
+)
+
+torch.set_num_threads(1)
+gc.freeze()

@@ -1,0 +1,61 @@
+"""Run a function on real processes that share a gloo group."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(rank, world_size, port, pipe, function, args, kwargs):
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    try:
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+        pipe.send_bytes(pickle.dumps((True, function(rank, world_size, *args, **kwargs))))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    pipe.poll(None)  # a rank that left early would turn another's hang into an error
+
+
+def run(world_size, function, *args, timeout=180, **kwargs):
+    """Return each rank's `function(rank, world_size, *args, **kwargs)`. Fail if one raises, dies or hangs."""
+    port, pipes, processes, results = free_port(), {}, [], {}
+    try:
+        for rank in range(world_size):
+            ours, theirs = context.Pipe()
+            processes.append(context.Process(target=_main, args=(rank, world_size, port, theirs, function, args, kwargs)))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        deadline = time.monotonic() + timeout
+        while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"ranks {[pipes[pipe] for pipe in waiting]} hang"
+            for pipe in ready:
+                try:
+                    succeeded, results[pipes[pipe]] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    raise AssertionError(f"rank {pipes[pipe]} died") from None
+                assert succeeded, f"rank {pipes[pipe]} raised:\n{results[pipes[pipe]]}"
+        return [results[rank] for rank in range(world_size)]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
