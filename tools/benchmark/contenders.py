@@ -1,0 +1,91 @@
+"""Who takes part. A contender is written `kind` or `kind:option=value,...`."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from . import BenchmarkError
+
+# Each peer's options, at the fastest values found on the reference workload.
+PEERS: Mapping[str, Mapping[str, Any]] = {
+    "alone": {"compile": False},
+    "ddp": {"compile": False, "bucket_mb": 8, "static_graph": False},
+    "zero-redundancy": {"compile": False, "bucket_mb": 8},
+    "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True},
+    "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "overlap": False, "scatter": True, "leaves": True},
+    "pipelining": {"compile": False, "schedule": "1F1B", "microbatches": 8},
+}
+SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    kind: str
+    options: Mapping[str, Any]  # a peer's settings, or the fields of autopar's Strategy
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        kind, _, written = name.partition(":")
+        if kind != "autopar" and kind not in PEERS:
+            raise BenchmarkError(f"No contender is called {kind!r}. Choose from autopar, {', '.join(PEERS)}.")
+        options = dict(PEERS.get(kind, {}))
+        for item in written.split(",") if written else ():
+            key, _, value = item.partition("=")
+            if not value:
+                raise BenchmarkError(f"In {name!r}, write {item!r} as option=value.")
+            if kind in PEERS and key not in options:
+                raise BenchmarkError(f"{kind} has no option {key!r}. It has {', '.join(options)}.")
+            options[key] = value
+            with suppress(ValueError):
+                options[key] = json.loads(value.lower())
+            if kind in PEERS and type(options[key]) is not type(PEERS[kind][key]):
+                raise BenchmarkError(f"In {name!r}, {key} takes a value like {json.dumps(PEERS[kind][key])}.")
+        return cls(name, kind, options)
+
+    @property
+    def compiled(self) -> bool:
+        return self.options.get("compile", self.options.get("backend") == "inductor")
+
+    @property
+    def pipelined(self) -> bool:
+        return self.kind == "pipelining" or self.options.get("pipeline", 1) > 1
+
+    @property
+    def zero(self) -> int:
+        """The ZeRO stage that it amounts to."""
+        if self.kind == "fsdp2":
+            return 3 if self.options["reshard"] else 2
+        return self.options.get("stage", self.options.get("zero", int(self.kind == "zero-redundancy")))
+
+    def modules(self, device: str) -> list[str]:
+        """What it imports on first use: preloaded, so that imports count in neither time nor memory."""
+        own = {
+            "autopar": ["autopar"],
+            "zero-redundancy": ["torch.distributed.optim"],
+            "fsdp2": ["torch.distributed.fsdp", "torch.distributed.tensor"],
+            "pipelining": ["benchmark.pipelining"],
+            "deepspeed": ["deepspeed"] if device == "cpu" else [],  # it may start CUDA, which a fork cannot inherit
+        }
+        return own.get(self.kind, []) + ["torch._inductor.compile_fx"] * self.compiled
+
+
+_PEERS = ("alone", "ddp", "zero-redundancy", "fsdp2:reshard=false", "fsdp2", "deepspeed:stage=2", "deepspeed:stage=3")
+_OURS = tuple(f"autopar:zero={zero}" for zero in range(4))
+
+SUITES = {
+    "sharding": (*_PEERS, *_OURS),
+    "compiled": (
+        *(f"{name}{',' if ':' in name else ':'}compile=true" for name in _PEERS),
+        *(f"{name},backend=inductor" for name in _OURS),
+        "autopar:zero=3",
+    ),
+    "pipeline": (
+        "alone",
+        *(f"pipelining:schedule={schedule}" for schedule in SCHEDULES),
+        *(f"autopar:pipeline=2,schedule={schedule},microbatches=8" for schedule in SCHEDULES),
+    ),
+    "gpu": ("fsdp2", "autopar:zero=3", "fsdp2:compile=true", "autopar:zero=3,backend=inductor"),
+}

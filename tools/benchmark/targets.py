@@ -1,0 +1,133 @@
+"""Judging a contest: whether its figures can be trusted, how near the limit they are, and which targets they meet."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+from .results import Contest, Result, Setting
+
+# For each of our stages: the stages of the peers it races, and the speed-up wanted on each link.
+SPEED_TARGETS = (
+    (0, (0,), {"1gbit": 1.1, "loopback": 1.0}),
+    (2, (0,), {"1gbit": 1.15, "loopback": 1.0}),
+    (2, (1, 2), {"1gbit": 1.7, "loopback": 1.1}),
+    (3, (3,), {"1gbit": 2.0, "loopback": 1.3}),
+)
+MEMORY_TARGETS = {"1gbit": 0.7, "loopback": 0.6}
+INDUCTOR_TARGETS = {"loopback": 1.08}
+BEST_PIPELINE_TARGET = 1.15
+BUBBLE_POINTS = 5
+FIRST_STEP_SECONDS = 10
+
+_step = attrgetter("step_seconds")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    contender: str
+    measure: str
+    against: str
+    value: float
+    target: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.target if self.at_most else self.value >= self.target
+
+
+def least_bytes(setting: Setting, result: Result, zero: int) -> float:
+    """What a rank must send in a step at this stage."""
+    workload, ranks = setting.workload, setting.world_size
+    itemsize = 4 if workload.compute_dtype is None else 2
+    if result.contender.kind == "alone":
+        return 0
+    if result.contender.pipelined:  # every token crosses one boundary, each way
+        width = workload.config.get("hidden_size") or workload.config["n_embd"]
+        return ranks * workload.rows * workload.length * width * itemsize
+    return (3 if zero == 3 else 2) * (ranks - 1) / ranks * result.parameters * itemsize
+
+
+def share_of_limit(contest: Contest, result: Result) -> float | None:
+    """The limit is the larger of the step without communication and the least bytes over the link's rate."""
+    alone = [
+        other.step_seconds
+        for other in contest.results
+        if other.contender.kind == "alone" and other.contender.compiled == result.contender.compiled
+    ]
+    if not alone:
+        return None
+    rate = contest.setting.link.bytes_per_second or math.inf
+    return max(alone[0], least_bytes(contest.setting, result, result.contender.zero) / rate) / result.step_seconds
+
+
+def problems(contest: Contest) -> Iterator[str]:
+    """Reasons not to trust the contest."""
+    yield from contest.failures
+    setting = contest.setting
+    together = [result for result in contest.results if result.contender.kind != "alone"]
+    oracle = min(together, key=lambda result: result.contender.kind == "autopar", default=None)
+    for result in contest.results if oracle else ():
+        name = result.contender.name
+        # Ranks that do not communicate part ways at their first update.
+        losses = result.losses[:1] if result.contender.kind == "alone" else result.losses
+        for step, (loss, expected) in enumerate(zip(losses, oracle.losses)):
+            if not math.isclose(loss, expected, rel_tol=setting.workload.loss_tolerance):
+                yield f"{name}: loss {loss:.6f} at step {step}, but {oracle.contender.name} has {expected:.6f}."
+                break
+        # Under half of what DDP needs cannot be explained by narrower gradients.
+        if setting.device == "cpu" and result.bytes_sent < least_bytes(setting, result, zero=0) / 2:
+            yield f"{name}: only {result.bytes_sent:.0f} bytes a step crossed the link, so it went round it."
+
+
+def verdicts(contest: Contest) -> Iterator[Verdict]:
+    """Each target whose contenders took part. Eager races eager, and compiled races compiled."""
+    ours = [result for result in contest.results if result.contender.kind == "autopar"]
+    peers = [result for result in contest.results if result.contender.kind not in ("autopar", "alone")]
+    for result in ours:
+        rivals = [peer for peer in peers if _class(peer) == _class(result)]
+        if result.contender.pipelined:
+            yield from _pipeline(result, rivals, [other for other in ours if _class(other) == _class(result)])
+        else:
+            yield from _sharded(contest.setting, result, rivals, ours)
+
+
+def _class(result: Result) -> tuple[bool, bool]:
+    return result.contender.compiled, result.contender.pipelined
+
+
+def _speed(result: Result, rivals: list[Result], target: float | None, measure: str = "speed") -> Iterator[Verdict]:
+    if rivals and target is not None:
+        best = min(rivals, key=_step)
+        yield Verdict(result.contender.name, measure, best.contender.name, _step(best) / _step(result), target)
+
+
+def _sharded(setting: Setting, result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:
+    contender, link, on_gpu = result.contender, setting.link.name, setting.device != "cpu"
+    for zero, stages, targets in SPEED_TARGETS:
+        if zero == contender.zero:
+            matched = [rival for rival in rivals if rival.contender.zero in stages]
+            yield from _speed(result, matched, 1.0 if on_gpu else targets.get(link))
+    sharded = [rival for rival in rivals if rival.contender.zero == 3]
+    if contender.zero == 3 and sharded and link in MEMORY_TARGETS:
+        least = min(sharded, key=attrgetter("peak_bytes"))
+        ratio, target = result.peak_bytes / least.peak_bytes, 1.0 if on_gpu else MEMORY_TARGETS[link]
+        yield Verdict(contender.name, "memory", least.contender.name, ratio, target, at_most=True)
+    if on_gpu:
+        return
+    if contender.zero == 3 and contender.compiled:
+        eager = [other for other in ours if other.contender.zero == 3 and _class(other) == (False, False)]
+        yield from _speed(result, eager, INDUCTOR_TARGETS.get(link))
+    if setting.workload.name == "reference":
+        yield Verdict(contender.name, "first step, s", "", result.first_step_seconds, FIRST_STEP_SECONDS, at_most=True)
+
+
+def _pipeline(result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:
+    schedule = result.contender.options.get("schedule")
+    yield from _speed(result, [rival for rival in rivals if rival.contender.options["schedule"] == schedule], 1.0)
+    if result is min(ours, key=_step):
+        yield from _speed(result, rivals, BEST_PIPELINE_TARGET, "speed, best of each")
+    if result.idle is not None and result.predicted_bubble is not None:
+        points = 100 * abs(result.idle - result.predicted_bubble)
+        yield Verdict(result.contender.name, "bubble, points off", "predicted", points, BUBBLE_POINTS, at_most=True)

@@ -1,0 +1,169 @@
+"""Each contender's training step, set up as its own users would."""
+
+import logging
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from .contenders import Contender
+from .launch import Rank
+from .workloads import ADAMW, Workload, blocks
+
+MIB = 2**20
+
+
+class Trainer:
+    """The ordinary loop, in two halves so that a run can stop after a forward. As it stands, no communication."""
+
+    def __init__(self, model: torch.nn.Module, options: Any, workload: Workload, rank: Rank) -> None:
+        self.workload, self.rank = workload, rank
+        self.dtype = getattr(torch, workload.compute_dtype) if workload.compute_dtype else None
+        if options.get("compile"):
+            # By layer, which leaves the hooks of DDP, FSDP2 and DeepSpeed free to overlap communication.
+            for block in blocks(model):
+                block.compile()
+            model.loss_function = torch.compile(model.loss_function)
+        self.model = self.distribute(model, **{key: value for key, value in options.items() if key != "compile"})
+        self.optimizer = self.make_optimizer()
+
+    def distribute(self, model: torch.nn.Module) -> torch.nn.Module:
+        return model
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.model.parameters(), **ADAMW)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(torch.device(self.rank.device).type, self.dtype, enabled=self.dtype is not None)
+
+    def batch(self, step: int) -> dict[str, torch.Tensor]:
+        return self.workload.batch(step, self.rank.index, self.rank.device)
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor | None:
+        """Return this rank's loss, if it has one."""
+        with self.autocast():
+            return self.model(**batch).loss
+
+    def update(self, loss: torch.Tensor) -> None:
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def predicted_bubble(self) -> float | None:
+        return None
+
+
+class CastingTrainer(Trainer):
+    """One that casts the weights itself, and so runs without autocast."""
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return self.model(**batch).loss
+
+
+class Ddp(Trainer):
+    def distribute(self, model: torch.nn.Module, bucket_mb: int, static_graph: bool = False) -> torch.nn.Module:
+        return DistributedDataParallel(
+            model,
+            bucket_cap_mb=bucket_mb,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            static_graph=static_graph,
+        )
+
+
+class ZeroRedundancy(Ddp):
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        # Not overlap_with_ddp: it skips the first updates, so it does not train as the others do.
+        parameters = self.model.parameters()
+        return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW)
+
+
+class Fsdp2(CastingTrainer):
+    def distribute(self, model: torch.nn.Module, reshard: bool, prefetch: int, wrap_ends: bool) -> torch.nn.Module:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(torch.device(self.rank.device).type, (self.rank.world_size,))
+        settings = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(param_dtype=self.dtype)}
+        units, embedding, head = blocks(model), model.get_input_embeddings(), model.get_output_embeddings()
+        if wrap_ends and embedding.weight is not head.weight:
+            units = [embedding, *units, head]
+        for unit in units:
+            # Backward begins with the last unit, and does not read the embedding.
+            keep = unit is units[-1] or unit is embedding
+            fully_shard(unit, reshard_after_forward=reshard and not keep, **settings)
+        fully_shard(model, reshard_after_forward=False, **settings)
+        for index, unit in enumerate(units if prefetch else ()):
+            unit.set_modules_to_forward_prefetch(units[index + 1 : index + 1 + prefetch])
+            unit.set_modules_to_backward_prefetch(units[max(index - prefetch, 0) : index][::-1])
+        return model
+
+
+class DeepSpeed(CastingTrainer):
+    def distribute(
+        self, model: torch.nn.Module, stage: int, bucket_mb: int, overlap: bool, scatter: bool, leaves: bool
+    ) -> torch.nn.Module:
+        import deepspeed
+
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # Its shared-memory collectives would go round the link that everybody else must cross.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if stage == 3 and leaves:
+            deepspeed.utils.set_z3_leaf_modules(model, [type(blocks(model)[0])])
+        elements = bucket_mb * MIB // (self.dtype or torch.float32).itemsize
+        config = {
+            "train_micro_batch_size_per_gpu": self.workload.rows,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": self.dtype is torch.bfloat16},
+            "zero_optimization": {
+                "stage": stage,
+                "overlap_comm": overlap,
+                "reduce_scatter": scatter,
+                "reduce_bucket_size": elements,
+                "stage3_prefetch_bucket_size": elements,
+                "stage3_max_reuse_distance": 0,  # or it keeps a model of this size whole, which is stage 2
+            },
+        }
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return self.model.optimizer
+
+    def update(self, loss: torch.Tensor) -> None:
+        self.model.backward(loss)
+        self.model.step()
+
+
+class Autopar(CastingTrainer):
+    def distribute(self, model: torch.nn.Module, **fields: Any) -> torch.nn.Module:
+        import autopar
+
+        if self.workload.compute_dtype:
+            fields.setdefault("compute_dtype", self.workload.compute_dtype)
+        self.pipelined = fields.get("pipeline", 1) > 1
+        example = {"example": self.batch(0)} if self.pipelined else {}
+        return autopar.compile(model, autopar.Strategy(**fields), **example)
+
+    def predicted_bubble(self) -> float | None:
+        import autopar
+
+        return float(autopar.explain(self.model).bubble) if self.pipelined else None
+
+
+def make_trainer(contender: Contender, model: torch.nn.Module, workload: Workload, rank: Rank) -> Trainer:
+    if contender.kind == "pipelining":
+        from .pipelining import Pipelining
+
+        return Pipelining(model, contender.options, workload, rank)
+    kinds = {
+        "alone": Trainer,
+        "ddp": Ddp,
+        "zero-redundancy": ZeroRedundancy,
+        "fsdp2": Fsdp2,
+        "deepspeed": DeepSpeed,
+        "autopar": Autopar,
+    }
+    return kinds[contender.kind](model, contender.options, workload, rank)

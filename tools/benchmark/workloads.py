@@ -1,0 +1,82 @@
+"""Models and data. Nothing is downloaded: weights and tokens come from fixed seeds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ADAMW = {"lr": 3e-4, "weight_decay": 0.01, "fused": True}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    family: str  # a model type of transformers
+    config: Mapping[str, Any]
+    rows: int  # of a rank's batch
+    length: int
+    rank_gib: float  # room to leave for one rank, which decides whether contenders stay alive between rounds
+    rounds: int = 3
+    steps: int = 2
+    compute_dtype: str | None = None
+
+    @property
+    def module(self) -> str:
+        """What a fork server should preload."""
+        return f"transformers.models.{self.family}.modeling_{self.family}"
+
+    @property
+    def loss_tolerance(self) -> float:
+        """Relative. Contenders sum in different orders, and in bf16 also round in different places."""
+        return 1e-4 if self.compute_dtype is None else 1e-2
+
+    def model(self, device: str = "cpu") -> "torch.nn.Module":
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        with torch.device(device):
+            config = AutoConfig.for_model(self.family, use_cache=False, **self.config)
+            return AutoModelForCausalLM.from_config(config).train()
+
+    def batch(self, step: int, rank: int, device: str = "cpu") -> dict[str, "torch.Tensor"]:
+        """Tokens are skewed, as in text, so that the loss falls and a wrong update shows in it."""
+        import torch
+
+        uniform = torch.rand(self.rows, self.length, generator=torch.Generator().manual_seed(step * 4096 + rank))
+        tokens = (self.config["vocab_size"] ** uniform - 1).long().to(device)
+        return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def blocks(model: "torch.nn.Module") -> list["torch.nn.Module"]:
+    """The repeated layers, by which people wrap, compile and split a model."""
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def _llama(layers: int, hidden: int, ffn: int, heads: int, vocabulary: int, **others: int) -> dict[str, int]:
+    return dict(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=ffn,
+        num_attention_heads=heads,
+        vocab_size=vocabulary,
+        **others,
+    )
+
+
+_GPT2 = dict(n_layer=10, n_embd=384, n_head=6, vocab_size=16384, n_positions=256, bos_token_id=0, eos_token_id=0)
+_NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+_LLAMA_1B = _llama(22, 2048, 5632, 32, 32000, num_key_value_heads=4)
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("reference", "llama", _llama(6, 512, 1408, 8, 8192), 4, 128, rank_gib=0.85),
+        Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 256, rank_gib=0.9),
+        Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1),
+        Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2),
+        Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
+    )
+}
