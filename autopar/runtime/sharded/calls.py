@@ -1,0 +1,130 @@
+"""What an operator's schema says, and a call's tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Kind(Enum):
+    ALIAS = auto()
+    VIEW = auto()
+    RESHAPE_IN_PLACE = auto()
+    COMPOSITE = auto()  # made of other operators; seen whole only in inference mode
+    FACTORY = auto()  # reads no values of its first argument
+    POINTWISE = auto()
+    FOREACH = auto()  # pointwise over lists, fused optimizers included
+    EDIT = auto()  # each written element depends on no other element of the written tensor
+    OTHER = auto()
+
+
+_UNTAGGED_POINTWISE = {"copy_", "fill_", "zero_", "masked_fill_", "_to_copy", "floor_divide", "floor_divide_"}
+_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
+_FACTORIES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
+_EDITS = {"index_put_", "_index_put_impl_", "index_fill_", "index_copy_", "index_add_", "scatter_", "tril_", "triu_"}
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+_FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
+
+
+@dataclass(frozen=True)
+class Operator:
+    func: Any
+    name: str
+    kind: Kind
+    arguments: tuple[str, ...]
+    written: tuple[int, ...]  # positions in `arguments`
+    zeroes: bool
+
+
+def _tagged_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(torch.Tag.pointwise in getattr(packet, key).tags for key in packet.overloads())
+
+
+def _kind(func: Any, name: str) -> Kind:
+    if name in ("detach", "alias"):
+        return Kind.ALIAS
+    if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return Kind.COMPOSITE
+    if torch.Tag.inplace_view in func.tags:
+        return Kind.RESHAPE_IN_PLACE
+    if name in ("_conj", "_neg_view"):  # strides cannot describe these views
+        return Kind.OTHER
+    if func.is_view:
+        return Kind.VIEW
+    if name in _LIKE or name in _FACTORIES:
+        return Kind.FACTORY
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        return Kind.EDIT if name.endswith("_") else Kind.OTHER
+    if name in _FUSED or (name.startswith("_foreach_") and name not in _FOREACH_REDUCTIONS):
+        return Kind.FOREACH
+    if torch.Tag.pointwise in func.tags or name in _UNTAGGED_POINTWISE:
+        return Kind.POINTWISE
+    if name.endswith("_") and _tagged_pointwise(name[:-1]):
+        return Kind.POINTWISE
+    return Kind.EDIT if name in _EDITS else Kind.OTHER
+
+
+@functools.cache
+def describe(func: Any) -> Operator:
+    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    return Operator(
+        func,
+        name,
+        _kind(func, name),
+        tuple(argument.name for argument in arguments),
+        tuple(i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write),
+        zeroes=name in ("zero_", "_foreach_zero_"),
+    )
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def replace(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list):
+        return [replace(item, change) for item in value]
+    return tuple(replace(item, change) for item in value) if isinstance(value, tuple) else value
+
+
+class Call(NamedTuple):
+    op: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in self.op.arguments[: len(self.args)]:
+            return self.args[self.op.arguments.index(name)]
+        return self.kwargs.get(name, default)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+    def written(self) -> list[Tensor]:
+        return tensors_in([self.get(self.op.arguments[position]) for position in self.op.written])
+
+    def run(self, change: Callable[[Any], Any]) -> Any:
+        """Run the operator on stand-ins. A result that is a written argument is returned as it came in."""
+        kwargs = {key: replace(value, change) for key, value in self.kwargs.items()}
+        result = self.op.func(*replace(self.args, change), **kwargs)
+        if result is None or not self.op.written:
+            return result
+        written = self.written()
+        if isinstance(result, Tensor):
+            return written[0] if self.op.func._schema.returns[0].alias_info else result
+        return tuple(written) if self.op.func._schema.returns[0].alias_info else result

@@ -1,0 +1,146 @@
+"""Chooses how an operator runs: on the local parts where that is exact, else on whole tensors.
+
+The choice depends only on what all ranks share (shapes, layouts, freshness), never on the rows that one holds, so
+the ranks enter the same collectives.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import UsageError
+from . import local, reductions
+from .calls import Call, Kind, describe, replace
+from .tensor import ShardedTensor, ShardedView, Spread
+
+_COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_same_size"}
+
+
+def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = Call(describe(func), args, kwargs)
+    kind = call.op.kind
+    if kind is Kind.ALIAS or kind is Kind.VIEW:
+        if torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), torch.no_grad():  # a view shares its base's version counter
+                return _view(call)
+        return _view(call)
+    if kind is Kind.COMPOSITE:
+        return func.decompose(*args, **kwargs)
+    if kind is Kind.RESHAPE_IN_PLACE:
+        raise UsageError(
+            f"`{call.op.name}` would change the shape or memory of a sharded tensor. "
+            "Use the form that returns a new tensor, or do this before `autopar.compile`."
+        )
+    if kind is Kind.FACTORY:
+        return _create(call)
+    if kind is Kind.FOREACH:
+        result = NotImplemented if ShardedView in types else local.foreach(call)
+        return _item_by_item(call) if result is NotImplemented else result
+    return _single(call)
+
+
+def _single(call: Call) -> Any:
+    if torch.is_grad_enabled():
+        _refuse_local_data(call)
+    if call.op.kind is Kind.POINTWISE or call.op.kind is Kind.FOREACH:
+        result = local.pointwise(call)
+    elif call.op.name == "index_put_":
+        result = local.masked_put(call)
+    else:
+        result = reductions.reduce(call)
+    return _on_wholes(call) if result is NotImplemented else result
+
+
+def _refuse_local_data(call: Call) -> None:
+    tensors = call.tensors()
+    trained = next((t for t in tensors if isinstance(t, Spread) and t.requires_grad), None)
+    plain = [t for t in tensors if not isinstance(t, Spread)]
+    if trained is None or not plain or call.op.name in _COMPARISONS:
+        return
+    # `isclose`, or a penalty on the distance to other weights: the gradient comes back whole, and is averaged.
+    if call.op.kind is Kind.POINTWISE and not call.op.written and all(t.shape == trained.shape for t in plain):
+        return
+    raise UsageError(
+        f"A sharded parameter met other data in `{call.op.name}`, outside the compiled forward, where its gradient "
+        "would not be averaged over the ranks. Call it inside the compiled model's forward, or inside "
+        "`with autopar.unsharded(model):`; if no gradient is needed, use `torch.no_grad()` on all ranks."
+    )
+
+
+def _view(call: Call) -> Any:
+    viewed = call.args[0]
+    source = viewed.source
+    if call.op.kind is Kind.ALIAS:
+        return viewed.data
+
+    def wrap(meta: Tensor) -> Tensor:
+        same = meta.shape == source.shape and meta.dtype == source.dtype
+        if same and meta.is_contiguous() and not meta.storage_offset():
+            return source.alias()
+        return ShardedView(source.alias(), meta)
+
+    meta = viewed.within(torch.empty(source.shape, dtype=source.dtype, device="meta"))
+    return replace(call.op.func(meta, *call.args[1:], **call.kwargs), wrap)
+
+
+def _create(call: Call) -> Tensor:
+    model, name = call.args[0], call.op.name
+    if isinstance(model, ShardedTensor) and local.stays_on_device(call):
+        if name.endswith("_like") and not name.startswith("rand"):
+            return model.like(call.run(lambda t: t.local))
+        # This is how autograd copies a gradient that it cannot take over.
+        if name == "new_empty_strided" and (tuple(call.args[1]), tuple(call.args[2])) == (model.shape, model.stride()):
+            return model.like(torch.empty_like(model.local, dtype=call.get("dtype")))
+    shape = model.shape if name.endswith("_like") else ()
+    return call.run(lambda t: torch.empty(shape, dtype=t.dtype, device=t.device))
+
+
+def _item_by_item(call: Call) -> list[Tensor] | None:
+    """A list operator whose operands are not all laid out alike."""
+    count = max(len(value) for value in call.args if isinstance(value, list))
+    results = []
+    for index in range(count):
+        args = tuple(
+            value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
+            for name, value in zip(call.op.arguments, call.args)
+        )
+        results += _single(Call(call.op, args, call.kwargs)) or []
+    return results or None
+
+
+def _on_wholes(call: Call) -> Any:
+    """Run on whole tensors, then keep this rank's rows of those that were written."""
+    written = [t for t in call.written() if isinstance(t, Spread)]
+    spread = [t for t in call.tensors() if isinstance(t, Spread)]
+    if call.op.name == "_to_copy" and call.get("device") == torch.device("meta"):
+        return call.run(lambda t: torch.empty_like(t, device="meta"))
+    # Aliases share their local part, so each is gathered once, and sees the others' writes.
+    sources = {id(t.source.local): t.source for t in spread}
+    targets = [id(t.source.local) for t in written]
+    elementwise = call.op.kind in (Kind.POINTWISE, Kind.FOREACH, Kind.EDIT)
+    wholes = {}
+    for key, source in sources.items():
+        only_edited = elementwise and key in targets and sum(t.source.local is source.local for t in spread) == 1
+        if only_edited and source.fresh() is None:
+            wholes[key] = _padded(source)
+        else:
+            wholes[key] = source.whole()
+    result = call.run(lambda t: t.within(wholes[id(t.source.local)]) if isinstance(t, Spread) else t)
+    for tensor, key in zip(written, targets):
+        source, whole = tensor.source, wholes[key]
+        mirrored = source.mirror is not None and whole is source.mirror.whole
+        if not mirrored:
+            source.local.copy_(source.part_of(whole))
+        if source.mirror is not None:
+            source.mirror.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)
+    return result
+
+
+def _padded(tensor: ShardedTensor) -> Tensor:
+    """The whole shape, with other ranks' rows left as ones: what an edit makes of those is dropped."""
+    whole = tensor.local.new_ones(tensor.shape)
+    whole.view(-1)[tensor.placed.elements(tensor.peers.rank)] = tensor.local.view(-1)
+    return whole

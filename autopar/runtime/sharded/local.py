@@ -1,0 +1,135 @@
+"""Operators that run on the local parts. Each function returns `NotImplemented` where that would not be exact."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .calls import Call, Kind, replace
+from .tensor import Peers, ShardedTensor, Spread
+
+
+def foreach(call: Call) -> Any:
+    """The optimizers' hot path: lists whose items at each index are laid out alike, or are all plain."""
+    op = call.op
+    if call.kwargs.get("out") is not None:
+        return NotImplemented
+    args, layouts, models = list(call.args), None, []
+    mirrors = {}
+    for position, value in enumerate(args):
+        if type(value) is ShardedTensor:
+            return NotImplemented
+        if type(value) is not list or not value or not isinstance(value[0], Tensor):
+            continue
+        if op.arguments[position] == "state_steps":
+            continue
+        these = [t.placed if type(t) is ShardedTensor else None for t in value]
+        if layouts is None:
+            layouts, models = these, value
+        elif these != layouts:
+            return NotImplemented
+        mirrors[position] = [t.mirror for t in value if type(t) is ShardedTensor and t.mirror is not None]
+        args[position] = [t.local if type(t) is ShardedTensor else t for t in value]
+    for group in mirrors.values():
+        for mirror in group:
+            if mirror.settle is not None:
+                mirror.settle()
+    results = op.func(*args, **call.kwargs)
+    for position in op.written:
+        for mirror in mirrors.get(position, ()):
+            mirror.record(zeroed=op.zeroes)
+    if results is None:
+        return None
+    return [model.like(part) if type(model) is ShardedTensor else part for model, part in zip(models, results)]
+
+
+def pointwise(call: Call) -> Any:
+    tensors = call.tensors()
+    if call.op.written:
+        return _write(call, tensors)
+    sharded: list[Any] = [t for t in tensors if isinstance(t, Spread)]
+    if not sharded or not _alike(sharded) or not stays_on_device(call):
+        return NotImplemented
+    model = sharded[0]
+    if len(sharded) < len(tensors) and not _same_on_all_ranks([t for t in tensors if not isinstance(t, Spread)], sharded):
+        return NotImplemented
+    return replace(call.run(lambda t: _part(model, t)), model.like)
+
+
+def masked_put(call: Call) -> Any:
+    """`tensor[mask] = number`, on which Rprop is built."""
+    tensor, indices, value = call.args[:3]
+    if len(indices) != 1 or not _alike([tensor, indices[0]]) or indices[0].dtype != torch.bool:
+        return NotImplemented
+    if value.dim() or isinstance(value, Spread) or call.get("accumulate"):
+        return NotImplemented
+    return tensor.masked_fill_(indices[0], value)
+
+
+def stays_on_device(call: Call) -> bool:
+    """Whether the result is a dense tensor on the first argument's device, where the peers can gather it."""
+    if not call.kwargs:
+        return True
+    device, layout = call.kwargs.get("device"), call.kwargs.get("layout")
+    if layout not in (None, torch.strided) or call.kwargs.get("pin_memory"):
+        return False
+    if call.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        return False
+    return device is None or device in (call.args[0].device, torch.device(call.args[0].device.type))
+
+
+def agree(tensor: Tensor, peers: Peers) -> bool:
+    """Whether all peers hold these values. Collective."""
+    values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    bounds = torch.stack([values, values]).double().nan_to_num_(nan=torch.finfo(torch.float64).max)
+    bounds[1].neg_()
+    peers.all_reduce(bounds, "max")
+    return torch.equal(bounds[0], -bounds[1])
+
+
+def _alike(tensors: list[Any]) -> bool:
+    first = tensors[0]
+    return all(type(t) is ShardedTensor and (t.placed is first.placed or t.placed == first.placed) for t in tensors)
+
+
+def _part(model: ShardedTensor, tensor: Any) -> Tensor:
+    if isinstance(tensor, Spread):
+        if type(tensor) is ShardedTensor and (tensor.placed is model.placed or tensor.placed == model.placed):
+            return tensor.settled()
+        tensor = tensor.whole()
+    return model.part_of(tensor) if tensor.dim() else tensor
+
+
+def _same_on_all_ranks(plain: list[Tensor], sharded: list[ShardedTensor]) -> bool:
+    """Whether plain operands are known to be numbers that all ranks share, rather than a rank's own data."""
+    model = sharded[0]
+    if torch._C._current_graph_task_id() != -1:
+        # In a regulariser's backward the incoming gradient is one number, which a rank may have scaled its own way.
+        if any(t.dim() and (t.shape != model.shape or (t.numel() != 1 and any(t.stride()))) for t in plain):
+            return False
+        if any(t.is_complex() or not t.numel() for t in plain):
+            return False
+        return agree(torch.stack([t[(0,) * t.dim()].to(model.device, torch.float64) for t in plain]), model.peers)
+    # With gradients and optimizer state, a scalar is a step size or a scale. With weights, it may be a loss.
+    return not any(t.dim() for t in plain) and not any(t.requires_grad or t.mirror is not None for t in sharded)
+
+
+def _write(call: Call, tensors: list[Tensor]) -> Any:
+    written: list[Any] = call.written()
+    if call.op.kind is Kind.FOREACH and "state_steps" in call.op.arguments:
+        written = [t for t in written if not any(t is step for step in call.get("state_steps"))]
+    if not _alike(written):
+        return NotImplemented
+    model = written[0]
+    if any(t.dim() > model.dim() for t in tensors):
+        return NotImplemented
+    if model.fresh() is not None and all(t.source.fresh() is not None for t in tensors if isinstance(t, Spread)):
+        return NotImplemented  # editing the replica keeps it fresh
+    scalars = call.get("scalars")
+    result = call.run(lambda t: t if t is scalars else _part(model, t))
+    for tensor in written:
+        if tensor.mirror is not None:
+            tensor.mirror.record(zeroed=call.op.zeroes)
+    return result

@@ -1,0 +1,123 @@
+"""Turns existing parameters, and what belongs to them, into sharded tensors."""
+
+from __future__ import annotations
+
+import gc
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UsageError
+from ...ir.placement import Layout
+from .local import agree
+from .tensor import Peers, ShardedTensor, Spread
+
+_OWN_ATTRIBUTES = ("local", "placed", "peers", "mirror", "_is_param")
+_GRADIENT_HOOK = -1  # torch numbers the user's hooks from zero
+
+
+def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
+    """Make this very object the given tensor, so that modules and optimizers that hold it see the change.
+
+    It keeps `requires_grad`, its attributes, its hooks and its gradient. Given a plain tensor, it becomes an ordinary
+    parameter again. Collective only if it has a sharded gradient whose layout changes.
+    """
+    _release(parameter)
+    gradient = parameter.grad
+    new: Tensor
+    if isinstance(sharded, ShardedTensor):
+        new = ShardedTensor(sharded.local, sharded.placed, sharded.peers, sharded.mirror)
+        new.__dict__["_is_param"] = True
+        new.requires_grad_(parameter.requires_grad)
+    else:
+        new = nn.Parameter(sharded.detach(), parameter.requires_grad)
+    kept = parameter.__dict__
+    if isinstance(parameter, ShardedTensor):
+        kept = {name: value for name, value in kept.items() if name not in _OWN_ATTRIBUTES}
+    # `torch.utils.swap_tensors` does the same, but refuses an object with weak references, which tracing leaves.
+    torch._C._swap_tensor_impl(parameter, new)
+    parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
+    parameter.__class__, new.__class__ = new.__class__, parameter.__class__  # type: ignore[assignment]
+    _restore_hooks(parameter)
+    if gradient is not None and not gradient.is_meta:
+        parameter.grad = _laid_out_as(parameter, gradient)
+
+
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Keep only this rank's rows of state that is whole: made before conversion, or loaded from a plain process.
+
+    Whole state gives the same steps, but costs its memory and a gather for each use. Needs no communication.
+    """
+    for parameter, state in optimizer.state.items():
+        if type(parameter) is ShardedTensor and parameter.placed.shape:  # a scalar's state looks like a step count
+            for name, value in state.items():
+                if type(value) is Tensor and value.shape == parameter.placed.shape:
+                    state[name] = _laid_out_as(parameter, value.to(parameter.device))
+
+
+def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, ShardedTensor) and isinstance(parameter, ShardedTensor) and tensor.placed == parameter.placed:
+        return tensor
+    whole = tensor.whole() if isinstance(tensor, Spread) else tensor
+    return parameter.like(parameter.part_of(whole).clone()) if isinstance(parameter, ShardedTensor) else whole
+
+
+def _release(parameter: Tensor) -> None:
+    """Check that nothing will compute with the old tensor."""
+    if parameter._use_count() == 1:
+        return
+    # A graph that saved no values, as after its backward, holds only the node that accumulates the gradient.
+    node = torch.autograd.graph.get_gradient_edge(parameter).node if parameter.requires_grad else None
+    allowed = 1 if node is None else 2
+    if parameter._use_count() > allowed:
+        gc.collect()
+    if parameter._use_count() > allowed:
+        _refuse_graph()
+    if node is not None:
+        node.register_prehook(_refuse_graph)
+
+
+def _refuse_graph(*_: Any) -> NoReturn:
+    raise UsageError(
+        "A parameter cannot be sharded or made whole while an autograd graph or a view still uses it. "
+        "Finish the backward pass first, or delete the outputs and views that were computed from the model."
+    )
+
+
+def _restore_hooks(parameter: Any) -> None:
+    """The tables of hooks stay with the Python object; assigning them ties them to its new tensor."""
+    hooks = parameter._backward_hooks if parameter._backward_hooks is not None else OrderedDict()
+    hooks.pop(_GRADIENT_HOOK, None)
+    if isinstance(parameter, ShardedTensor):
+        hooks[_GRADIENT_HOOK] = _ShardGradient(parameter.placed, parameter.peers)
+        hooks.move_to_end(_GRADIENT_HOOK, last=False)
+    parameter._backward_hooks = hooks
+    if parameter._post_accumulate_grad_hooks is not None:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+@dataclass(frozen=True)
+class _ShardGradient:
+    """Averages and shards a gradient that arrives whole, from a use outside the compiled forward."""
+
+    placed: Layout
+    peers: Peers
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or type(gradient) is ShardedTensor:
+            return None
+        whole = gradient.whole() if isinstance(gradient, Spread) else gradient.detach()
+        if not agree(whole, self.peers):
+            if self.placed.mesh.replica > 1:
+                raise UsageError(
+                    "A parameter used outside the compiled forward got a different gradient on each rank, which "
+                    "cannot be averaged across replicas. Compute that term inside the model's forward."
+                )
+            whole = (whole / len(self.peers.ranks)).contiguous()
+            self.peers.all_reduce(whole, "sum")
+        rows = self.placed.rows(self.peers.rank)
+        part = torch.atleast_1d(whole)[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
+        return ShardedTensor(part, self.placed, self.peers)

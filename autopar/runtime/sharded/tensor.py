@@ -1,0 +1,225 @@
+"""The tensor types, and what they answer without running an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from ..._torch import allow_foreach
+from ...errors import UsageError
+from ...ir.placement import Layout
+
+
+class Peers(Protocol):
+    """The ranks of this replica (pipeline x shard). Both calls block."""
+
+    @property
+    def rank(self) -> int:
+        """This process's world rank."""
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The world ranks of the replica."""
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"]) -> None:
+        """Reduce a contiguous tensor in place."""
+
+    def gather(self, local: Tensor, layout: Layout) -> Tensor:
+        """A new whole tensor, from each rank's part."""
+
+
+@dataclass(eq=False)
+class Mirror:
+    """What a tensor shares with its aliases and views, and with the runtime."""
+
+    whole: Tensor | None = None  # a replica of which the local part is a view
+    stale: bool = False  # a write has not reached `whole`; the runtime clears it
+    writes: int = 0
+    zeroed: bool = False  # the last write zeroed the entire tensor
+    settle: Callable[[], None] | None = None  # waits for a transfer in flight; the runtime clears it
+    _aliases: WeakValueDictionary[int, ShardedTensor] | None = field(default=None, init=False, repr=False)
+
+    def record(self, *, zeroed: bool = False, mirrored: bool = False) -> None:
+        self.writes += 1
+        self.zeroed = zeroed
+        if not mirrored:
+            self.stale = True
+
+
+class Spread(Tensor):
+    """A tensor with no memory of its own, whose values lie on several ranks."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from .dispatch import run  # the operators need the types of this file
+
+        return run(func, types, args, kwargs or {})
+
+    @property
+    def source(self) -> ShardedTensor:
+        """The sharded tensor whose values this one shows."""
+        raise NotImplementedError
+
+    def within(self, whole: Tensor) -> Tensor:
+        """This tensor, as a view of the whole of its source."""
+        return whole
+
+    def whole(self) -> Tensor:
+        """A plain tensor to read, not to write. Collective, unless the mirror is fresh."""
+        source = self.source
+        whole = source.fresh()
+        return self.within(source.peers.gather(source.local, source.placed) if whole is None else whole)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.dim() else format(repr(self), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        source = self.source
+        rows = source.placed.rows(source.peers.rank)
+        return (
+            f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
+            f"local_rows={rows.start}:{rows.stop}, requires_grad={self.requires_grad})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            _refuse("be deep-copied")
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        _refuse("be pickled")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        _refuse("become a NumPy array")
+
+    def data_ptr(self) -> NoReturn:
+        _refuse("give its address")
+
+    def untyped_storage(self) -> NoReturn:
+        _refuse("give its storage")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("be exported through DLPack")
+
+
+def _refuse(action: str) -> NoReturn:
+    raise UsageError(
+        f"A sharded tensor cannot {action}: this rank holds only a part of it. Do this inside "
+        "`with autopar.unsharded(model):`, entered by all ranks, or write a checkpoint with `autopar.save`."
+    )
+
+
+class ShardedTensor(Spread):
+    """A contiguous tensor, whole in shape, of which this rank holds the rows in `local`.
+
+    It has no slots, or an existing `Parameter` could not become one.
+    """
+
+    local: Tensor
+    placed: Layout
+    peers: Peers
+    mirror: Mirror | None
+
+    @staticmethod
+    def __new__(cls: Any, local: Tensor, layout: Layout, peers: Peers, mirror: Mirror | None = None) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=local.dtype, device=local.device)
+        self.__dict__.update(local=local, placed=layout, peers=peers, mirror=mirror)
+        return self
+
+    @property
+    def source(self) -> ShardedTensor:
+        return self
+
+    def settled(self) -> Tensor:
+        """The local part, once no transfer is in flight."""
+        if self.mirror is not None and self.mirror.settle is not None:
+            self.mirror.settle()
+        return self.local
+
+    def fresh(self) -> Tensor | None:
+        """The whole replica if it is up to date, once no transfer is in flight."""
+        self.settled()
+        return None if self.mirror is None or self.mirror.stale else self.mirror.whole
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """This rank's rows of a plain tensor that broadcasts to this one's shape."""
+        rows = self.placed.rows(self.peers.rank)
+        return whole.expand(self.placed.shape or (1,))[rows.start : rows.stop]
+
+    def like(self, local: Tensor) -> ShardedTensor:
+        return ShardedTensor(local.contiguous(), self.placed, self.peers)
+
+    def alias(self) -> ShardedTensor:
+        alias = ShardedTensor(self.local, self.placed, self.peers, self.mirror)
+        if (mirror := self.mirror) is not None:
+            if mirror._aliases is None:
+                mirror._aliases = WeakValueDictionary()
+            mirror._aliases[id(alias)] = alias
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        return self.alias()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, ShardedTensor) and value.local is self.local:
+            return
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                f"A sharded tensor cannot change from {tuple(self.shape)}, {self.dtype} on {self.device} to "
+                f"{tuple(value.shape)}, {value.dtype} on {value.device}. "
+                "Resize, cast or move the model before `autopar.compile`."
+            )
+        # The runtime owns the memory, so the values are copied in. Torch would rebind instead, and
+        # `kept = p.data; p.data = other; p.data = kept` relies on earlier aliases keeping the old values.
+        if self.mirror is not None and self.mirror._aliases:
+            old = self.settled().clone()
+            for alias in list(self.mirror._aliases.values()):
+                if alias is not self:
+                    alias.local, alias.mirror = old, None
+            self.mirror._aliases = None
+        self.alias().copy_(value.detach())
+
+
+class ShardedView(Spread):
+    """A view that cuts across the rows, such as `p[i]` or `p.T`. Nothing moves until it is read or written."""
+
+    _source: ShardedTensor
+
+    @staticmethod
+    def __new__(cls: Any, source: ShardedTensor, meta: Tensor) -> Any:
+        self = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=source.device
+        )
+        self.__dict__.update(_source=source)
+        return self
+
+    @property
+    def source(self) -> ShardedTensor:
+        return self._source
+
+    def within(self, whole: Tensor) -> Tensor:
+        flat = whole.view(-1).view(self.dtype)
+        return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + self.storage_offset())
+
+    @property
+    def data(self) -> Tensor:
+        return ShardedView(self._source, self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise UsageError("The `.data` of a view of a sharded tensor cannot be replaced. Use `view.copy_(value)`.")
+
+
+allow_foreach(ShardedTensor)
