@@ -1,0 +1,1 @@
+"""A drop-in for `torch.distributed`, with launch discovery and a timing log."""

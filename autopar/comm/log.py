@@ -1,0 +1,81 @@
+"""The timing log: how long each transfer took on this rank."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+KEPT_CALLS = 10_000  # for each key; older ones still count in the totals
+
+Seconds = float | Callable[[], float]
+
+
+class Key(NamedTuple):
+    """What makes calls comparable. `name` is the operation, unless the caller chose another."""
+
+    name: str
+    operation: str
+    nbytes: int
+    ranks: tuple[int, ...]
+
+
+@dataclass
+class Series:
+    """The calls of one key."""
+
+    count: int = 0
+    earlier_seconds: float = 0.0
+    recent: deque[Seconds] = field(default_factory=deque)
+
+
+def resolve(seconds: Seconds) -> float:
+    return seconds() if callable(seconds) else seconds
+
+
+class Logger:
+    """Options, as `configure` describes them, and records."""
+
+    def __init__(self) -> None:
+        self.enabled = False
+        self.prof_all = True
+        self.prof_ops: frozenset[str] = frozenset()
+        self.verbose = False
+        self.debug = False
+        self._lock = threading.Lock()
+        self._series: dict[Key, Series] = {}
+
+    def wants(self, name: str) -> bool:
+        return self.enabled and (self.prof_all or name in self.prof_ops)
+
+    def record(self, operation: str, nbytes: int, ranks: Sequence[int], seconds: Seconds) -> None:
+        """Note one transfer among the world `ranks`, from any thread.
+
+        `nbytes` is the whole buffer, as nccl-tests counts it. A callable is resolved when the summary is made, or
+        when `KEPT_CALLS` later calls have pushed it out, so reading a CUDA event never stalls a step.
+        """
+        if self.wants(operation):
+            self.add(Key(operation, operation, nbytes, tuple(ranks)), seconds)
+
+    def add(self, key: Key, seconds: Seconds) -> None:
+        with self._lock:
+            if (series := self._series.get(key)) is None:
+                series = self._series[key] = Series()
+            series.count += 1
+            series.recent.append(seconds)
+            if len(series.recent) > KEPT_CALLS:
+                series.earlier_seconds += resolve(series.recent.popleft())
+        if self.verbose:
+            took = "not timed yet" if callable(seconds) else f"{seconds * 1e3:.3f} ms"
+            print(f"{key.name}: {key.nbytes} bytes, {len(key.ranks)} ranks, {took}")
+
+    def snapshot(self) -> dict[Key, Series]:
+        with self._lock:
+            return {key: Series(old.count, old.earlier_seconds, old.recent.copy()) for key, old in self._series.items()}
+
+    def reset(self) -> None:
+        with self._lock:
+            self._series.clear()
+
+
+logger = Logger()
