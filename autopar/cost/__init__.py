@@ -1,0 +1,1 @@
+"""Predictions of time and memory, and the searches that use them."""

@@ -1,0 +1,90 @@
+"""The time and the activation memory that a pipeline schedule takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import ScheduleError
+from ..schedules import Action, Kind, Schedule, dependencies
+from .simulator import Task, Timeline, simulate
+
+__all__ = ["StageCost", "Timing", "peak_activations", "time_schedule"]
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """Seconds for one microbatch on one stage. The defaults are the unit costs by which schedules are compared."""
+
+    forward: float = 1
+    input_grad: float = 1
+    weight_grad: float = 1
+    backward: float | None = None  # both gradients at once; by default their sum
+    link: float = 0  # one transfer to or from the next stage, if that is on another rank
+
+    def seconds(self, kind: Kind) -> float:
+        if kind is Kind.BACKWARD:
+            return self.input_grad + self.weight_grad if self.backward is None else self.backward
+        return {Kind.FORWARD: self.forward, Kind.INPUT_GRAD: self.input_grad, Kind.WEIGHT_GRAD: self.weight_grad}[kind]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`timeline` is keyed by compute cell and by send; its resources are the ranks."""
+
+    timeline: Timeline
+    bubble: float  # the share of all ranks' time that is idle
+    peak_activations: tuple[float, ...]  # by rank
+
+    @property
+    def makespan(self) -> float:
+        return self.timeline.makespan
+
+
+def time_schedule(
+    schedule: Schedule, costs: Sequence[StageCost] | None = None, activation_bytes: Sequence[float] | None = None
+) -> Timing:
+    """Simulate a valid schedule. An overlapped cell is one block; gathers and reductions are free.
+
+    A link only delays its result, unless the schedule is lowered: then a transfer also waits for its receive to be
+    posted, and for the earlier transfers between the same two ranks.
+    """
+    costs = [StageCost()] * schedule.stages if costs is None else costs
+    _check_length(schedule, "costs", costs)
+    graph = dependencies(schedule)
+    tasks = [
+        Task(cell, rank, sum([costs[stage].seconds(kind) for stage, kind, _ in cell.actions]), graph.pop(cell))
+        for rank, row in enumerate(schedule.rows)
+        for cell in row
+        if cell.computes
+    ]
+    for send, needs in graph.items():
+        assert isinstance(send, Action)
+        tasks.append(Task(send, None, costs[send.stage - (send.kind is Kind.SEND_B)].link, needs))
+    timeline = simulate(tasks)
+    total = schedule.ranks * timeline.makespan
+    bubble = max(0.0, 1 - sum(timeline.busy.values()) / total) if total else 0.0
+    return Timing(timeline, bubble, peak_activations(schedule, activation_bytes))
+
+
+def peak_activations(schedule: Schedule, activation_bytes: Sequence[float] | None = None) -> tuple[float, ...]:
+    """The most that each rank holds at once: bytes, given each stage's for one microbatch, or else a count.
+
+    A forward's activations live until its B or its W.
+    """
+    sizes = [1] * schedule.stages if activation_bytes is None else activation_bytes
+    _check_length(schedule, "activation_bytes", sizes)
+    peaks = []
+    for rank in range(schedule.ranks):
+        held = peak = 0 * sizes[0]
+        for stage, kind, _ in schedule.actions(rank):
+            if kind is Kind.FORWARD:
+                peak = max(peak, held + sizes[stage])
+                held += sizes[stage] if schedule.trains else 0
+            elif kind is Kind.BACKWARD or kind is Kind.WEIGHT_GRAD:
+                held -= sizes[stage]
+        peaks.append(peak)
+    return tuple(peaks)
+
+
+def _check_length(schedule: Schedule, name: str, values: Sequence[object]) -> None:
+    if len(values) != schedule.stages:
+        raise ScheduleError(f"{name} has {len(values)} entries, but the schedule has {schedule.stages} stages.")

@@ -1,0 +1,164 @@
+"""Builds a pipeline schedule for stages as they really are, unequal and short of memory."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+
+from ..errors import ScheduleError
+from ..schedules import NAMES, Action, Kind, Schedule, generate
+from .schedule import StageCost, peak_activations, time_schedule
+
+__all__ = ["search"]
+
+F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD  # noqa: E741
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """How a free rank chooses among the actions that are ready."""
+
+    split: bool  # I and W instead of B
+    forward_first: bool
+    patient: bool = False  # start no W that would hold up an input known to be on its way
+
+
+_POLICIES = (
+    *(_Policy(False, forward_first) for forward_first in (False, True)),
+    *(_Policy(True, forward_first, patient) for forward_first, patient in product((False, True), repeat=2)),
+)
+
+
+def search(
+    costs: Sequence[StageCost],
+    activation_bytes: Sequence[int],
+    memory_limit: float | Sequence[float] | None,
+    ranks: int,
+    microbatches: int,
+    stages_per_rank: int,
+    *,
+    placement: Sequence[int] | None = None,
+) -> Schedule:
+    """The fastest schedule found whose activations fit `memory_limit` (one for all ranks, or one for each).
+
+    Every named schedule competes, so the result is never slower under `time_schedule` than one that fits; among
+    equals the one with less memory wins. With two stages a rank both the loop and the V are tried, unless
+    `placement` gives each stage's rank. A built schedule is named "auto".
+    """
+    named = list(_named(ranks, microbatches, stages_per_rank))
+    stages = ranks * stages_per_rank
+    if memory_limit is None:
+        memory_limit = math.inf
+    limits = list(memory_limit) if isinstance(memory_limit, Sequence) else [memory_limit] * ranks
+    if (len(costs), len(activation_bytes), len(limits)) != (stages, stages, ranks):
+        raise ScheduleError(
+            f"{stages} stages on {ranks} ranks need {stages} costs, {stages} activation sizes and {ranks} memory "
+            f"limits, got {len(costs)}, {len(activation_bytes)} and {len(limits)}."
+        )
+    if placement is not None and (len(placement) != stages or set(placement) != set(range(ranks))):
+        raise ScheduleError(f"the placement {tuple(placement)} must spread {stages} stages over all {ranks} ranks.")
+    placements = list(dict.fromkeys(s.placement for s in named)) if placement is None else [tuple(placement)]
+
+    def fits(schedule: Schedule) -> bool:
+        return all(peak <= limit for peak, limit in zip(peak_activations(schedule, activation_bytes), limits))
+
+    def merit(schedule: Schedule) -> tuple[float, float]:
+        timing = time_schedule(schedule, costs, activation_bytes)
+        return timing.makespan, max(timing.peak_activations)
+
+    candidates = [schedule for schedule in named if schedule.placement in placements]
+    for homes in placements:
+        caps = _in_flight_caps(costs, activation_bytes, limits, homes, microbatches)
+        candidates += [_list_schedule(costs, homes, caps, microbatches, policy) for policy in _POLICIES]
+    if fitting := [schedule for schedule in dict.fromkeys(candidates) if fits(schedule)]:
+        return min(fitting, key=merit)
+    least = peak_activations(candidates[-1], activation_bytes)
+    rank = max(range(ranks), key=lambda rank: least[rank] - limits[rank])
+    raise ScheduleError(
+        f"no schedule fits: one microbatch's activations take {least[rank]:,.0f} bytes on rank {rank}, which has room "
+        f"for {limits[rank]:,.0f}.\nRaise memory_limit or microbatches, or turn on recompute."
+    )
+
+
+def _named(ranks: int, microbatches: int, stages_per_rank: int) -> Iterator[Schedule]:
+    generate("forward-only", ranks, microbatches, stages_per_rank)  # raises where the counts suit no schedule
+    for name in NAMES:
+        with suppress(ScheduleError):
+            schedule = generate(name, ranks, microbatches, stages_per_rank)
+            if schedule.trains:
+                yield schedule.unpaired()  # as lowering will run it, which is never slower
+
+
+def _in_flight_caps(
+    costs: Sequence[StageCost], sizes: Sequence[int], limits: Sequence[float], placement: tuple[int, ...], most: int
+) -> list[int]:
+    """Share each rank's memory among its stages, in proportion to how long a microbatch stays on each.
+
+    Every stage keeps room for one. So the oldest microbatch can always advance, and list scheduling cannot stall.
+    """
+    stay, round_trip = [0.0] * len(costs), 0.0
+    for stage in reversed(range(len(costs))):
+        round_trip += costs[stage].forward + costs[stage].input_grad + 2 * costs[stage].link
+        stay[stage] = round_trip + costs[stage].weight_grad
+    caps = [1] * len(costs)
+    for rank, limit in enumerate(limits):
+        own = [stage for stage, home in enumerate(placement) if home == rank]
+        room = limit - sum(sizes[stage] for stage in own)
+        while growing := [stage for stage in own if caps[stage] < most and sizes[stage] <= room]:
+            stage = max(growing, key=lambda stage: stay[stage] / caps[stage])
+            caps[stage] += 1
+            room -= sizes[stage]
+    return caps
+
+
+def _list_schedule(
+    costs: Sequence[StageCost], placement: tuple[int, ...], caps: Sequence[int], microbatches: int, policy: _Policy
+) -> Schedule:
+    """Whenever a rank is free, start the best action that is ready. Stages take their microbatches in order."""
+    stages, ranks = len(placement), max(placement) + 1
+    back, frees = (I, W) if policy.split else (B, B)
+    own = [[stage for stage in range(stages) if placement[stage] == rank] for rank in range(ranks)]
+    done = {kind: [0] * stages for kind in (F, back, frees)}
+    arrivals: dict[Kind, list[list[float]]] = {kind: [[] for _ in range(stages)] for kind in (F, back)}
+    arrivals[F][0] = [0.0] * microbatches
+    rows: list[list[Action]] = [[] for _ in range(ranks)]
+    free_at = [0.0] * ranks
+
+    def choose(rank: int, now: float) -> tuple[int, Kind] | None:
+        soonest = math.inf
+        for kind in (F, back) if policy.forward_first else (back, F):
+            ready = []
+            for stage in own[rank]:
+                k = done[kind][stage]
+                if k == len(arrivals[kind][stage]) or (kind is F and k - done[frees][stage] >= caps[stage]):
+                    continue
+                soonest = min(soonest, arrivals[kind][stage][k])
+                if arrivals[kind][stage][k] <= now:
+                    ready.append(stage)
+            if ready:  # the one nearest the end of its way
+                return (max(ready) if kind is F else min(ready)), kind
+        if not (owing := [stage for stage in own[rank] if done[frees][stage] < done[back][stage]]):
+            return None
+        stage = max(owing, key=lambda stage: (done[F][stage] - done[W][stage]) / caps[stage])
+        return None if policy.patient and soonest < now + costs[stage].weight_grad / 2 else (stage, W)
+
+    wakeups = [(0.0, placement[0])]
+    while wakeups:
+        now, rank = heapq.heappop(wakeups)
+        if now < free_at[rank] or (choice := choose(rank, now)) is None:
+            continue
+        stage, kind = choice
+        rows[rank].append(Action(stage, kind, done[kind][stage]))
+        done[kind][stage] += 1
+        end = free_at[rank] = now + costs[stage].seconds(kind)
+        heapq.heappush(wakeups, (end, rank))
+        reader = stage + 1 if kind is F else stage - 1
+        if reader == stages:
+            arrivals[back][stage].append(end)
+        elif kind is not W and reader >= 0:
+            arrival = end + (costs[min(stage, reader)].link if placement[reader] != rank else 0)
+            arrivals[kind][reader].append(arrival)
+            heapq.heappush(wakeups, (arrival, placement[reader]))
+    return Schedule(tuple(map(tuple, rows)), placement, microbatches, "auto")
