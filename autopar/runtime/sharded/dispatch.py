@@ -49,6 +49,8 @@ def _single(call: Call) -> Any:
         result = local.pointwise(call)
     elif call.op.name == "index_put_":
         result = local.masked_put(call)
+    elif call.op.name in ("mm", "addmm") and not call.op.written:
+        result = local.product(call)
     else:
         result = reductions.reduce(call)
     return _on_wholes(call) if result is NotImplemented else result
@@ -120,7 +122,8 @@ def _on_wholes(call: Call) -> Any:
     # Aliases share their local part, so each is gathered once, and sees the others' writes.
     sources = {id(t.source.local): t.source for t in spread}
     targets = [id(t.source.local) for t in written]
-    elementwise = call.op.kind in (Kind.POINTWISE, Kind.FOREACH, Kind.EDIT)
+    # With a second written tensor, such as whole optimizer state, the rows that other ranks hold would matter.
+    elementwise = call.op.kind in (Kind.POINTWISE, Kind.FOREACH, Kind.EDIT) and len(call.written()) == 1
     wholes = {}
     for key, source in sources.items():
         only_edited = elementwise and key in targets and sum(t.source.local is source.local for t in spread) == 1

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ir.placement import Shard
 from .calls import Call, Kind, replace
 from .tensor import Peers, ShardedTensor, Spread
 
@@ -53,7 +55,9 @@ def pointwise(call: Call) -> Any:
     if not sharded or not _alike(sharded) or not stays_on_device(call):
         return NotImplemented
     model = sharded[0]
-    if len(sharded) < len(tensors) and not _same_on_all_ranks([t for t in tensors if not isinstance(t, Spread)], sharded):
+    if len(sharded) < len(tensors) and not _same_on_all_ranks(
+        [t for t in tensors if not isinstance(t, Spread)], sharded
+    ):
         return NotImplemented
     return replace(call.run(lambda t: _part(model, t)), model.like)
 
@@ -66,6 +70,22 @@ def masked_put(call: Call) -> Any:
     if value.dim() or isinstance(value, Spread) or call.get("accumulate"):
         return NotImplemented
     return tensor.masked_fill_(indices[0], value)
+
+
+def product(call: Call) -> Any:
+    """A matrix product of gradients or optimizer state that one rank owns: Muon then runs on the owners alone."""
+    tensors: list[Any] = call.tensors()
+    if not all(isinstance(t, Spread) and not t.requires_grad and t.source.mirror is None for t in tensors):
+        return NotImplemented
+    model, (left, right) = tensors[0].source, tensors[-2:]
+    if not all(_owned_with(model, t) and t.dim() == 2 for t in tensors) or left.shape[1] != right.shape[0]:
+        return NotImplemented
+    layout = dataclasses.replace(model.placed, shape=(left.shape[0], right.shape[1]))
+    if layout.holds(model.peers.rank):
+        part = call.run(lambda t: t.within(t.source.local.view(t.source.shape))).contiguous()
+    else:
+        part = model.local.new_empty(layout.local_shape(model.peers.rank), dtype=call.get("out_dtype", left.dtype))
+    return ShardedTensor(part, layout, model.peers)
 
 
 def stays_on_device(call: Call) -> bool:
@@ -94,11 +114,22 @@ def _alike(tensors: list[Any]) -> bool:
     return all(type(t) is ShardedTensor and (t.placed is first.placed or t.placed == first.placed) for t in tensors)
 
 
+def _owned_with(model: ShardedTensor, tensor: Spread) -> bool:
+    """Whether the ranks that hold any of the one hold all of both."""
+    ours, theirs = model.placed, tensor.source.placed
+    return ours.placements == theirs.placements and ours.mesh == theirs.mesh and ours.placements.shard != Shard()
+
+
 def _part(model: ShardedTensor, tensor: Any) -> Tensor:
     if isinstance(tensor, Spread):
         if type(tensor) is ShardedTensor and (tensor.placed is model.placed or tensor.placed == model.placed):
             return tensor.settled()
-        tensor = tensor.whole()
+        if not _owned_with(model, tensor):
+            tensor = tensor.whole()
+        elif model.placed.holds(model.peers.rank):
+            tensor = tensor.within(tensor.source.settled().view(tensor.source.shape))
+        else:
+            tensor = model.local.new_empty((), dtype=tensor.dtype).expand(tensor.shape)
     return model.part_of(tensor) if tensor.dim() else tensor
 
 
