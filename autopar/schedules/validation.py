@@ -103,7 +103,7 @@ def _complete(schedule: Schedule, rank: int) -> _Faults:
 
 
 def _ordered(schedule: Schedule, rank: int) -> _Faults:
-    done = set()
+    done: set[Action] = set()
     for action in schedule.actions(rank):
         stage, kind, microbatch = action
         if kind not in COMPUTE:

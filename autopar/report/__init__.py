@@ -1,0 +1,1 @@
+"""Plans, schedules and timelines, shown to people."""
