@@ -20,8 +20,11 @@ _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_sam
 
 
 def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = Call(describe(func), args, kwargs)
-    kind = call.op.kind
+    op = describe(func)
+    kind = op.kind
+    if kind is Kind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
+        return result
+    call = Call(op, args, kwargs)
     if kind is Kind.ALIAS or kind is Kind.VIEW:
         if torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch.no_grad():  # a view shares its base's version counter
@@ -103,7 +106,7 @@ def _create(call: Call) -> Tensor:
 def _item_by_item(call: Call) -> list[Tensor] | None:
     """A list operator whose operands are not all laid out alike."""
     count = max(len(value) for value in call.args if isinstance(value, list))
-    results = []
+    results: list[Tensor] = []
     for index in range(count):
         args = tuple(
             value[index : index + 1] if isinstance(value, list) or name == "scalars" else value

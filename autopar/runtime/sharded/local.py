@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ir.placement import Shard
-from .calls import Call, Kind, replace
+from .calls import Call, Kind, Operator, replace
 from .tensor import Peers, ShardedTensor, Spread
 
 
@@ -45,6 +45,32 @@ def foreach(call: Call) -> Any:
     if results is None:
         return None
     return [model.like(part) if type(model) is ShardedTensor else part for model, part in zip(models, results)]
+
+
+def uniform(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The for-loop optimizers' hot path: `pointwise` for operands that are all laid out alike, or Python numbers."""
+    first = args[0]
+    if type(first) is not ShardedTensor or op.written not in ((), (0,)):
+        return NotImplemented
+    if kwargs and not kwargs.keys() <= {"alpha", "value"}:
+        return NotImplemented
+    parts = []
+    for value in args:
+        if type(value) is ShardedTensor and (value.placed is first.placed or value.placed == first.placed):
+            parts.append(value.settled())
+        elif value is None or type(value) in (float, int):
+            parts.append(value)
+        else:
+            return NotImplemented
+    if not op.written:
+        result = op.func(*parts, **kwargs)
+        return first.like(result) if type(result) is Tensor else replace(result, first.like)
+    if first.fresh() is not None:
+        return NotImplemented
+    op.func(*parts, **kwargs)
+    if first.mirror is not None:
+        first.mirror.record(zeroed=op.zeroes)
+    return first
 
 
 def pointwise(call: Call) -> Any:

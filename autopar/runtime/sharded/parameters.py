@@ -40,7 +40,7 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
     # `torch.utils.swap_tensors` does the same, but refuses an object with weak references, which tracing leaves.
     torch._C._swap_tensor_impl(parameter, new)
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
-    parameter.__class__, new.__class__ = new.__class__, parameter.__class__  # type: ignore[assignment]
+    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
     _restore_hooks(parameter)
     if gradient is not None and not gradient.is_meta:
         parameter.grad = _laid_out_as(parameter, gradient)
@@ -65,7 +65,7 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
     return parameter.like(parameter.part_of(whole).clone()) if isinstance(parameter, ShardedTensor) else whole
 
 
-def _release(parameter: Tensor) -> None:
+def _release(parameter: Any) -> None:
     """Check that nothing will compute with the old tensor."""
     if parameter._use_count() == 1:
         return

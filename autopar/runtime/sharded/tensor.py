@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Protocol
@@ -51,6 +52,13 @@ class Mirror:
             self.stale = True
 
 
+@functools.cache
+def _dispatcher() -> Callable[..., Any]:
+    from .dispatch import run  # the operators need the types of this file
+
+    return run
+
+
 class Spread(Tensor):
     """A tensor with no memory of its own, whose values lie on several ranks."""
 
@@ -58,9 +66,7 @@ class Spread(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from .dispatch import run  # the operators need the types of this file
-
-        return run(func, types, args, kwargs or {})
+        return _dispatcher()(func, types, args, kwargs or {})
 
     @property
     def source(self) -> ShardedTensor:
