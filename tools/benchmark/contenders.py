@@ -8,13 +8,13 @@ from typing import Any, Self
 
 from . import BenchmarkError
 
-# Each peer's options, at the fastest values found on the reference workload.
+# Each peer's options, with the values that it races at.
 PEERS: Mapping[str, Mapping[str, Any]] = {
     "alone": {"compile": False},
-    "ddp": {"compile": False, "bucket_mb": 8, "static_graph": False},
+    "ddp": {"compile": False, "bucket_mb": 8},
     "zero-redundancy": {"compile": False, "bucket_mb": 8},
     "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True},
-    "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "overlap": False, "scatter": True, "leaves": True},
+    "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "leaves": True, "reuse": True},
     "pipelining": {"compile": False, "schedule": "1F1B", "microbatches": 8},
 }
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
@@ -67,7 +67,8 @@ class Contender:
             "zero-redundancy": ["torch.distributed.optim"],
             "fsdp2": ["torch.distributed.fsdp", "torch.distributed.tensor"],
             "pipelining": ["benchmark.pipelining"],
-            "deepspeed": ["deepspeed"] if device == "cpu" else [],  # it may start CUDA, which a fork cannot inherit
+            # It may start CUDA, which a fork cannot inherit.
+            "deepspeed": ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"] if device == "cpu" else [],
         }
         return own.get(self.kind, []) + ["torch._inductor.compile_fx"] * self.compiled
 

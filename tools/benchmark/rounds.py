@@ -20,6 +20,8 @@ def available_bytes() -> int:
 def compete(setting: Setting, contenders: Sequence[Contender], rounds: int, steps: int, room_bytes: int) -> Contest:
     """Contenders stay alive between their turns if all fit in `room_bytes`, and otherwise start afresh for each."""
     stay = len(contenders) * setting.world_size * setting.workload.rank_gib * 2**30 <= room_bytes
+    if not stay and rounds > 1:
+        print("The contenders do not all fit in memory, so each turn starts afresh.", file=sys.stderr)
     results, failures = {}, {}
     with connect(setting.link, setting.world_size) as endpoints, ExitStack() as stack:
         turns = {
@@ -27,13 +29,14 @@ def compete(setting: Setting, contenders: Sequence[Contender], rounds: int, step
             for contender in contenders
         }
         for round_ in range(rounds):
-            print(f"{setting}: round {round_ + 1} of {rounds}", file=sys.stderr)
             for name in reversed(turns) if round_ % 2 else turns:
+                if name in failures:
+                    continue
                 try:
-                    if name not in failures:
-                        results[name] = next(turns[name])
+                    results[name] = next(turns[name])
                 except RankError as error:
                     failures[name] = f"{name}: {error}"
+                    print(f"{name} failed; the reason follows the tables.", file=sys.stderr)
     finished = tuple(result for name, result in results.items() if name not in failures)
     return Contest(setting, finished, tuple(failures.values()))
 
@@ -56,6 +59,7 @@ def _turns(
             before, runs, after = ranks.call("bytes_sent"), ranks.call("run", steps), ranks.call("bytes_sent")
             elapsed = max(run.ended for run in runs) - min(run.began for run in runs)
             seconds.append(elapsed / steps)
+            print(f"{setting}, round {round_ + 1}/{rounds}: {contender.name} {seconds[-1]:.3f} s", file=sys.stderr)
             sent.append(max(late - early for early, late in zip(before, after)) / steps)
             if runs[0].busy_seconds is not None:
                 idle.append(max(0.0, 1 - fmean(run.busy_seconds for run in runs) / elapsed))

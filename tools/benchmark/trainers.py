@@ -1,5 +1,6 @@
 """Each contender's training step, set up as its own users would."""
 
+import importlib
 import logging
 from typing import Any
 
@@ -61,13 +62,9 @@ class CastingTrainer(Trainer):
 
 
 class Ddp(Trainer):
-    def distribute(self, model: torch.nn.Module, bucket_mb: int, static_graph: bool = False) -> torch.nn.Module:
+    def distribute(self, model: torch.nn.Module, bucket_mb: int) -> torch.nn.Module:
         return DistributedDataParallel(
-            model,
-            bucket_cap_mb=bucket_mb,
-            gradient_as_bucket_view=True,
-            broadcast_buffers=False,
-            static_graph=static_graph,
+            model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, broadcast_buffers=False
         )
 
 
@@ -103,13 +100,13 @@ class Fsdp2(CastingTrainer):
 
 class DeepSpeed(CastingTrainer):
     def distribute(
-        self, model: torch.nn.Module, stage: int, bucket_mb: int, overlap: bool, scatter: bool, leaves: bool
+        self, model: torch.nn.Module, stage: int, bucket_mb: int, leaves: bool, reuse: bool
     ) -> torch.nn.Module:
         import deepspeed
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # Its shared-memory collectives would go round the link that everybody else must cross.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
         if stage == 3 and leaves:
             deepspeed.utils.set_z3_leaf_modules(model, [type(blocks(model)[0])])
         elements = bucket_mb * MIB // (self.dtype or torch.float32).itemsize
@@ -119,11 +116,11 @@ class DeepSpeed(CastingTrainer):
             "bf16": {"enabled": self.dtype is torch.bfloat16},
             "zero_optimization": {
                 "stage": stage,
-                "overlap_comm": overlap,
-                "reduce_scatter": scatter,
+                "overlap_comm": self.rank.device != "cpu",  # it overlaps by streams, which its CPU build lacks
                 "reduce_bucket_size": elements,
                 "stage3_prefetch_bucket_size": elements,
-                "stage3_max_reuse_distance": 0,  # or it keeps a model of this size whole, which is stage 2
+                # Its default keeps up to a billion weights from forward to backward: faster, and larger.
+                "stage3_max_reuse_distance": 10**9 if reuse else 0,
             },
         }
         optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
