@@ -96,8 +96,8 @@ def _hosted(env: Environment, launch: Launch) -> Launch:
             return replace(
                 launch, launcher="AzureML", address=env.get("AZ_BATCHAI_MPI_MASTER_NODE", _LOOPBACK), port=54965
             )
-        address = env.get("AZ_BATCH_MASTER_NODE", "").partition(":")[0]
-        return replace(launch, launcher="AzureML", address=address or None, port=6105)
+        address = env.get("AZ_BATCH_MASTER_NODE", "").partition(":")[0] or None
+        return replace(launch, launcher="AzureML", address=address, port=6105)
     if "SM_TRAINING_ENV" in env:
         try:
             address = json.loads(env["SM_TRAINING_ENV"]).get("master_hostname", launch.address)

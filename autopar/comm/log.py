@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -79,3 +79,23 @@ class Logger:
 
 
 logger = Logger()
+
+
+def configure(
+    *,
+    enabled: bool | None = None,
+    prof_all: bool | None = None,
+    prof_ops: Iterable[str] | None = None,
+    verbose: bool | None = None,
+    debug: bool | None = None,
+) -> None:
+    """Set up this rank's timing log. An option that is left out stays as it is.
+
+    `enabled` turns the log on. It then times everything or, with `prof_all=False`, only the names in `prof_ops` and
+    calls that pass `prof=True`. `verbose` prints a line for each call, and `debug` adds the caller's name to records.
+    """
+    for name, value in ("enabled", enabled), ("prof_all", prof_all), ("verbose", verbose), ("debug", debug):
+        if value is not None:
+            setattr(logger, name, value)
+    if prof_ops is not None:
+        logger.prof_ops = frozenset([prof_ops] if isinstance(prof_ops, str) else prof_ops)

@@ -1,5 +1,6 @@
 """The thread that runs one rank's side of the protocol, and the blocking that goes with it."""
 
+import contextlib
 import multiprocessing.util
 import os
 import sys
@@ -26,7 +27,9 @@ def _locate() -> str:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     callee = ""
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        callee, frame = f", inside {frame.f_code.co_name}", frame.f_back
+        if frame.f_code.co_name != "wrapper":  # a decorator's name says nothing
+            callee = f", inside {frame.f_code.co_name}"
+        frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}{callee}" if frame else ""
 
 
@@ -45,7 +48,7 @@ class Monitor:
         self._timeout = timeout
         self._lock = threading.RLock()  # garbage collection may call `leave` on a thread that holds it
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
-        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], object]] = []
         self._leave_by: float | None = None
         self._earlier_error = getattr(sys, "last_value", None)
         # Unlike atexit, this runs in multiprocessing's children too.
@@ -96,7 +99,8 @@ class Monitor:
             self._protocol.report(cause, detail)
         self._links.wake()
         if self.fault is None and self._thread.is_alive():
-            bell.get()
+            with contextlib.suppress(Empty):  # the thread may be ending just now
+                bell.get(timeout=3 * INQUIRY_SECONDS)
         raise RankError(self.fault or f"{doing} {detail}")
 
     def fail(self, error: BaseException) -> None:
@@ -106,7 +110,7 @@ class Monitor:
                 self._protocol.tick(time.monotonic())  # the process may be gone before the thread has a turn
             self._links.wake()
 
-    def on_fault(self, callback: Callable[[], None]) -> None:
+    def on_fault(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if self.fault is None and self._protocol.verdict is None:
                 self._callbacks.append(callback)

@@ -53,7 +53,8 @@ class Report:
                 return f"raised at or after {call}"
         if self.waiting:
             return f"waiting in {self.waiting}, at {call}"
-        return f"last began {call}" + (f", now at {self.detail}" if self.cause is Cause.WITNESS and self.detail else "")
+        state = f"last began {call}" if self.calls > 0 else "made no call yet"
+        return state + (f", now at {self.detail}" if self.cause is Cause.WITNESS and self.detail else "")
 
 
 States = dict[int, Report]

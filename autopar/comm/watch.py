@@ -52,6 +52,7 @@ class Watch:
     def __init__(self, timeout: float) -> None:
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self._monitor: Monitor | None = None
+        self._callbacks: list[Callable[[], object]] = []
         if self._size > 1:
             assert dist.group.WORLD is not None
             self._monitor = Monitor(dist.group.WORLD.get_group_store(), self._rank, self._size, timeout)
@@ -101,9 +102,12 @@ class Watch:
             self._monitor.fail(error)
 
     def on_fault(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once on a fault, before any call raises it. It is held strongly, and must not block."""
+        """Call `callback` once on a fault, before any call raises it. It must not wait for another rank."""
         if self._monitor:
-            self._monitor.on_fault(callback)
+            # A callback may refer to this watch's owner, which the thread would then keep alive for ever.
+            self._callbacks.append(forward := lambda: callback())
+            reference = weakref.ref(forward)
+            self._monitor.on_fault(lambda: (alive := reference()) and alive())
 
     def close(self) -> None:
         """End the thread and the sockets. That is no fault, unless another rank makes more calls than this one did."""
