@@ -1,12 +1,12 @@
 """A small model, and the same model with sharded parameters on real ranks."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from autopar.ir.placement import Layout, Mesh, Owned, Placements, Shard
 from autopar.runtime.sharded import Mirror, ShardedTensor, convert
+from tests.ranks import run
 
 PLACEMENTS = {
     "rows": (Mesh(shard=3), lambda i: Placements(shard=Shard())),
@@ -17,11 +17,21 @@ PLACEMENTS = {
         lambda i: Placements(pipeline=Owned((0, 1) if i == 0 else (i % 2,)), shard=Shard()),
     ),
 }
-every_placement = pytest.mark.parametrize("placement", PLACEMENTS)
 
 
-def world_size_of(placement):
-    return PLACEMENTS[placement][0].world_size
+def _each_placement(rank, world_size, *checks):
+    for placement, (mesh, _) in PLACEMENTS.items():
+        for check in checks if mesh.world_size == world_size else ():
+            try:
+                check(placement)
+            except Exception as error:
+                error.add_note(f"placement: {placement}")
+                raise
+
+
+def run_placed(world_size, *checks):
+    """Run each `check(placement)` for every placement on this many ranks, in one launch."""
+    run(world_size, _each_placement, *checks)
 
 
 class WorldPeers:

@@ -19,11 +19,10 @@ from .sharded_models import (
     WorldPeers,
     assert_part,
     assert_same,
-    every_placement,
     give_gradients,
     pair,
+    run_placed,
     shard,
-    world_size_of,
 )
 
 
@@ -73,7 +72,7 @@ OTHER_EDITS = [
 
 
 @torch.no_grad()
-def _edits(rank, world_size, placement):
+def _edits(placement):
     for replica in (False, True):
         plain, sharded = models = pair(placement, replica=replica)
         for index, edit in enumerate(SILENT_EDITS + OTHER_EDITS):
@@ -97,9 +96,8 @@ def _edits(rank, world_size, placement):
     assert_same(*models, "built on meta")
 
 
-@every_placement
-def test_edits_and_initialisers_equal_plain_ones(placement):
-    run(world_size_of(placement), _edits, placement)
+def test_edits_and_initialisers_equal_plain_ones():
+    run_placed(3, _edits)
 
 
 READS = [
@@ -123,7 +121,7 @@ READS_OF_RESULTS = [
 ]
 
 
-def _reads(rank, world_size, placement):
+def _reads(placement):
     for replica in (False, True):
         plain, sharded = pair(placement, replica=replica)
         for reads in (READS, READS_OF_RESULTS):
@@ -145,9 +143,12 @@ def _reads(rank, world_size, placement):
         assert_same(plain, sharded)
 
 
-@every_placement
-def test_reads_give_the_whole_result(placement):
-    run(world_size_of(placement), _reads, placement)
+def test_reads_give_the_whole_result():
+    run_placed(3, _reads)
+
+
+def test_edits_and_reads_on_stages_of_rows():
+    run_placed(4, _edits, _reads)
 
 
 def _refusals(rank, world_size, folder):

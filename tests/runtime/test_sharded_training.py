@@ -3,8 +3,8 @@
 import inspect
 import math
 
-import pytest
 import torch
+import torch.distributed as dist
 from torch import optim
 
 from autopar.runtime.sharded import ShardedTensor, clip_grad_norm_, shard_state
@@ -14,11 +14,10 @@ from .sharded_models import (
     Weights,
     assert_part,
     assert_same,
-    every_placement,
     give_gradients,
     pair,
+    run_placed,
     shard,
-    world_size_of,
 )
 
 OPTIONS = {
@@ -50,7 +49,8 @@ def step(models, optimizers, seeds):
             optimizer.step()
 
 
-def _optimizers(rank, world_size, placement, replica):
+def _optimizers(placement):
+    replica = placement == "owners"  # a step must never leave a wrong replica marked fresh
     for kind, options in optimizer_variants():
         note = f"{kind.__name__} {options}"
         plain, sharded = models = pair(placement, replica=replica)
@@ -75,16 +75,11 @@ def _optimizers(rank, world_size, placement, replica):
                     assert_part(value, expected.state[reference][name], f"{note} {name}")
 
 
-@every_placement
-def test_every_stock_optimizer_steps_and_resumes_with_sharded_state(placement):
-    run(world_size_of(placement), _optimizers, placement, False)
+def test_every_stock_optimizer_steps_and_resumes_with_sharded_state():
+    run_placed(3, _optimizers)
 
 
-def test_optimizers_never_leave_a_wrong_replica_marked_fresh():
-    run(3, _optimizers, "rows", True)
-
-
-def _whole_state(rank, world_size, placement):
+def _whole_state(placement):
     for options in ({}, {"foreach": True}, {"fused": True}):
         plain, sharded = models = Weights(), Weights()
         optimizers = [optim.Adagrad(model.parameters(), initial_accumulator_value=0.1, **options) for model in models]
@@ -110,12 +105,11 @@ def _whole_state(rank, world_size, placement):
     assert_same(plain, sharded, "LBFGS")
 
 
-@every_placement
-def test_adagrad_built_before_conversion_and_lbfgs(placement):
-    run(world_size_of(placement), _whole_state, placement)
+def test_adagrad_built_before_conversion_and_lbfgs():
+    run_placed(3, _whole_state)
 
 
-def _clipping(rank, world_size, placement):
+def _clipping(placement):
     plain, sharded = models = pair(placement)
     extras = [torch.nn.Parameter(torch.ones(3)) for _ in models]
     for order in (2, math.inf, 1, 3.5, 0, -math.inf):
@@ -140,12 +134,11 @@ def _clipping(rank, world_size, placement):
         assert clip_grad_norm_(sharded.parameters(), 1, order).isnan()
 
 
-@every_placement
-def test_clipping_uses_the_global_norm(placement):
-    run(world_size_of(placement), _clipping, placement)
+def test_clipping_uses_the_global_norm():
+    run_placed(3, _clipping)
 
 
-def _loss_scaling(rank, world_size, placement):
+def _loss_scaling(placement):
     for fused in (False, True):
         plain, sharded = models = pair(placement)
         for model in models:
@@ -161,9 +154,8 @@ def _loss_scaling(rank, world_size, placement):
         assert_same(plain, sharded, f"fused={fused}")
 
 
-@every_placement
-def test_an_overflow_in_one_part_makes_all_ranks_skip(placement):
-    run(world_size_of(placement), _loss_scaling, placement)
+def test_an_overflow_in_one_part_makes_all_ranks_skip():
+    run_placed(3, _loss_scaling)
 
 
 REGULARISERS = [
@@ -176,8 +168,9 @@ REGULARISERS = [
 ]
 
 
-def _regularisers(rank, world_size, placement, replica):
-    plain, sharded = models = pair(placement, replica=replica)
+def _regularisers(placement):
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    plain, sharded = models = pair(placement, replica=placement == "rows")
     for index, regulariser in enumerate(REGULARISERS):
         losses = [0.1 * sum(regulariser(p) for p in model.parameters()) for model in models]
         torch.testing.assert_close(losses[1], losses[0])
@@ -191,9 +184,12 @@ def _regularisers(rank, world_size, placement, replica):
     assert_same(plain, sharded, "weighted by rank", gradients=True)
 
 
-@pytest.mark.parametrize(("placement", "replica"), [("rows", True), ("owners", False), ("stages of rows", False)])
-def test_regularisers_give_sharded_gradients(placement, replica):
-    run(world_size_of(placement), _regularisers, placement, replica)
+def test_regularisers_give_sharded_gradients():
+    run_placed(3, _regularisers)
+
+
+def test_training_on_stages_of_rows():
+    run_placed(4, _optimizers, _clipping, _loss_scaling, _regularisers)
 
 
 def _accumulation(rank, world_size):
