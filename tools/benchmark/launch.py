@@ -42,6 +42,7 @@ def preload(modules: Iterable[str] = ()) -> None:
     path = [str(tools.parent), str(tools), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(path), OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it tidies up after killed ranks, loudly
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", *modules])
 
 
@@ -143,7 +144,8 @@ def _join(pipe: Connection, index: int, endpoints: Sequence[Endpoint], device: s
     world_size, local_rank, master = len(endpoints), index, endpoints[0].address
     if device == "cuda":
         gpus = torch.cuda.device_count()
-        if world_size > gpus:  # NCCL refuses two ranks on one GPU unless it takes them for two machines
+        # Unless NCCL takes the ranks for separate machines, it refuses two on one GPU and goes round a shaped link.
+        if world_size > gpus or endpoints[index].interface != "lo":
             os.environ.update(
                 NCCL_HOSTID=f"rank-{index}", NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1"
             )

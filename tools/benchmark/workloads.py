@@ -39,7 +39,9 @@ class Workload:
         torch.manual_seed(0)
         with torch.device(device):
             config = AutoConfig.for_model(self.family, use_cache=False, **self.config)
-            return AutoModelForCausalLM.from_config(config).train()
+            model = AutoModelForCausalLM.from_config(config).train()
+        model.loss_type = "ForCausalLM"  # GPT-2 names none, and warns as it falls back on this one
+        return model
 
     def batch(self, step: int, rank: int, device: str = "cpu") -> dict[str, "torch.Tensor"]:
         """Tokens are skewed, as in text, so that the loss falls and a wrong update shows in it."""
