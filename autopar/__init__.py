@@ -1,5 +1,7 @@
 """A static-graph auto-parallel compiler for PyTorch training."""
 
+from . import comm, ir
+from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
 from .errors import (
     CaptureError,
     CheckpointError,
@@ -13,6 +15,8 @@ from .errors import (
     UsageError,
     VerificationError,
 )
+from .passes import register_pass
+from .strategy import Strategy
 
 __all__ = [
     "CaptureError",
@@ -23,7 +27,16 @@ __all__ = [
     "PassError",
     "RankError",
     "ScheduleError",
+    "Strategy",
     "StrategyError",
     "UsageError",
     "VerificationError",
+    "clip_grad_norm_",
+    "comm",
+    "compile",
+    "ir",
+    "no_sync",
+    "plan",
+    "register_pass",
+    "unsharded",
 ]

@@ -1,5 +1,48 @@
 """Every import of a private torch module, in one place."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from unittest.mock import patch
+
+import torch
+from torch._guards import Source
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils import _pytree as pytree
+
+__all__ = ["FakeTensorMode", "pytree", "run_and_save_rng_state", "run_with_rng_state"]
+
+
+def named_source(name: str) -> Source:
+    """What a `ShapeEnv` wants to know about where a symbol comes from."""
+    from torch._dynamo.source import ConstantSource  # importing dynamo takes a second
+
+    return ConstantSource(name)
+
+
+def pretend_compiling() -> contextlib.AbstractContextManager[object]:
+    """Make libraries take the paths that they keep for `torch.compile`, which do not look at tensors' values."""
+    return patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Compute on real tensors in the middle of a trace."""
+    with disable_proxy_modes_tracing(), unset_fake_temporarily():
+        with patch.object(torch.compiler, "_is_compiling_flag", False):
+            yield
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was asked to `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
 
 def allow_foreach(tensor_type: type) -> None:
     """Let optimizers and gradient clipping choose their list kernels for a tensor subclass."""

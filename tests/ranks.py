@@ -40,7 +40,9 @@ def run(world_size, function, *args, timeout=180, **kwargs):
     try:
         for rank in range(world_size):
             ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_main, args=(rank, world_size, port, theirs, function, args, kwargs)))
+            processes.append(
+                context.Process(target=_main, args=(rank, world_size, port, theirs, function, args, kwargs))
+            )
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank

@@ -1,0 +1,101 @@
+"""The functions that a training script calls."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .capture import Call, Captures, capture
+from .comm.launch import init_distributed
+from .comm.watch import Watch
+from .compiler import Compiler, mesh_for, node_size_for, settings_for
+from .errors import UsageError
+from .ir import Plan
+from .runtime import model as compiled
+from .runtime import sharded
+from .runtime.engine import Engine
+from .runtime.fabric import Fabric
+from .runtime.weights import Weights
+from .strategy import StrategyLike, as_strategy
+
+Model = TypeVar("Model", bound=nn.Module)
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_fn: LossFunction | None = None) -> Model:
+    """Convert the model in place for parallel training, and return it. Every rank calls this.
+
+    `strategy` is a `Strategy`, a dict of its fields, or the path of a TOML or JSON file. `example` is one batch: a dict
+    of keyword arguments, a tuple, or a tensor. With `loss_fn(output, batch)`, calling the model returns that loss.
+    """
+    strategy = as_strategy(strategy)
+    if compiled.find_forward(model):
+        raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
+    settings = settings_for(model, strategy, loss_fn)
+    init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
+    watch = Watch(strategy.timeout)
+    described = {
+        "strategy": strategy.to_dict(),
+        "parameters": [f"{n}: {tuple(p.shape)} {p.dtype}" for n, p in settings.parameters.items()],
+        "buffers": [f"{name}: {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()],
+        "device type": settings.device.type,
+    }
+    watch.agree("compile", described).result()
+    mesh = mesh_for(strategy, dist.get_world_size())
+    hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
+    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, hosts.count(hosts[0])))
+    captures = Captures(settings)
+    try:
+        if example is not None and strategy.partition != "rows":
+            first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
+            used = [name for group in compiler.own_order(first).forward for name in group]
+            compiler.assign_owners_in(watch.share("compile", None if dist.get_rank() else used, [0])[0])
+        placed = compiler.placement()
+        fabric = Fabric(mesh, settings.device, watch, strategy.timeout)
+        weights = Weights(settings.parameters, fabric)
+        weights.place(placed)
+        compiled.install(model, Engine(captures, compiler, fabric, weights, placed))
+    except BaseException as error:
+        watch.fail(error)
+        raise
+    return model
+
+
+def plan(
+    model: nn.Module, strategy: StrategyLike, example: Any, world_size: int, *, loss_fn: LossFunction | None = None
+) -> Plan:
+    """Compile a training step for `world_size` ranks, with no process group and no device. Weights may be meta."""
+    strategy = as_strategy(strategy)
+    settings = settings_for(model, strategy, loss_fn)
+    mesh = mesh_for(strategy, world_size)
+    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, 8))
+    captured = capture(settings, Call.of_example(example, settings.parameters, settings.device.type))
+    if strategy.partition != "rows":
+        compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
+    return compiler.plan(captured, compiler.own_order(captured))
+
+
+def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Accumulate gradients without averaging them, as DDP's `no_sync` does. The forward call must be inside it.
+
+    With `zero >= 2` gradients are still reduced in each backward, so that they stay sharded.
+    """
+    return compiled.forward_of(model).no_sync()
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scale the gradients so that their norm over all ranks is at most `max_norm`, and return the norm before that."""
+    engine = compiled.forward_of(model).engine
+    engine.gradients.refuse_unreduced({id(parameter) for parameter in engine.weights.parameters.values()})
+    return sharded.clip_grad_norm_(engine.weights.parameters.values(), max_norm, norm_type)
+
+
+def unsharded(model: Model) -> contextlib.AbstractContextManager[nn.Module]:
+    """A block, entered by all ranks, in which the model is an ordinary one with whole weights. Edits are kept."""
+    return compiled.unsharded(model)

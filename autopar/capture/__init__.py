@@ -1,0 +1,9 @@
+"""Turns a model and a call into one ATen graph, and says for which calls that graph holds. Private."""
+
+from .cache import Captures
+from .call import Call
+from .capture import Capture, capture
+from .opaque import Frame
+from .subject import Settings
+
+__all__ = ["Call", "Capture", "Captures", "Frame", "Settings", "capture"]

@@ -1,0 +1,85 @@
+"""One call of the model, as guards see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .structure import Structure, flatten
+
+
+class Mode(NamedTuple):
+    """The ambient settings that a trace bakes in."""
+
+    grad: bool
+    autocast: torch.dtype | None
+
+    @staticmethod
+    def current(device_type: str) -> Mode:
+        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        return Mode(torch.is_grad_enabled(), autocast)
+
+
+class TensorKind(NamedTuple):
+    """All that a trace bakes in about a tensor, its shape aside."""
+
+    ndim: int
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    layout: torch.memory_format
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorKind:
+        last = tensor.ndim == 4 and tensor.layout is torch.strided and not tensor.is_contiguous()
+        last = last and tensor.is_contiguous(memory_format=torch.channels_last)
+        layout = torch.channels_last if last else torch.contiguous_format
+        return TensorKind(tensor.ndim, tensor.dtype, tensor.device, tensor.requires_grad, layout)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of a call, taken apart."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    structure: Structure
+    mode: Mode
+    trainable: tuple[bool, ...]  # for each parameter
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any], parameters: dict[str, nn.Parameter], device: str) -> Call:
+        tensors, structure = flatten((args, kwargs))
+        trainable = tuple(parameter.requires_grad for parameter in parameters.values())
+        return Call(args, kwargs, tensors, structure, Mode.current(device), trainable)
+
+    @staticmethod
+    def of_example(example: Any, parameters: dict[str, nn.Parameter], device: str) -> Call:
+        """A training call with a dict of keyword arguments, a tuple of positional ones, or one tensor."""
+        args = () if hasattr(example, "keys") else tuple(example) if isinstance(example, tuple | list) else (example,)
+        with torch.enable_grad():
+            return Call.of(args, dict(example) if hasattr(example, "keys") else {}, parameters, device)
+
+    @property
+    def kinds(self) -> tuple[TensorKind, ...]:
+        return tuple(map(TensorKind.of, self.tensors))
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(tensor.shape) for tensor in self.tensors)
+
+    @property
+    def batch(self) -> Any:
+        """The arguments as `loss_fn` is given them."""
+        return batch_of(self.args, self.kwargs)
+
+
+def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The keyword arguments, the one positional argument, the tuple of several, or both as `(args, kwargs)`."""
+    if args and kwargs:
+        return args, kwargs
+    return kwargs if not args else args[0] if len(args) == 1 else args

@@ -1,0 +1,130 @@
+"""The fake tensors that stand for a call's operands, and the conditions that tracing puts on their shapes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from .._torch import FakeTensorMode, named_source
+from ..ir.aten import Dimension
+from ..ir.values import Role, Size, Sizes, Value, describe, size_of
+from .call import Call, TensorKind
+from .subject import Subject
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass
+class ShapeGuard:
+    """The input shapes for which a trace holds."""
+
+    dimensions: list[tuple[int | sympy.Symbol, ...]]
+    conditions: list[Any]
+    _seen: dict[Shapes, Sizes | None] = field(default_factory=dict)
+
+    def sizes(self, shapes: Shapes) -> Sizes | None:
+        """What each symbol stands for in these shapes, or None if the trace does not hold for them."""
+        if shapes not in self._seen:
+            if len(self._seen) > 4096:
+                self._seen.clear()
+            self._seen[shapes] = None if self.failure(shapes) else self._bind(shapes)
+        return self._seen[shapes]
+
+    def _bind(self, shapes: Shapes) -> dict[sympy.Symbol, int]:
+        pairs = (pair for traced, shape in zip(self.dimensions, shapes) for pair in zip(traced, shape))
+        return {symbol: size for symbol, size in pairs if not isinstance(symbol, int)}
+
+    def failure(self, shapes: Shapes) -> str | None:
+        for index, (traced, shape) in enumerate(zip(self.dimensions, shapes)):
+            if any(isinstance(want, int) and want != size for want, size in zip(traced, shape)):
+                shown = tuple(size if isinstance(size, int) else "any" for size in traced)
+                return f"input {index} has shape {shape}, not {shown}"
+        numbers = {symbol: sympy.Integer(size) for symbol, size in self._bind(shapes).items()}
+        for condition in self.conditions:
+            if not condition.xreplace(numbers):
+                return f"the shapes {shapes} break the condition {condition}"
+        return None
+
+
+class Fakes:
+    """With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1."""
+
+    def __init__(self, subject: Subject, call: Call, symbolic: bool) -> None:
+        self._shape_env = (
+            ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False) if symbolic else None
+        )
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shape_env, static_shapes=True)
+        self._numbers: dict[sympy.Symbol, torch.SymInt] = {}
+        self._dimensions: dict[sympy.Symbol, Dimension] = {}
+        self._device = subject.device
+        with self.mode, torch.inference_mode(False):
+            self.weights: dict[str, Tensor] = {}
+            for (name, real), trainable in zip(subject.settings.parameters.items(), call.trainable):
+                dtype = subject.compute_dtype if subject.compute_dtype and real.is_floating_point() else real.dtype
+                self.weights[name] = nn.Parameter(torch.empty(real.shape, dtype=dtype, device=self._device), trainable)
+            self.state = {
+                name: self._fake(TensorKind.of(real), real.shape)
+                for name, real in subject.real_state.items()
+                if not isinstance(real, nn.Parameter)
+            }
+            shapes = [[self._size(i, d, size) for d, size in enumerate(shape)] for i, shape in enumerate(call.shapes)]
+            self._traced_shapes = [tuple(map(size_of, shape)) for shape in shapes]
+            self.inputs = list(map(self._fake, call.kinds, shapes))
+        named = {
+            Role.SIZE: {symbol.name: number for symbol, number in self._numbers.items()},
+            Role.WEIGHT: self.weights,
+            Role.STATE: self.state,
+            Role.INPUT: {str(index): tensor for index, tensor in enumerate(self.inputs)},
+        }
+        self.operands: dict[Value, Any] = {
+            describe(role, name, fake): fake for role, fakes in named.items() for name, fake in fakes.items()
+        }
+
+    def _fake(self, kind: TensorKind, shape: Any) -> Tensor:
+        device = self._device if kind.device.type == "meta" else kind.device
+        tensor = torch.empty(shape, dtype=kind.dtype, device=device, memory_format=kind.layout)
+        return tensor.requires_grad_(kind.requires_grad)
+
+    def _size(self, index: int, dim: int, size: int) -> int | torch.SymInt:
+        if self._shape_env is None or size < 2:
+            return size
+        name = ("batch", "length")[dim] if index == 0 and dim < 2 else f"input{index}_dim{dim}"
+        source = named_source(name)
+        symbol = self._shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
+        number: Any = self._shape_env.create_symintnode(symbol, hint=size, source=source)
+        self._numbers[symbol], self._dimensions[symbol] = number, Dimension(name, index, dim, size)
+        return number  # type: ignore[no-any-return]
+
+    @property
+    def symbols(self) -> dict[sympy.Symbol, Dimension]:
+        return dict(self._dimensions)
+
+    @property
+    def example_sizes(self) -> Sizes:
+        """The example's size for each symbol that tracing has not yet found equal to something else."""
+        return {s: d.example for s, d in self._dimensions.items() if size_of(self._numbers[s]) == s}
+
+    def symbolic(self, size: Size) -> Any:
+        """An expression as a traced number."""
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size.is_Symbol:
+            return self._numbers[size]
+        numbers = [self._numbers[symbol] for symbol in self._numbers]
+        return sympy.lambdify(list(self._numbers), size, [{"FloorDiv": lambda a, b: a // b}])(*numbers)
+
+    def guard(self) -> ShapeGuard:
+        conditions: list[Any] = []
+        if self._shape_env:
+            conditions += [guard.expr for guard in self._shape_env.guards]
+            conditions += [sympy.Eq(symbol, size_of(number)) for symbol, number in self._numbers.items()]
+            conditions += [sympy.Ge(symbol, 2) for symbol in self._numbers]
+            conditions += [
+                check.expr for checks in self._shape_env.deferred_runtime_asserts.values() for check in checks
+            ]
+        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)))

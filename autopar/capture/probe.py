@@ -1,0 +1,117 @@
+"""Learns what an opaque module returns by running it on stand-in data, and leaves no trace of having done so."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import outside_tracing
+from ..ir.values import Size, Sizes, evaluate, size_of
+from .opaque import OpaqueCall
+from .precision import computing_in
+from .state import HOOKS, HostRandomness, Slot, Snapshot, Source, substituted, tensor_slots
+from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
+
+_TRACED_HOOKS = ("torch", "transformers", "peft")
+
+
+class Unpredictable(Exception):
+    """The module's effect cannot be described to the graph around it."""
+
+
+def is_foreign(hook: Any) -> bool:
+    """Whether a hook may exist for its side effects, which a trace would have once and never again."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return str(getattr(hook, "__module__", "")).partition(".")[0] not in _TRACED_HOOKS
+
+
+def probe(
+    call: OpaqueCall, operands: Sequence[Tensor], sizes: Sizes, real: Mapping[str, Tensor]
+) -> tuple[list[bool], set[Source]]:
+    """Fill in the call's result. Returns which results are differentiable, and the state that the module changes.
+
+    The second run has other values and other sizes, so it shows which dimensions follow the input's.
+    """
+    assert call.arguments is not None
+    other = {symbol: size + 2 * (position + 1) for position, (symbol, size) in enumerate(sizes.items())}
+    shapes = [tuple(map(size_of, tensor.shape)) for tensor in operands]
+    dtypes = [tensor.dtype for tensor in operands]
+    with outside_tracing():
+        first, structure, changed = _run(call, shapes, dtypes, sizes, real, torch.zeros)
+        second, other_structure, more = _run(call, shapes, dtypes, other, real, torch.randn)
+    constants = [leaf.value for leaf in leaves(structure) if isinstance(leaf, Constant)]
+    if structure != other_structure or any(
+        is_sealed(value) or type(value) in (bool, int, float) for value in constants
+    ):
+        raise Unpredictable("returns Python values that may change")
+
+    known: list[Size] = [size for shape in shapes for size in shape if not isinstance(size, int)]
+    known += [leaf.size for leaf in leaves(call.arguments) if isinstance(leaf, Computed)]
+    known += [left * right for left in set(known) for right in set(known)]
+
+    def explain(one: int, two: int) -> Size:
+        for size in [one, *known]:
+            if (evaluate(size, sizes), evaluate(size, other)) == (one, two):
+                return size
+        raise Unpredictable("returns shapes that depend on data")
+
+    if [(t.ndim, t.dtype) for t in first] != [(t.ndim, t.dtype) for t in second]:
+        raise Unpredictable("returns types that depend on data")
+    call.result = structure
+    call.result_types = [(tuple(map(explain, one.shape, two.shape)), one.dtype) for one, two in zip(first, second)]
+    # A result that has no gradient here may have one on another branch.
+    return [tensor.is_floating_point() or tensor.is_complex() for tensor in first], changed | more
+
+
+def _run(
+    call: OpaqueCall,
+    shapes: list[tuple[Size, ...]],
+    dtypes: list[torch.dtype],
+    sizes: Sizes,
+    real: Mapping[str, Tensor],
+    fill: Any,
+) -> tuple[list[Tensor], Any, set[Source]]:
+    assert call.arguments is not None
+    device = call.device
+
+    def stand_in(shape: tuple[Size, ...], dtype: torch.dtype) -> Tensor:
+        make = torch.ones if dtype is torch.bool else fill if dtype.is_floating_point else torch.zeros
+        return make([evaluate(size, sizes) for size in shape], dtype=dtype, device=device)  # type: ignore[no-any-return]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+        stack.callback(HostRandomness().restore)
+        stack.callback(Snapshot(call.modules, call.skip).restore)
+        operands = list(map(stand_in, shapes, dtypes))
+        weights, inputs = operands[: len(call.slots)], operands[len(call.slots) :]
+        stand_ins = [
+            (slot, nn.Parameter(weight * 0.02)) for slots, weight in zip(call.slots, weights) for slot in slots
+        ]
+        for name, slot in tensor_slots(call.modules).items():
+            tensor = real[name].detach()
+            stand_ins.append((slot, torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.clone()))
+        for module in call.modules.values():
+            for name in HOOKS:
+                hooks = vars(module)[name]
+                kept = type(hooks)((key, hook) for key, hook in hooks.items() if not is_foreign(hook))
+                stand_ins.append((Slot(vars(module), name), kept))
+        stack.enter_context(substituted(stand_ins))
+        snapshot = Snapshot(call.modules, call.skip)
+        stack.callback(snapshot.restore)
+        args, kwargs = unflatten(inputs, call.arguments, sizes)
+        before = flatten((args, kwargs))[1]
+        try:
+            with torch.no_grad(), computing_in(call.compute_dtype):
+                tensors, structure = flatten(call.function(*args, **kwargs))
+        except Exception as error:
+            raise Unpredictable(f"fails on stand-in data ({type(error).__name__})") from error
+        after, arguments = flatten((args, kwargs))
+        if arguments != before or any(new is not old or new._version for new, old in zip(after, inputs)):
+            raise Unpredictable("changes its arguments")
+        return tensors, structure, {source for change in snapshot.changes() for source in change.sources}

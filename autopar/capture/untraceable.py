@@ -1,0 +1,39 @@
+"""Why a module cannot be traced."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .state import Source
+
+_FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+
+
+class Untraceable(BaseException):
+    """These modules must run eagerly. It is no `Exception`, so that the model's own handlers let it pass."""
+
+    def __init__(self, paths: Iterable[str], why: str, line: str, volatile: Iterable[Source] = ()) -> None:
+        super().__init__(why)
+        self.paths, self.why, self.line = set(paths), why, line
+        self.volatile = set(volatile)  # state that eager code changes, and that traced code therefore may not read
+
+
+def line_in(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line that belongs to the model rather than to torch or to us."""
+    own = [f for f in frames if not f.filename.startswith(_FRAMEWORK) and not f.filename.endswith("contextlib.py")]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown line"
+
+
+def current_line() -> str:
+    return line_in(reversed(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)))
+
+
+def first_line(function: Any) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "an unknown line"

@@ -1,0 +1,155 @@
+"""The transport for accelerators: the backend's own collectives, each over one flat buffer."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .transport import Channel, Job, Messages, Spread, Transport
+
+# torch 2.13 renamed both.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Native(Transport):
+    def __init__(self, backend: str, timeout: float) -> None:
+        self._backend, self._timeout = backend, datetime.timedelta(seconds=timeout)
+        self._rank = dist.get_rank()
+        self._prepared: set[tuple[str, tuple[int, ...]]] = set()
+        self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
+
+    def prepare(self, lane: str, groups: Sequence[Sequence[int]]) -> None:
+        for ranks in map(tuple, groups):
+            if (lane, ranks) not in self._prepared:
+                self._prepared.add((lane, ranks))
+                options = (
+                    dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self._backend == "nccl" else None
+                )
+                group = dist.new_group(list(ranks), self._timeout, self._backend, options)
+                if self._rank in ranks:
+                    self._groups[lane, ranks] = group
+
+    def channel(self, lane: str, ranks: Sequence[int]) -> Channel:
+        return _Channel(ranks, self._rank, self._groups[lane, tuple(ranks)])
+
+    def abort(self) -> None:
+        for group in list(self._groups.values()):
+            group.abort()
+
+
+class _Channel(Channel):
+    """Collectives are synchronous calls: NCCL then queues them on the current stream, and the host goes on."""
+
+    def __init__(self, ranks: Sequence[int], rank: int, group: Any) -> None:
+        super().__init__(ranks, rank)
+        self._group = group
+
+    def exchange(self, sends: Messages, receives: Messages) -> Job:
+        operations = [
+            dist.P2POp(operation, tensor, self.ranks[peer], self._group)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensors in messages.items()
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        yield dist.batch_isend_irecv(operations) if operations else ()
+
+    def gather(self, tensors: Sequence[Spread], *, rows: bool = False) -> Job:
+        yield ()
+        if not rows:
+            for member, parts in self._by_owner(tensors):
+                flat = _joined(parts, fill=member == self.me)
+                dist.broadcast(flat, self.ranks[member], self._group)
+                if member != self.me:
+                    _share_out(flat, parts)
+            return
+        if len(tensors) == 1 and self._is_even(tensors[0]):
+            _all_gather(tensors[0].whole, tensors[0].part(self.me), self._group)
+            return
+        table, columns = self._table(tensors)
+        for tensor, column in zip(tensors, columns):
+            column[self.me, : len(_mine := tensor.part(self.me))] = mine
+        _all_gather(table.view(-1), table[self.me], self._group)
+        for tensor, column in zip(tensors, columns):
+            for whole, cells in _matching(tensor.whole, column):
+                whole.copy_(cells)
+
+    def reduce(self, tensors: Sequence[Spread], results: Sequence[Tensor], divisor: int, *, rows: bool = False) -> Job:
+        yield ()
+        if not rows:
+            for member, parts in self._by_owner(tensors):
+                flat = _joined(parts, fill=True)
+                dist.reduce(flat, self.ranks[member], self._averaging(flat, divisor), self._group)
+                if member == self.me:
+                    _share_out(flat, [result for result in results if result.numel()])
+            return
+        if len(tensors) == 1 and self._is_even(tensors[0]) and results[0].dtype == tensors[0].whole.dtype:
+            _reduce_scatter(results[0], tensors[0].whole, self._averaging(tensors[0].whole, divisor), self._group)
+            return
+        table, columns = self._table(tensors)
+        for tensor, column in zip(tensors, columns):
+            for whole, cells in _matching(tensor.whole, column):
+                cells.copy_(whole)
+        _reduce_scatter(table[self.me], table.view(-1), self._averaging(table, divisor), self._group)
+        for result, column in zip(results, columns):
+            result.copy_(column[self.me, : len(result)])
+
+    def all_reduce(self, tensors: Sequence[Tensor], divisor: int) -> Job:
+        yield ()
+        flat = _joined(tensors, fill=True)
+        dist.all_reduce(flat, self._averaging(flat, divisor), self._group)
+        _share_out(flat, tensors)
+
+    def extreme(self, tensor: Tensor, largest: bool) -> Job:
+        yield ()
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.MIN, self._group)
+
+    def _averaging(self, operand: Tensor, divisor: int) -> Any:
+        """The reduction that divides the sum. Dividing first keeps a float16 sum from overflowing."""
+        if divisor == len(self.ranks) and operand.is_cuda:
+            return dist.ReduceOp.AVG
+        if divisor != 1:
+            operand.div_(divisor)
+        return dist.ReduceOp.SUM
+
+    def _by_owner(self, tensors: Sequence[Spread]) -> list[tuple[int, list[Tensor]]]:
+        parts: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            for member, span in enumerate(tensor.spans):
+                if span.stop > span.start:
+                    parts.setdefault(member, []).append(tensor.part(member))
+        return sorted(parts.items())
+
+    def _is_even(self, tensor: Spread) -> bool:
+        return tensor.spans[0].stop * len(self.ranks) == len(tensor.whole)
+
+    def _table(self, tensors: Sequence[Spread]) -> tuple[Tensor, Sequence[Tensor]]:
+        """A buffer with a row for each member, and each tensor's columns in it. Short spans leave padding."""
+        widths = [tensor.spans[0].stop for tensor in tensors]
+        table = tensors[0].whole.new_empty(len(self.ranks), sum(widths))
+        return table, table.split(widths, dim=1)
+
+
+def _matching(whole: Tensor, column: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The same elements as views of a flat tensor and of its columns: the full rows, and the one that is not."""
+    width = column.shape[1]
+    full, rest = divmod(len(whole), width) if width else (0, 0)
+    pairs = [(whole[: full * width].view(full, width), column[:full])]
+    return [*pairs, (whole[full * width :], column[full, :rest])] if rest else pairs
+
+
+def _joined(parts: Sequence[Tensor], fill: bool) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(list(parts)) if fill else parts[0].new_empty(sum(map(len, parts)))
+
+
+def _share_out(flat: Tensor, parts: Sequence[Tensor]) -> None:
+    if len(parts) > 1 or parts[0].data_ptr() != flat.data_ptr():
+        torch._foreach_copy_(list(parts), list(flat.split(list(map(len, parts)))))

@@ -1,0 +1,139 @@
+"""Joins capture to the passes: from a model and a call to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from .capture import Capture, Settings
+from .errors import StrategyError, UsageError
+from .ir import Axis, Mesh, Parameter, Plan, Role
+from .ir.order import Order
+from .ir.values import describe
+from .passes import Instrument, pipeline_for, run_passes
+from .strategy import Strategy
+from .strategy.options import suggest
+
+#: The passes before this one look at one graph alone; those from it on follow the order that ranks agree on.
+_FIRST_AGREED = "shard_optimizer_states"
+
+
+def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
+    """Checks that the model is one that autopar can train under this strategy."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"autopar compiles a torch.nn.Module, not a {type(model).__name__}.")
+    parameters = dict(model.named_parameters())
+    if not parameters:
+        raise UsageError("The model has no parameters, so there is nothing to train.")
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} belongs to a lazy module. Run the model once before autopar.compile.")
+        if type(parameter) is not nn.Parameter:
+            raise UsageError(
+                f"{name} is a {type(parameter).__name__}: it is sharded or quantised already. "
+                f"Compile a model with ordinary parameters, once."
+            )
+    devices = {parameter.device for parameter in parameters.values() if not parameter.is_meta}
+    if len(devices) > 1:
+        raise UsageError(
+            f"The parameters lie on {sorted(map(str, devices))}. Move the model to this rank's one device."
+        )
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise UsageError(f"{path} has sparse gradients, which autopar does not reduce. Build it with sparse=False.")
+    for field, names in (("cuts", strategy.cuts), ("opaque", strategy.opaque)):
+        for name in names:
+            if name not in modules:
+                raise StrategyError(f"{field} names {name!r}, which is no module of the model.{suggest(name, modules)}")
+    compute_dtype: Any = strategy.compute_dtype
+    device = devices.pop() if devices else torch.device("cpu")
+    return Settings(
+        model, model.forward, parameters, device, loss_fn, compute_dtype, tuple(strategy.opaque), tuple(strategy.cuts)
+    )
+
+
+def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
+    def divisors(number: int) -> str:
+        return ", ".join(str(size) for size in range(2, number + 1) if number % size == 0) or "none"
+
+    if world_size % strategy.pipeline:
+        raise StrategyError(
+            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. Depths that do: {divisors(world_size)}."
+        )
+    data = world_size // strategy.pipeline
+    shard = 1 if strategy.zero == 0 else strategy.shard_degree or data
+    if data % shard:
+        raise StrategyError(
+            f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
+        )
+    return Mesh(data // shard, strategy.pipeline, shard)
+
+
+def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
+    """The node size of hierarchical collectives. `launched` is the number of ranks on this machine."""
+    if not strategy.hierarchical:
+        return None
+    size = launched if strategy.hierarchical is True else strategy.hierarchical
+    for axis in (Axis.REPLICA, Axis.SHARD):
+        for first in (rank for rank in range(mesh.world_size) if mesh.coordinate(rank, axis) == 0):
+            if 1 < len({rank // size for rank in mesh.group(first, axis)}) < mesh.size(axis):
+                return size
+    raise StrategyError(
+        f"hierarchical={strategy.hierarchical} has no effect: with {mesh.world_size} ranks in nodes of {size}, no "
+        f"group both spans nodes and has two ranks in one. Leave it out, or give the node size, as hierarchical=8."
+    )
+
+
+class Compiler:
+    """Makes the plans of one model. It needs no process group and no device."""
+
+    def __init__(self, settings: Settings, strategy: Strategy, mesh: Mesh, node_size: int | None = None) -> None:
+        parameters = {
+            name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype)
+            for name, p in settings.parameters.items()
+        }
+        buffers = {name: describe(Role.STATE, name, buffer) for name, buffer in settings.model.named_buffers()}
+        self._names = list(parameters)
+        self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size)
+        passes = pipeline_for(strategy.passes)
+        split = [step.name for step in passes].index(_FIRST_AGREED)
+        self._front, self._back = passes[:split], passes[split:]
+        self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
+        self.instruments: list[Instrument] = []
+
+    def assign_owners_in(self, names: Sequence[str]) -> None:
+        """Owners are assigned to these parameters first, in this order. Call it before `placement`."""
+        blank = self._blank.parameters
+        self._blank.parameters = {name: blank[name] for name in (*names, *blank)}
+        self._fronts.clear()
+
+    def placement(self) -> Plan:
+        """The plan without a call: where the parameters live, and how weights and buffers are kept in line."""
+        plan = self._blank.copy()
+        run_passes(plan, self._front + self._back)
+        return plan
+
+    def _through_regions(self, capture: Capture) -> Plan:
+        if capture not in self._fronts:
+            plan = self._blank.copy()
+            plan.trace = capture.trace
+            for name, trainable in zip(self._names, capture.trainable):
+                plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
+            run_passes(plan, self._front, self.instruments)
+            self._fronts[capture] = plan
+        return self._fronts[capture]
+
+    def own_order(self, capture: Capture) -> Order:
+        return self._through_regions(capture).order
+
+    def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan:
+        plan = self._through_regions(capture).copy()
+        plan.order, plan.reduces, plan.accumulates = order, reduces, accumulates
+        run_passes(plan, self._back, self.instruments)
+        return plan

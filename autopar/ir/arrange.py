@@ -1,0 +1,112 @@
+"""Interleave a graph's collectives with its regions."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+
+from torch import fx
+
+from . import ops
+from .ops import collective_of
+from .rewrite import calls, reorder
+
+
+def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead: int = 0, behind: float = 0) -> None:
+    """Reorder a graph that has no frees yet. Regions keep their order; collectives start in that of `sequence`.
+
+    A gather starts once it is within `ahead` bytes of what the next region reads, and is waited for at its first
+    reader. A reduction starts once its gradients exist, and is waited for when `behind` bytes have started after it.
+    """
+    arranger = _Arranger(calls(graph, ops.start) if sequence is None else list(sequence), ahead, behind)
+    arranger.placed.update(dict.fromkeys(graph.find_nodes(op="placeholder")))
+    for region in calls(graph, ops.run):
+        arranger.run(region)
+    arranger.finish(graph)
+    reorder(graph, arranger.placed)
+
+
+class _Arranger:
+    def __init__(self, sequence: list[fx.Node], ahead: int, behind: float) -> None:
+        self.sequence, self.ahead, self.behind = sequence, ahead, behind
+        self.position = {node: index for index, node in enumerate(sequence)}
+        self.nbytes = {node: collective_of(node).nbytes for node in sequence}
+        self.placed: dict[fx.Node, None] = {}
+        self.started = 0  # how much of the sequence is placed
+        self.gathering: deque[fx.Node] = deque()
+        self.reducing: deque[fx.Node] = deque()
+
+    def run(self, region: fx.Node) -> None:
+        needed = max((self.position[node] for node in self.unplaced(region) if node in self.position), default=-1)
+        self.start_through(needed)
+        early = sum(self.nbytes[node] for node in self.gathering if self.position[node] > needed)
+        while self.started < len(self.sequence) and not collective_of(node := self.sequence[self.started]).reduces:
+            if not self.ahead or (early and early + self.nbytes[node] > self.ahead):
+                break
+            early += self.nbytes[node]
+            self.start_through(self.started)
+        # In order, so that a bucket which only other ranks read is not held until the end.
+        while self.gathering and self.position[self.gathering[0]] <= needed:
+            self.wait(self.gathering.popleft())
+        self.place(region)
+        self.start_reductions()
+
+    def start_reductions(self) -> None:
+        for index in range(self.started, len(self.sequence)):
+            if collective_of(node := self.sequence[index]).reduces:
+                if any(source.target is ops.run for source in self.unplaced(node)):
+                    break
+                self.start_through(index)
+        in_flight = sum(self.nbytes[node] for node in self.reducing)
+        while self.reducing and in_flight - self.nbytes[self.reducing[0]] >= self.behind:
+            in_flight -= self.nbytes[self.reducing[0]]
+            self.wait(self.reducing.popleft())
+
+    def finish(self, graph: fx.Graph) -> None:
+        self.start_through(len(self.sequence) - 1)
+        for node in graph.nodes:
+            if node.op != "output":
+                self.place(node)
+
+    def start_through(self, index: int) -> None:
+        while self.started <= index:
+            node = self.sequence[self.started]
+            self.started += 1
+            self.place(node)
+            (self.reducing if collective_of(node).reduces else self.gathering).append(node)
+
+    def wait(self, handle: fx.Node) -> None:
+        for user in handle.users:
+            if user.target is ops.wait:
+                self.place(user)
+
+    def unplaced(self, node: fx.Node) -> list[fx.Node]:
+        """What must still be placed before this node, as far back as the nearest regions and starts."""
+        found, todo = {}, list(node.all_input_nodes)
+        while todo:
+            source = todo.pop()
+            if source not in self.placed and source not in found:
+                found[source] = None
+                if source.target not in (ops.run, ops.start):
+                    todo += source.all_input_nodes
+        return list(found)
+
+    def place(self, node: fx.Node) -> None:
+        if node in self.placed:
+            return
+        for source in node.all_input_nodes:
+            self.place(source)
+        if node in self.placed:  # as a follower of one of its sources
+            return
+        self.placed[node] = None
+        for user in node.users:
+            if self.follows(user):
+                self.place(user)
+
+    @staticmethod
+    def follows(node: fx.Node) -> bool:
+        """Whether a node belongs right after its source: a gradient is cast or added up at once, to free it early."""
+        if node.target is operator.getitem:
+            return True
+        return node.target in (ops.apply, ops.accumulate) and ops.value_of(node).role is ops.Role.GRADIENT

@@ -1,0 +1,173 @@
+"""The captured graph of ATen ops, and what passes ask about its nodes.
+
+The graph is functional. The exceptions are a `copy_` into a buffer, and batch norm's running statistics.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from .values import Key
+
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+
+
+@torch.library.custom_op("autopar::opaque", mutates_args=())
+def _opaque(operands: list[Tensor], like: list[Tensor], index: int) -> list[Tensor]:
+    raise NotImplementedError("autopar::opaque only marks the place of Trace.opaque[index] in a graph")
+
+
+_opaque.register_fake(lambda operands, like, index: [torch.empty_like(tensor) for tensor in like])
+OPAQUE = torch.ops.autopar.opaque.default
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from. A backward node has the origin of the forward code that it differentiates."""
+
+    path: str  # the module that was running
+    block: int  # counts the layers, in the order in which they ran
+    label: str  # the name of the block's layer
+    checkpoint: int | None = None  # counts the model's own calls of `torch.utils.checkpoint`
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """The dimension of an input that a symbol stands for."""
+
+    name: str
+    input: int
+    dim: int
+    example: int
+
+
+@dataclass
+class Trace:
+    """Forward and backward in one graph.
+
+    A placeholder's `meta["value"]` is its `Value`. Every other node has a fake result in `meta["val"]` and an `Origin`
+    in `meta["origin"]`. The output is a dict by `Key`.
+    """
+
+    graph: fx.Graph
+    symbols: dict[sympy.Symbol, Dimension] = field(default_factory=dict)
+    opaque: list[Callable[..., Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # which modules are opaque, and why
+
+    @property
+    def results(self) -> dict[Key, fx.Node]:
+        return results_of(self.graph)
+
+    @property
+    def example_sizes(self) -> dict[sympy.Symbol, int]:
+        return {symbol: dimension.example for symbol, dimension in self.symbols.items()}
+
+
+def results_of(graph: fx.Graph) -> dict[Key, fx.Node]:
+    results: Any = graph.output_node().args[0]
+    return dict(results)
+
+
+def origin_of(node: fx.Node) -> Origin:
+    origin: Origin = node.meta["origin"]
+    return origin
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one views, if it has none of its own."""
+    source: Any = node.args[0] if node.args else None
+    if node.target is operator.getitem:
+        return source if viewed(source) else None
+    return source if getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS else None
+
+
+def owner(node: fx.Node) -> fx.Node:
+    """The node that made this one's memory."""
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def updates_statistics(node: fx.Node) -> bool:
+    """Whether this is a batch norm that writes its running statistics, which its schema does not declare."""
+    return node.target in _BATCH_NORMS and bool(node.args[5]) and node.args[3] is not None
+
+
+def is_mutation(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    return bool(arguments(node).get("dropout_p", True))
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in declared), node.args)) | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose memory this one writes."""
+    targets: list[fx.Node] = []
+    if updates_statistics(node):
+        fx.map_arg(node.args[3:5], targets.append)
+    elif is_mutation(node):
+        values = arguments(node)
+        for argument in node.target._schema.arguments:  # type: ignore[union-attr]
+            if argument.alias_info and argument.alias_info.is_write:
+                fx.map_arg(values[argument.name], targets.append)
+    return targets
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node must run even if nothing reads it."""
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    checks = getattr(node.target, "_schema", None) is not None and not node.target._schema.returns  # type: ignore[union-attr]
+    draws = is_random(node) or getattr(node.target, "__name__", "") == "run_and_save_rng_state"
+    return node.target is OPAQUE or checks or bool(written(node)) or draws
+
+
+def remove_dead(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effect(node):
+            graph.erase_node(node)
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """These nodes and all that they are computed from."""
+    found, todo = set(), list(nodes)
+    while todo:
+        if (node := todo.pop()) not in found:
+            found.add(node)
+            todo += node.all_input_nodes
+    return found
+
+
+def add_node(graph: fx.Graph, target: Callable[..., Any], *args: Any, like: fx.Node, **kwargs: Any) -> fx.Node:
+    """Add an op at the graph's insertion point, with the origin of `like`, and work out its fake result."""
+    node = graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
+    with torch.no_grad():
+        node.meta.update(val=target(*fake_args, **fake_kwargs), origin=like.meta.get("origin"))
+    return node

@@ -1,0 +1,165 @@
+"""The few ops of a program's graphs, and the values that they yield.
+
+The functions here are node targets. The runtime interprets them; nothing calls them.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .placement import Axis
+from .region import Region
+from .values import LASTING, Role, Value
+
+COMPUTE = "compute"
+
+
+class Kind(StrEnum):
+    ALL_GATHER = "all_gather"
+    BROADCAST = "broadcast"
+    REDUCE_SCATTER = "reduce_scatter"
+    REDUCE = "reduce"
+    ALL_REDUCE = "all_reduce"
+
+    @property
+    def reduces(self) -> bool:
+        return self not in (Kind.ALL_GATHER, Kind.BROADCAST)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation among the ranks of an axis."""
+
+    kind: Kind
+    axis: Axis
+    #: With a node size, data crosses between nodes once for each node, not once for each rank.
+    node_size: int | None = None
+    #: The positions along the axis that take part, if not all do.
+    members: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        members = f"{list(self.members)}" if self.members else ""
+        nodes = f", nodes of {self.node_size}" if self.node_size else ""
+        return f"{self.kind}({self.axis}{members}{nodes})"
+
+
+@dataclass(frozen=True, repr=False)
+class Collective:
+    """A bucket: steps that run in order on one stream, over a list of tensors. Reductions average over all ranks."""
+
+    steps: tuple[Step, ...]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    dtype: torch.dtype  # in which the tensors travel
+    stream: str = COMPUTE
+    #: A reduction leaves its result within its operand; a gather fills the rank's lasting copy of the weights.
+    in_place: bool = False
+
+    @property
+    def reduces(self) -> bool:
+        return self.steps[0].kind.reduces
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(value.name for value in self.operands)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensors, as they travel."""
+        return sum(int(replace(value, dtype=self.dtype).nbytes) for value in self.operands)
+
+    @property
+    def handle(self) -> Value:
+        return Value(Role.HANDLE, self.names[0])
+
+    def __repr__(self) -> str:
+        return " then ".join(map(str, self.steps))
+
+
+def run(region: Region, *operands: Any) -> Any:
+    """Run a region. Yields its results."""
+
+
+def start(collective: Collective, *operands: Any) -> Any:
+    """Start a collective. Yields a handle."""
+
+
+def wait(handle: Any) -> Any:
+    """Wait for a collective. Yields its results."""
+
+
+def free(*values: Any) -> None:
+    """Let go of values."""
+
+
+def apply(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Call an elementwise function on this rank's part of a value."""
+
+
+def accumulate(total: Any, term: Any) -> Any:
+    """Add a gradient to a pending one, in place. Either may be None."""
+
+
+def absent(value: Value) -> None:
+    """Stand for a gradient that this rank does not compute. It is reduced as zeros."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The function with which `apply` changes a dtype."""
+
+    dtype: torch.dtype
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype)
+
+    def __repr__(self) -> str:
+        return f"to_{str(self.dtype).removeprefix('torch.')}"
+
+
+def collective_of(handle: fx.Node) -> Collective:
+    """The collective of a `start` node, or of a placeholder for a handle that another graph started."""
+    collective: Any = handle.args[0] if handle.target is start else handle.meta["collective"]
+    return collective  # type: ignore[no-any-return]
+
+
+def operands_of(node: fx.Node) -> tuple[Any, ...]:
+    return node.args[1:] if node.target in (run, start, apply) else node.args
+
+
+def yielded_by(node: fx.Node) -> tuple[Value, ...]:
+    """The values that a `run` or `wait` node yields, to be taken apart by `getitem`."""
+    subject: Any = node.args[0]
+    return subject.results if node.target is run else collective_of(subject).results  # type: ignore[no-any-return]
+
+
+def is_lasting(node: fx.Node) -> bool:
+    """Whether a value outlives the call, so that the graph does not free it. Weights that forward kept do not."""
+    return node.op == "placeholder" and value_of(node).role in LASTING and not node.meta.get("kept")
+
+
+def value_of(node: fx.Node) -> Value:
+    """The value that a node stands for."""
+    args: Any = node.args
+    if node.op == "placeholder":
+        return node.meta["value"]  # type: ignore[no-any-return]
+    if node.target is operator.getitem:
+        return yielded_by(args[0])[args[1]]  # type: ignore[no-any-return]
+    if node.target is start:
+        return collective_of(node).handle
+    if node.target is absent:
+        return args[0]  # type: ignore[no-any-return]
+    if node.target is accumulate:
+        return replace(value_of(args[0]), role=Role.GRADIENT)
+    if node.target is apply:
+        value = value_of(args[1])
+        probe = args[0](torch.empty(0, dtype=value.dtype, device="meta"))
+        return replace(value, dtype=probe.dtype, storage=None)
+    raise TypeError(f"{node.name} is not one value")

@@ -1,0 +1,174 @@
+"""Cuts runs of a trace's nodes out into regions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import aten as graphs
+from .aten import Trace, aten, origin_of
+from .placement import Placements
+from .plan import copy_graph
+from .region import Region, separate_gradients
+from .values import Key, Role, Storage, Value, describe, size_of
+
+
+class Outliner:
+    """Knows the values that may cross between regions. `nodes` are the ops to be shared out among regions.
+
+    Numbers, and views and casts of weights, are not among them: each region that reads one computes it anew, so that
+    weights enter a region only as themselves, and can be freed between forward and backward.
+    """
+
+    def __init__(self, trace: Trace, gradient_placements: Placements) -> None:
+        self.trace, self.graph = trace, copy_graph(trace.graph)
+        self._gradient_placements = gradient_placements
+        self._cheap: set[fx.Node] = set()
+        for node in self.graph.nodes:
+            if node.op == "call_function" and (graphs.is_number(node) or self._shows_weight(node)):
+                self._cheap.add(node)
+        self._give_results_memory()
+        self.nodes = [node for node in self.graph.nodes if node.op == "call_function" and node not in self._cheap]
+        self._sizes = [node for node in self.graph.find_nodes(op="placeholder") if _role(node) is Role.SIZE]
+        self._keys: dict[fx.Node, list[Key]] = {}
+        for key, node in graphs.results_of(self.graph).items():
+            self._keys.setdefault(node, []).append(key)
+        #: The nodes that carry gradient.
+        self.flowing: set[fx.Node] = set()
+        for node in self.graph.nodes:
+            opaque = node.target is graphs.OPAQUE and origin_of(node).backward
+            if _role(node) is Role.TANGENT or opaque or not self.flowing.isdisjoint(node.all_input_nodes):
+                self.flowing.add(node)
+        self._names: Counter[str] = Counter()
+
+    def _shows_weight(self, node: fx.Node) -> bool:
+        source: Any = node.args[0] if node.target is aten._to_copy.default else graphs.viewed(node)
+        return source is not None and (source in self._cheap or _role(source) is Role.WEIGHT)
+
+    def _give_results_memory(self) -> None:
+        """What leaves the graph, or enters an opaque region, is computed by some region, and views no operand."""
+        calls = [node for node in self.graph.nodes if node.op == "call_function"]
+        results = graphs.results_of(self.graph)
+        for key, node in results.items():
+            backward = key.role is not Role.OUTPUT
+            phase = (
+                [call for call in calls if origin_of(call).backward == backward]
+                if self._is_borrowed(key, node)
+                else None
+            )
+            if phase is not None:
+                later = [call for call in calls if origin_of(call).backward > backward]
+                origin = origin_of(phase[-1]) if phase else graphs.Origin("", 0, "inputs", backward=backward)
+                with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
+                    results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
+                results[key].meta["origin"] = origin
+        self.graph.output_node().args = (results,)
+        for node in calls:
+            for source in node.all_input_nodes if node.target is graphs.OPAQUE else ():
+                if source in self._cheap:
+                    with self.graph.inserting_before(node):
+                        node.replace_input_with(
+                            source, graphs.add_node(self.graph, aten.clone.default, source, like=node)
+                        )
+
+    def _is_borrowed(self, key: Key, node: fx.Node) -> bool:
+        if node in self._cheap or node.op == "placeholder":
+            return True
+        if key.role is Role.OUTPUT:
+            return graphs.owner(node).op == "placeholder"
+        # An opaque region's result has one name only.
+        opaque = node.target is operator.getitem and node.args[0].target is graphs.OPAQUE  # type: ignore[union-attr]
+        return not origin_of(node).backward or (opaque and list(graphs.results_of(self.graph).values()).count(node) > 1)
+
+    def value(self, node: fx.Node) -> Value:
+        """The value as which a node crosses between regions."""
+        if node.op == "placeholder":
+            value: Value = node.meta["value"]
+            return replace(value, placements=Placements()) if value.role is Role.WEIGHT else value
+        memory = graphs.owner(node)
+        fake = memory.meta["val"]
+        nbytes = math.prod(map(size_of, fake.shape)) * fake.itemsize if isinstance(fake, torch.Tensor) else 0
+        return describe(Role.ACTIVATION, node.name, node.meta["val"], Storage(memory.name, nbytes))
+
+    def sources(self, nodes: Sequence[fx.Node]) -> list[fx.Node]:
+        """What these nodes read from outside themselves."""
+        inside, found = set(nodes), dict[fx.Node, None]()
+
+        def visit(node: fx.Node) -> None:
+            for source in node.all_input_nodes:
+                if source in self._cheap:
+                    visit(source)
+                elif source not in inside:
+                    found[source] = None
+
+        for node in nodes:
+            visit(node)
+        return list(found)
+
+    def _results(self, node: fx.Node, inside: set[fx.Node]) -> list[Value]:
+        values = [self.value(node)] if any(user not in inside and user.op != "output" for user in node.users) else []
+        for key in self._keys.get(node, ()):
+            value = replace(self.value(node), role=key.role, name=key.name)
+            if key.role is Role.GRADIENT:
+                value = replace(value, placements=self._gradient_placements, storage=None)
+            values.append(value)
+        return values
+
+    def region(self, name: str, nodes: Sequence[fx.Node]) -> Region:
+        """The region for nodes in graph order: ATen ops, or one opaque call. A `getitem` stays with its source."""
+        self._names[name] += 1
+        name += f"_{self._names[name]}" if self._names[name] > 1 else ""
+        inside = set(nodes)
+        results = [(node, value) for node in nodes for value in self._results(node, inside)]
+        values = tuple(value for _, value in results)
+        body: Any
+        if nodes[0].target is graphs.OPAQUE:
+            operands: Any = nodes[0].args[0]
+            body = _Picking(self.trace.opaque[nodes[0].args[2]], [node.args[1] for node, _ in results])  # type: ignore[index, misc]
+        else:
+            operands = list(dict.fromkeys([*self._sizes, *self.sources(nodes)]))
+            body = self._body(operands, nodes, [node for node, _ in results])
+            separate_gradients(body, values)
+        tangents = frozenset(position for position, node in enumerate(operands) if node in self.flowing)
+        return Region(name, tuple(map(self.value, operands)), values, body, tangents)
+
+    def _body(self, operands: list[fx.Node], nodes: Sequence[fx.Node], results: list[fx.Node]) -> fx.Graph:
+        """Names depend on positions alone, so that equal layers give equal text."""
+        body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for position, node in enumerate(operands):
+            copies[node] = body.placeholder(f"operand_{position}")
+            copies[node].meta.update(val=node.meta["val"], value=self.value(node))
+
+        def copy(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), copy)
+                copies[node] = body.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+                copies[node].meta.update(val=node.meta.get("val"), origin=node.meta.get("origin"))
+            return copies[node]
+
+        for node in nodes:
+            copy(node)
+        body.output(tuple(copies[node] for node in results))
+        return body
+
+
+class _Picking:
+    """An opaque call, of whose results only some are wanted."""
+
+    def __init__(self, function: Any, positions: list[int]) -> None:
+        self.function, self.positions = function, positions
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        results = self.function(*operands)
+        return [results[position] for position in self.positions]
+
+
+def _role(node: fx.Node) -> Role | None:
+    return node.meta["value"].role if node.op == "placeholder" else None

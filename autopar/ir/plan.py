@@ -1,0 +1,129 @@
+"""A plan: everything that the passes decide, and all that the runtime follows."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import Flag, auto
+
+import torch
+from torch import fx
+
+from ..strategy import Strategy
+from .aten import Trace
+from .order import Order
+from .placement import Axis, Layout, Mesh, Partial, Placements
+from .region import Region
+from .values import Role, Value
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of the model's parameters. Tied parameters are one, under their first name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    #: Where the optimizer's state, and the part of the parameter that it updates, live.
+    state: Placements = field(default_factory=Placements)
+    #: Where the reduced gradient's memory lives.
+    gradient: Placements = field(default_factory=Placements)
+    #: Where the weight lives between uses.
+    weight: Placements = field(default_factory=Placements)
+
+    def value(self, role: Role, dtype: torch.dtype, placements: Placements) -> Value:
+        return Value(role, self.name, self.shape, dtype, placements)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole weight, as regions read it."""
+        return int(self.value(Role.WEIGHT, self.compute_dtype, self.weight).nbytes)
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether ranks keep a whole copy, which they refresh from each other's parts after an update."""
+        return self.weight != self.state
+
+
+class Progress(Flag):
+    """What the passes have established so far, and the verifier holds them to from then on."""
+
+    REGIONS = auto()
+    COLLECTIVES = auto()
+    FREES = auto()
+
+
+@dataclass
+class Program:
+    """What the ranks at one pipeline position run. Each graph's output is a dict by `Key`."""
+
+    forward: fx.Graph | None = None
+    backward: fx.Graph | None = None
+    refresh: fx.Graph | None = None  # starts after an update of mirrored weights; forward holds its waits
+    sync_buffers: fx.Graph | None = None  # runs after a backward, if a rank has changed a buffer
+    #: Every region, in the order in which they must run: random ops and opaque modules depend on it.
+    regions: list[Region] = field(default_factory=list)
+
+    def entries(self) -> dict[str, fx.Graph]:
+        return {name: graph for name, graph in vars(self).items() if isinstance(graph, fx.Graph)}
+
+    def copy(self) -> Program:
+        return replace(self, regions=list(self.regions), **{n: copy_graph(g) for n, g in self.entries().items()})
+
+
+@dataclass
+class Plan:
+    """A model's parallel form, for one kind of call. It is the same on every rank that runs the same graph."""
+
+    strategy: Strategy
+    mesh: Mesh
+    #: In the order of first use if that is known, else in the model's own. Owners are assigned in this order.
+    parameters: dict[str, Parameter]
+    buffers: dict[str, Value] = field(default_factory=dict)
+    #: None in the plan that places the parameters before the first call.
+    trace: Trace | None = None
+    programs: list[Program] = field(default_factory=list)
+    #: What the ranks have agreed on. `form_regions` fills in the graph's own order.
+    order: Order = field(default_factory=Order)
+    node_size: int | None = None
+    reduces: bool = True  # False under `no_sync`: backward leaves its gradients pending
+    accumulates: bool = False  # backward adds to pending gradients
+    progress: Progress = field(default_factory=lambda: Progress(0))
+
+    def graphs(self) -> Iterator[fx.Graph]:
+        """Every graph of every program."""
+        for program in self.programs:
+            yield from program.entries().values()
+
+    @property
+    def window(self) -> int:
+        """The most bytes of weights that one region is first to read: the unit in which overlap is measured."""
+        return max((sum(self.parameters[name].nbytes for name in group) for group in self.order.forward), default=0)
+
+    def layout(self, value: Value) -> Layout:
+        return Layout(self.mesh, value.placements or Placements(), tuple(map(int, value.shape)))
+
+    @property
+    def unreduced(self) -> Placements:
+        """The placements of a gradient as a region computes it."""
+        placements = Placements()
+        for axis in (Axis.REPLICA, Axis.SHARD):
+            if self.mesh.size(axis) > 1:
+                placements = placements.having(axis, Partial())
+        return placements
+
+    def copy(self) -> Plan:
+        """A plan that passes can rewrite without touching this one. Regions and the trace are shared."""
+        plan = copy.copy(self)
+        plan.parameters, plan.programs = dict(self.parameters), [program.copy() for program in self.programs]
+        return plan
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result

@@ -1,0 +1,135 @@
+"""Regions: stretches of computation with no communication inside."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from .aten import add_node, aten, owner, remove_dead
+from .values import Role, Value, size_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """About one layer's forward or backward.
+
+    `body` is a graph of ATen ops from the operands to the results, or a function that runs an opaque module eagerly.
+    """
+
+    name: str
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    body: fx.Graph | Callable[..., Any]
+    #: Positions of the operands that carry gradient. Any of them may be None, which stands for zero.
+    tangents: frozenset[int] = frozenset()
+
+    def __repr__(self) -> str:
+        return f"region.{self.name}"
+
+    def without(self, absent: Collection[int]) -> Region:
+        """This region for when the tangents at these positions are None. A result that only they feed is None."""
+        if not absent or not isinstance(self.body, fx.Graph):
+            return self
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.body, {}))
+        operands = graph.find_nodes(op="placeholder")
+        flowing = {operands[position] for position in self.tangents}
+        zero = {operands[position] for position in absent}
+        for node in list(graph.nodes):
+            sources = [source for source in node.all_input_nodes if source in flowing]
+            if node.op == "output":
+                node.args = fx.map_arg(node.args, lambda result: None if result in zero else result)
+            elif sources and zero.issuperset(node.all_input_nodes if node.target is aten.add.Tensor else sources):
+                flowing.add(node)
+                zero.add(node)
+            elif sources:
+                flowing.add(node)
+                with graph.inserting_before(node):
+                    if replacement := _drop_zeros(node, zero):
+                        flowing.add(replacement)
+        remove_dead(graph)
+        separate_gradients(graph, self.results)
+        return replace(self, body=graph)
+
+
+def _drop_zeros(node: fx.Node, zero: set[fx.Node]) -> fx.Node | None:
+    """Rewrite a node of which only some tangents are zero. Return what replaces it, if anything does."""
+    graph = node.graph
+    missing = [source for source in node.all_input_nodes if source in zero]
+    if missing and node.target is aten.add.Tensor and not node.kwargs:
+        (other,) = (source for source in node.all_input_nodes if source not in zero)
+        if _layout(other) == _layout(node):
+            node.replace_all_uses_with(other)
+            return other
+    for source in missing:
+        fake = source.meta["val"]
+        shape = [size_node(graph, size) for size in fake.shape]
+        zeros = graph.call_function(aten.zeros.default, (shape,), {"dtype": fake.dtype, "device": fake.device})
+        zeros.meta["val"] = fake.new_zeros(fake.shape)
+        node.replace_input_with(source, zeros)
+    return None
+
+
+def _layout(node: fx.Node) -> tuple[Any, ...]:
+    fake = node.meta["val"]
+    return fake.dtype, *map(size_of, fake.shape)
+
+
+def size_node(graph: fx.Graph, size: Any) -> Any:
+    """A traced size as an argument: a number, or nodes that compute it from the graph's `SIZE` placeholders."""
+    expression = size_of(size)
+    if isinstance(expression, int):
+        return expression
+    symbols = {
+        node.meta["value"].name: node
+        for node in graph.find_nodes(op="placeholder")
+        if node.meta["value"].role is Role.SIZE
+    }
+    operators: dict[str, Callable[..., Any]] = {
+        "Add": operator.add,
+        "Mul": operator.mul,
+        "Pow": operator.pow,
+        "PowByNatural": operator.pow,
+        "FloorDiv": operator.floordiv,
+        "CleanDiv": operator.floordiv,
+        "Mod": operator.mod,
+        "PythonMod": operator.mod,
+        "Max": torch.sym_max,
+        "Min": torch.sym_min,
+    }
+
+    def build(part: Any) -> Any:
+        if part.is_Integer:
+            return int(part)
+        if part.is_Symbol:
+            return symbols[part.name]
+        result, *rest = map(build, part.args)
+        for operand in rest:
+            result = add_node(graph, operators[type(part).__name__], result, operand, like=symbols[min(symbols)])
+        return result
+
+    return build(expression)
+
+
+def separate_gradients(graph: fx.Graph, results: tuple[Value, ...]) -> None:
+    """Give each weight's gradient contiguous memory of its own: it is reduced and accumulated in place."""
+    output = graph.output_node()
+    nodes: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    sharers = Counter(owner(node) for node in nodes if node is not None)
+    for position, (node, value) in enumerate(zip(nodes, results)):
+        if node is None or value.role is not Role.GRADIENT:
+            continue
+        memory = owner(node)
+        if memory.op == "placeholder" or sharers[memory] > 1 or not node.meta["val"].is_contiguous():
+            sharers[memory] -= 1
+            with graph.inserting_before(output):
+                nodes[position] = add_node(
+                    graph, aten.clone.default, node, memory_format=torch.contiguous_format, like=node
+                )
+    output.args = (tuple(nodes),)

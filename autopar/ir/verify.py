@@ -1,0 +1,302 @@
+"""The rules that a plan obeys after every pass."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from typing import Any, NoReturn
+
+from torch import fx
+
+from ..errors import VerificationError
+from . import ops
+from .aten import results_of
+from .ops import Collective, Kind, collective_of, value_of
+from .placement import Owned, Partial, Replicate, Shard
+from .plan import Plan, Program, Progress
+from .region import Region
+from .rewrite import calls, placeholders
+from .values import Key, Role, Value
+
+#: For each kind of step, the placements that it takes and those that it leaves.
+_TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
+    Kind.ALL_GATHER: (Shard, Replicate),
+    Kind.BROADCAST: (Owned, Replicate),
+    Kind.REDUCE_SCATTER: (Partial, Shard),
+    Kind.REDUCE: (Partial, Owned),
+    Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
+}
+
+
+class Broken(Exception):
+    """A broken rule, before the pass at fault is known."""
+
+    def __init__(self, node: fx.Node | str, rule: str, detail: str) -> None:
+        self.node, self.rule, self.detail = str(node), rule, detail
+
+
+def verify(plan: Plan, pass_name: str = "(none)") -> None:
+    """Raise `VerificationError`, charged to `pass_name`, if the plan breaks a rule."""
+    where = "trace"
+    try:
+        if Progress.REGIONS not in plan.progress:
+            if plan.trace:
+                _defined_before_use(plan.trace.graph)
+            return
+        for position, program in enumerate(plan.programs):
+            prefix = f"position {position}, " if len(plan.programs) > 1 else ""
+            for name, graph in program.entries().items():
+                where = prefix + name
+                _defined_before_use(graph)
+                _GraphCheck(plan, graph).run()
+            where = prefix + "program"
+            _check_program(plan, program)
+    except Broken as broken:
+        raise VerificationError(pass_name, broken.node, broken.rule, f"{broken.detail} (in {where})") from None
+
+
+def _defined_before_use(graph: fx.Graph) -> None:
+    seen = set()
+    for node in graph.nodes:
+        for source in node.all_input_nodes:
+            if source not in seen:
+                waited = source.target is ops.wait or any(n.target is ops.wait for n in source.all_input_nodes)
+                rule = "no use before wait" if waited else "no use before definition"
+                raise Broken(node, rule, f"it reads {source}, which does not come before it")
+        seen.add(node)
+    if not graph.find_nodes(op="output") or next(iter(reversed(graph.nodes))).op != "output":
+        raise Broken("output", "results are delivered", "the graph does not end with its output")
+
+
+class _GraphCheck:
+    """Follows one graph from its placeholders to its output, tracking what is live."""
+
+    def __init__(self, plan: Plan, graph: fx.Graph) -> None:
+        self.plan, self.graph = plan, graph
+        self.values: dict[fx.Node, Value] = {}
+        self.freed: set[fx.Node] = set()
+        self.in_flight: dict[fx.Node, None] = {}
+        self.lent: dict[fx.Node, fx.Node] = {}  # an operand, and the start that may still be reading it
+
+    def run(self) -> None:
+        checks = {
+            ops.run: self.region,
+            ops.start: self.start,
+            ops.wait: self.wait,
+            ops.free: self.free,
+            ops.apply: self.apply,
+            ops.accumulate: self.accumulate,
+            ops.absent: lambda node: None,
+            operator.getitem: self.getitem,
+        }
+        for node in self.graph.nodes:
+            if node.op == "output":
+                self.output(node)
+                continue
+            if node.op == "placeholder":
+                if not isinstance(node.meta.get("value"), Value):
+                    raise Broken(node, "only known ops", "a placeholder needs a Value; use ir.add_placeholder")
+            elif node.op == "call_function" and node.target in checks:
+                checks[node.target](node)
+            else:
+                raise Broken(node, "only known ops", f"{node.target} is not an op of the IR; use ir.apply_to")
+            if node.target not in (ops.run, ops.wait, ops.free):
+                self.values[node] = value = value_of(node)
+                if value.role is Role.HANDLE:
+                    self.in_flight[node] = None
+
+    def read(self, node: fx.Node, operand: Any, expected: Value | None = None) -> Value:
+        """The value of one operand, which must be live and, if one is expected, equal to that."""
+        wanted = f" in place of {expected.key}" if expected else ""
+        if not isinstance(operand, fx.Node) or operand not in self.values:
+            raise Broken(node, "operands agree", f"it is given {operand!r}{wanted}, which is not a tensor")
+        value = self.values[operand]
+        if value.role is Role.HANDLE:
+            raise Broken(node, "no use before wait", f"it reads the handle {operand}, not the result of its wait")
+        if operand in self.freed:
+            raise Broken(node, "no use after free", f"{value.key} has been freed")
+        if operand in self.lent and (node.target is ops.free or collective_of(self.lent[operand]).reduces):
+            raise Broken(node, "no use before wait", f"{self.lent[operand]} is still working on {value.key}")
+        if expected is not None:
+            self.compare(node, value, expected)
+        return value
+
+    def compare(self, node: fx.Node, value: Value, expected: Value) -> None:
+        def differ(rule: str, found: object, wanted: object) -> NoReturn:
+            raise Broken(node, rule, f"{value.key} has {found}, where {wanted} is needed")
+
+        if value.key != expected.key:
+            raise Broken(node, "operands agree", f"it is given {value.key} in place of {expected.key}")
+        if value.shape != expected.shape:
+            differ("shapes agree", f"shape {value.shape}", expected.shape)
+        if value.dtype != expected.dtype:
+            differ("dtypes agree", value.dtype, expected.dtype)
+        if value.placements != expected.placements:
+            differ("placements agree", value.placements, expected.placements)
+
+    def read_all(self, node: fx.Node, expected: tuple[Value, ...]) -> None:
+        operands = ops.operands_of(node)
+        if len(operands) != len(expected):
+            raise Broken(node, "operands agree", f"it has {len(operands)} operands, not {len(expected)}")
+        for operand, value in zip(operands, expected):
+            self.read(node, operand, value)
+
+    def region(self, node: fx.Node) -> None:
+        region = node.args[0] if node.args else None
+        if not isinstance(region, Region):
+            raise Broken(node, "only known ops", f"{region!r} is not a region")
+        self.read_all(node, region.operands)
+
+    def start(self, node: fx.Node) -> None:
+        collective = node.args[0] if node.args else None
+        if not isinstance(collective, Collective) or not collective.steps or not collective.operands:
+            raise Broken(node, "only known ops", "it starts no collective")
+        for operand in ops.operands_of(node):
+            if collective.reduces and isinstance(operand, fx.Node) and operand in self.values:
+                value = self.values[operand]
+                if operand in self.lent or (value.placements and Partial() not in value.placements):
+                    raise Broken(node, "each gradient is reduced once", f"{value.key} is reduced a second time")
+        self.read_all(node, collective.operands)
+        _check_steps(node, collective)
+        self.lent.update(dict.fromkeys(node.all_input_nodes, node))
+
+    def wait(self, node: fx.Node) -> None:
+        handle = node.args[0] if node.args else None
+        if not isinstance(handle, fx.Node) or handle not in self.in_flight:
+            raise Broken(node, "each start is waited for once", f"{handle} is not a collective in flight")
+        del self.in_flight[handle]
+        for operand in handle.all_input_nodes:
+            self.lent.pop(operand, None)
+
+    def getitem(self, node: fx.Node) -> None:
+        source, index = node.args
+        if not isinstance(source, fx.Node) or source.target not in (ops.run, ops.wait):
+            rule = "no use before wait" if source in self.in_flight else "operands agree"
+            raise Broken(node, rule, f"{source} is neither a region's run nor a wait")
+        if index not in range(len(ops.yielded_by(source))):
+            raise Broken(node, "operands agree", f"{source} has no result {index}")
+
+    def free(self, node: fx.Node) -> None:
+        for operand in node.args:
+            self.read(node, operand)
+            self.freed.add(operand)  # type: ignore[arg-type]
+
+    def apply(self, node: fx.Node) -> None:
+        if len(node.args) != 2 or not callable(node.args[0]):
+            raise Broken(node, "operands agree", "apply takes a function and one value")
+        self.read(node, node.args[1])
+
+    def accumulate(self, node: fx.Node) -> None:
+        total, term = (self.read(node, operand) for operand in node.args)
+        if (total.role, term.role, total.name) != (Role.PENDING, Role.GRADIENT, term.name):
+            raise Broken(node, "operands agree", f"it adds {term.key} to {total.key}")
+
+    def output(self, node: fx.Node) -> None:
+        results = results_of(self.graph)
+        for key, result in results.items():
+            if key.role is Role.HANDLE and result in self.in_flight and self.values[result].key == key:
+                del self.in_flight[result]
+                continue
+            found = self.read(node, result).key
+            if found != key and (key.role, found) != (Role.PENDING, Key(Role.GRADIENT, key.name)):
+                raise Broken(node, "results are delivered", f"it returns {found} as {key}")
+        for handle in self.in_flight:
+            raise Broken(handle, "each start is waited for once", f"nothing waits for {collective_of(handle)!r}")
+        if Progress.FREES not in self.plan.progress:
+            return
+        returned = set(results.values())
+        for source, value in self.values.items():
+            lasting = value.role is Role.HANDLE or ops.is_lasting(source)
+            if not lasting and source not in self.freed and source not in returned:
+                raise Broken(source, "no buffer leaks", f"{value.key} is neither freed nor returned")
+        for source in calls(self.graph, ops.run) + calls(self.graph, ops.wait):
+            if sorted(user.args[1] for user in source.users) != list(range(len(ops.yielded_by(source)))):  # type: ignore[type-var]
+                raise Broken(source, "no buffer leaks", "each of its results must be taken exactly once")
+
+
+def _check_steps(node: fx.Node, collective: Collective) -> None:
+    """The steps must lead from the operands' placements to the results'."""
+    if [(v.key, v.shape) for v in collective.operands] != [(v.key, v.shape) for v in collective.results]:
+        raise Broken(node, "shapes agree", "its results are not its operands")
+    if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:
+        raise Broken(node, "dtypes agree", f"gradients cannot travel as {collective.dtype}")
+    for operand, result in zip(collective.operands, collective.results):
+        placements, final = operand.placements, result.placements
+        if placements is None or final is None:
+            raise Broken(node, "placements agree", f"{operand.key} has no placements")
+        for step in collective.steps:
+            takes, leaves = _TRANSITIONS[step.kind]
+            if not isinstance(placements.on(step.axis), takes) or not isinstance(final.on(step.axis), leaves):
+                raise Broken(node, "placements agree", f"{step} cannot take {operand.key} from {placements} to {final}")
+            placements = placements.having(step.axis, final.on(step.axis))
+        if placements != final:
+            raise Broken(node, "placements agree", f"its steps leave {operand.key} as {placements}, not {final}")
+
+
+def _check_program(plan: Plan, program: Program) -> None:
+    """What the graphs owe to each other and to the model."""
+    entries = program.entries()
+    ran = [node for graph in entries.values() for node in calls(graph, ops.run)]
+    for position, region in enumerate(program.regions):
+        if position >= len(ran) or ran[position].args[0] is not region:
+            raise Broken(repr(region), "regions run in order", "it is missing or out of its place")
+    if len(ran) > len(program.regions):
+        raise Broken(ran[-1], "regions run in order", "it is not among the program's regions")
+
+    if program.forward and plan.trace:
+        delivered = results_of(program.forward) | (results_of(program.backward) if program.backward else {})
+        for key in plan.trace.results:
+            if key.role is not Role.GRADIENT and key not in delivered:
+                raise Broken("output", "results are delivered", f"{key} is not returned")
+    if program.forward and program.backward:
+        saved = results_of(program.forward)
+        for key, node in placeholders(program.backward).items():
+            expected = key.role is Role.ACTIVATION or node.meta.get("kept")
+            if expected and (key not in saved or value_of(saved[key]) != value_of(node)):
+                raise Broken(node, "results are delivered", f"forward does not save {key} as backward reads it")
+    if Progress.COLLECTIVES not in plan.progress:
+        return
+
+    for graph in entries.values():
+        for key, node in placeholders(graph, Role.WEIGHT).items():
+            parameter, value = plan.parameters[key.name], value_of(node)
+            held = [(parameter.state, parameter.dtype), (parameter.weight, parameter.compute_dtype)]
+            if (value.placements, value.dtype) not in held[: 1 + parameter.mirrored] and not node.meta.get("kept"):
+                raise Broken(node, "placements agree", f"a rank does not hold {key} as {value.placements}")
+    started = [collective_of(node) for node in calls(program.refresh, ops.start)] if program.refresh else []
+    if program.forward:
+        awaited = [collective_of(node) for node in placeholders(program.forward, Role.HANDLE).values()]
+        for collective in set(started) ^ set(awaited):
+            raise Broken(collective.names[0], "each start is waited for once", "refresh and forward differ on it")
+    refreshed = Counter(name for collective in started for name in collective.names)
+    for name, parameter in plan.parameters.items():
+        if parameter.mirrored and refreshed[name] != 1:
+            raise Broken(name, "weights are never stale", f"it is refreshed {refreshed[name]} times after an update")
+    synced = results_of(program.sync_buffers) if program.sync_buffers else {}
+    for name, value in plan.buffers.items():
+        if plan.mesh.world_size > 1 and value.key not in synced:
+            raise Broken(name, "results are delivered", "this buffer does not follow rank 0")
+    if program.backward:
+        _check_gradients(plan, program.backward)
+
+
+def _check_gradients(plan: Plan, graph: fx.Graph) -> None:
+    results = results_of(graph)
+    for name, parameter in plan.parameters.items():
+        if not parameter.trainable:
+            continue
+        key = Key(Role.GRADIENT if plan.reduces else Role.PENDING, name)
+        if key not in results:
+            raise Broken("output", "each gradient is delivered", f"{key} is not returned")
+        value = value_of(results[key])
+        if plan.reduces and value.placements != parameter.state:
+            rule = "each gradient is reduced once" if Partial() in (value.placements or ()) else "placements agree"
+            raise Broken(results[key], rule, f"{key} is delivered as {value.placements}, not {parameter.state}")
+        if value.dtype != parameter.dtype:
+            raise Broken(results[key], "dtypes agree", f"{key} is delivered as {value.dtype}, not {parameter.dtype}")
+    for node in calls(graph, ops.accumulate):
+        if all(user.target is ops.free for user in node.users):
+            raise Broken(node, "each gradient is delivered", "its sum is dropped")
+    for node in placeholders(graph, Role.PENDING).values():
+        if not any(user.target is ops.accumulate for user in node.users):
+            raise Broken(node, "each gradient is delivered", "a pending gradient is dropped")

@@ -1,0 +1,147 @@
+"""The passes by name, and the order in which a strategy's passes run."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from ..errors import PassError
+from ..ir import Plan
+from ..strategy.options import suggest
+
+ENTRY_POINTS = "autopar.passes"
+
+BUILT_IN = (
+    "cast",
+    "recompute",
+    "form_regions",
+    "shard_optimizer_states",
+    "shard_gradients",
+    "shard_parameters",
+    "insert_collectives",
+    "bucket_gradients",
+    "bucket_parameters",
+    "split_hierarchical",
+    "overlap",
+    "plan_memory",
+)
+
+Rewrite = Callable[[Plan], None]
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    rewrite: Rewrite
+    after: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+
+
+_registry: dict[str, Pass] = {}
+
+
+def register_pass(name: str, *, after: Names = None, before: Names = None) -> Callable[[Rewrite], Rewrite]:
+    """Register `def my_pass(plan: ir.Plan) -> None`. It runs only for a strategy that names it in `passes`.
+
+    It runs right after the last pass in `after`; failing that, right before the first in `before`; failing both,
+    right before `plan_memory`.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise PassError(
+            f"A pass's name is up to 100 letters, digits, dots, dashes and underscores, not {name!r}. "
+            f'Write @autopar.register_pass("my_pass").'
+        )
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        if name in _registry:
+            first = _registry[name].rewrite
+            raise PassError(f"A pass named {name!r} is already registered, by {first.__module__}. Choose another name.")
+        _registry[name] = Pass(name, rewrite, _names(after), _names(before))
+        return rewrite
+
+    return register
+
+
+def _names(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def plugin_names() -> list[str]:
+    """The passes that a strategy may name, registered or installed. Imports none of them."""
+    return sorted((set(_registry) | entry_points(group=ENTRY_POINTS).names) - set(BUILT_IN))
+
+
+def find(name: str) -> Pass:
+    """The pass of this name, imported from the package that offers it if need be."""
+    if name in _registry:
+        return _registry[name]
+    offers = list(entry_points(group=ENTRY_POINTS, name=name))
+    if not offers:
+        known = plugin_names()
+        listed = f" Those known are {', '.join(known)}." if known else " No plugin is registered or installed."
+        raise PassError(f"There is no pass named {name!r}.{suggest(name, known) or listed}")
+    if len({offer.value for offer in offers}) > 1:
+        sources = " and ".join(offer.value for offer in offers)
+        raise PassError(f"Both {sources} offer a pass named {name!r}. Uninstall one of them.")
+    try:
+        offers[0].load()
+    except Exception as error:
+        raise PassError(
+            f"The plugin {name!r} failed to import from {offers[0].value}: {type(error).__name__}: {error}"
+        ) from error
+    if name not in _registry:
+        raise PassError(f"{offers[0].value} is installed as the pass {name!r}, but does not register it by that name.")
+    return _registry[name]
+
+
+def pipeline_for(extra: Sequence[str]) -> list[Pass]:
+    """The built-in passes and these, in the order in which they run."""
+    for name in extra:
+        if name in BUILT_IN:
+            raise PassError(f"{name!r} is built in and always runs. Leave it out of passes.")
+    plugins = [find(name) for name in extra]
+    running = [*BUILT_IN, *extra]
+    predecessors: dict[str, set[str]] = {name: set() for name in running}
+    for first, second in itertools.pairwise(BUILT_IN):
+        predecessors[second].add(first)
+    for plugin in plugins:
+        for other in (*plugin.after, *plugin.before):
+            # A constraint on a plugin that exists but is not in use has nothing to hold.
+            if other not in running and other not in plugin_names():
+                raise PassError(
+                    f"The pass {plugin.name!r} is ordered against {other!r}, and there is no such pass."
+                    f"{suggest(other, running)}"
+                )
+        predecessors[plugin.name].update(name for name in plugin.after if name in running)
+        for name in set(plugin.before) & set(running):
+            predecessors[name].add(plugin.name)
+    try:
+        graphlib.TopologicalSorter(predecessors).prepare()
+    except graphlib.CycleError as error:
+        cycle = " before ".join(error.args[1])
+        raise PassError(f"The passes cannot be ordered, as they form a cycle: {cycle}.") from None
+
+    order: list[str] = []
+
+    def place(name: str) -> None:
+        for earlier in running:
+            if earlier in predecessors[name] and earlier not in order:
+                place(earlier)
+        if name not in order:
+            order.append(name)
+            for plugin in plugins:
+                anchors = set(plugin.after) & set(running)
+                if name in anchors and anchors <= set(order):
+                    place(plugin.name)
+
+    for name in BUILT_IN[:-1]:
+        place(name)
+    loose = [plugin.name for plugin in plugins if not set(plugin.after) & set(running)]
+    for name in (*loose, BUILT_IN[-1], *extra):
+        place(name)
+    return [_registry[name] for name in order]

@@ -1,0 +1,130 @@
+"""How ranks that run different graphs come to issue the same sequence of collectives."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch import fx
+
+from ..capture import Capture
+from ..comm.watch import Watch
+from ..ir import Plan, Role, calls, collective_of, ops
+from ..ir.aten import results_of, updates_statistics
+from ..ir.order import Order
+from ..ir.rewrite import placeholders
+from ..ir.values import Key
+
+
+class Planner(Protocol):
+    """The passes, as the runtime sees them."""
+
+    def own_order(self, capture: Capture) -> Order:
+        """The order that suits this capture best."""
+
+    def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan: ...
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A plan, and what the engine asks about it at every step."""
+
+    plan: Plan
+    forward: fx.Graph
+    backward: Any
+    saved: list[Key]  # what backward takes from forward's operands and results
+    differentiable: list[Key]  # the operands, weights aside, that get a gradient
+    read_in_backward: list[str]
+    touches_buffers: bool
+    sequence: str  # a digest of its collectives
+
+    @staticmethod
+    def of(plan: Plan) -> Prepared:
+        (program,) = plan.programs
+        assert program.forward and plan.trace
+        taken = placeholders(program.backward) if program.backward else {}
+        gradients = results_of(program.backward) if program.backward else {}
+        fed = (Role.TANGENT, Role.PENDING)
+        collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
+        return Prepared(
+            plan,
+            program.forward,
+            program.backward,
+            saved=sorted(
+                k for k, n in taken.items() if k.role not in fed and (k.role is not Role.WEIGHT or n.meta.get("kept"))
+            ),
+            differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
+            read_in_backward=sorted(
+                {
+                    v.name
+                    for n in calls(program.backward or fx.Graph(), ops.run)
+                    for v in n.args[0].operands
+                    if v.role is Role.WEIGHT
+                }
+            ),  # type: ignore[union-attr]
+            touches_buffers=bool(plan.trace.opaque) or any(map(updates_statistics, plan.trace.graph.nodes)),
+            sequence=_digest([(repr(c), c.names, str(c.dtype), c.stream) for c in collectives]),
+        )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+class Agreement:
+    """The agreed order for each set of trainable parameters, and each capture's plans under it."""
+
+    def __init__(self, planner: Planner, watch: Watch) -> None:
+        self._planner, self._watch = planner, watch
+        self._orders: dict[tuple[bool, ...], Order] = {}
+        # Orders are compared by identity: hashing one at every step would cost time in the number of parameters.
+        self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], tuple[Order, Prepared]]] = WeakKeyDictionary()
+        self._covered: WeakKeyDictionary[Capture, Order] = WeakKeyDictionary()
+        #: How often ranks have had to exchange their orders.
+        self.negotiations = 0
+
+    def order_for(self, capture: Capture) -> Order:
+        """For a forward that needs no other rank."""
+        return self._orders.get(capture.trainable) or self._planner.own_order(capture)
+
+    def prepared(self, capture: Capture, order: Order, reduces: bool, accumulates: bool) -> Prepared:
+        plans = self._plans.setdefault(capture, {})
+        found = plans.get((reduces, accumulates))
+        if found is None or (found[0] is not order and found[0] != order):
+            found = order, Prepared.of(self._planner.plan(capture, order, reduces, accumulates))
+        plans[reduces, accumulates] = order, found[1]
+        return found[1]
+
+    def settle(self, doing: str, capture: Capture, connect: Callable[[Plan], None]) -> Order:
+        """With whole weights any order of reductions suits any graph, so the first one stays."""
+        if capture.trainable not in self._orders:
+            self.negotiate(doing, capture, {}, connect)
+        return self._orders[capture.trainable]
+
+    def negotiate(
+        self, doing: str, capture: Capture, facts: Mapping[str, Any], connect: Callable[[Plan], None]
+    ) -> Order:
+        """Collective: an order that every rank's graph can follow. It changes only if some graph needs that."""
+        order, own = self._orders.get(capture.trainable, Order()), self._planner.own_order(capture)
+        covered = capture.trainable in self._orders and (
+            self._covered.get(capture) is order or order.merged(own) == order
+        )
+        facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in capture.trainable)}
+        if self._watch.agree(doing, facts, flags=int(not covered)).result():
+            self.negotiations += 1
+            # Most ranks have the same graph, and only the first of each kind sends its order.
+            digests = self._watch.share(doing, _digest(own.to_json()))
+            first = digests.index(_digest(own.to_json())) == dist.get_rank()
+            for wanted in filter(None, self._watch.share(doing, own.to_json() if first else None)):
+                order = order.merged(Order.from_json(wanted))
+            self._orders[capture.trainable] = order
+            prepared = self.prepared(capture, order, True, False)
+            self._watch.agree(doing, {"collectives": prepared.sequence}).result()
+            connect(prepared.plan)
+        self._covered[capture] = order
+        return order

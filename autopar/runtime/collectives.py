@@ -1,0 +1,130 @@
+"""Carries out a `Collective` of the IR on this rank's tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comm.log import logger
+from ..comm.transport import Channel, Job, Nested, Spread
+from ..ir import Axis, Collective, Kind, Mesh, Placements, Step, Value
+from ..ir.ops import COMPUTE
+from ..ir.placement import Layout, Placement
+from .fabric import Fabric
+
+
+@dataclass
+class Transfer:
+    """A collective in flight. It keeps its operands alive, since its stream may still be reading them."""
+
+    results: Sequence[Any]
+    fabric: Fabric | None = None
+    event: Any = None
+    doing: str = ""
+    held: Any = None
+
+    def wait(self) -> Sequence[Any]:
+        if self.fabric is not None:
+            self.fabric.streams.wait(self.event, self.doing)
+            self.fabric = self.event = self.held = None
+        return self.results
+
+
+@functools.lru_cache(maxsize=4096)
+def _spans(placement: Placement, shape: tuple[int, ...], members: int) -> tuple[slice, ...]:
+    layout = Layout(Mesh(shard=members), Placements(shard=placement), shape)
+    return tuple(layout.elements(member) for member in range(members))
+
+
+class Bucket:
+    """A collective, with all that does not change between steps worked out once."""
+
+    def __init__(self, collective: Collective, fabric: Fabric) -> None:
+        self.collective, self._fabric = collective, fabric
+        self._groups = [fabric.group(step.axis, step.members) for step in collective.steps]
+        self._nbytes = collective.nbytes
+        spread = collective.results if collective.reduces else collective.operands
+        self._layouts = [Layout(fabric.mesh, value.placements or Placements(), _shape(value)) for value in spread]
+        self._mine = [layout.elements(fabric.rank) for layout in self._layouts]
+        self._local_shapes = [layout.local_shape(fabric.rank) for layout in self._layouts]
+        self.doing = f"{collective!r} of {collective.names[0]}"
+
+    def gather(self, parts: Sequence[Tensor], into: Sequence[Tensor] | None) -> Transfer:
+        device, dtype = self._fabric.device, self.collective.dtype
+        results = into or [torch.empty(_shape(v), dtype=v.dtype, device=device) for v in self.collective.results]
+
+        def job(channels: list[Channel | Nested]) -> Job:
+            flats = [result.view(-1) for result in results]
+            wire = [flat if flat.dtype == dtype else torch.empty_like(flat, dtype=dtype) for flat in flats]
+            for flat, part, mine in zip(wire, parts, self._mine):
+                if flat[mine].data_ptr() != part.data_ptr():
+                    flat[mine] = part.view(-1)
+            for step, channel, ranks in zip(self.collective.steps, channels, self._groups):
+                yield from channel.gather(self._spread(wire, step, len(ranks)), rows=step.kind is Kind.ALL_GATHER)
+            _copy_back(flats, wire)
+
+        return self._launch(job, results, parts)
+
+    def reduce(self, gradients: Sequence[Tensor | None]) -> Transfer:
+        collective, device = self.collective, self._fabric.device
+        wholes = [
+            torch.zeros(_shape(value), dtype=value.dtype, device=device).view(-1) if g is None else g.reshape(-1)
+            for g, value in zip(gradients, collective.operands)
+        ]
+        wholes = [whole.contiguous() for whole in wholes]
+        results = [
+            whole[mine] if collective.in_place else whole.new_empty(mine.stop - mine.start, dtype=value.dtype)
+            for whole, mine, value in zip(wholes, self._mine, collective.results)
+        ]
+
+        def job(channels: list[Channel | Nested]) -> Job:
+            current = wholes
+            for step, channel, ranks in zip(collective.steps, channels, self._groups):
+                wire = [tensor.to(collective.dtype) for tensor in current]
+                # A pipeline's ranks hold terms of one gradient; the ranks of the other axes, gradients to average.
+                divisor = 1 if step.axis is Axis.PIPELINE else len(ranks)
+                if step.kind is Kind.ALL_REDUCE:
+                    yield from channel.all_reduce(wire, divisor)
+                    _copy_back(results, wire)
+                else:
+                    spread = self._spread(wire, step, len(ranks))
+                    yield from channel.reduce(spread, results, divisor, rows=step.kind is Kind.REDUCE_SCATTER)
+                current = results
+
+        return self._launch(job, [result.view(shape) for result, shape in zip(results, self._local_shapes)], wholes)
+
+    def _spread(self, flats: Sequence[Tensor], step: Step, members: int) -> list[Spread]:
+        return [
+            Spread(flat, _spans(layout.placements.on(step.axis), layout.shape, members))
+            for flat, layout in zip(flats, self._layouts)
+        ]
+
+    def _launch(self, job: Any, results: Sequence[Tensor], held: Any) -> Transfer:
+        fabric, collective = self._fabric, self.collective
+        channels: list[Channel | Nested] = []
+        for step, ranks in zip(collective.steps, self._groups):
+            channel = fabric.transport.channel(collective.stream, ranks)
+            channels.append(Nested(channel, step.node_size) if step.node_size else channel)
+        timer = None
+        if logger.enabled:
+            timer = functools.partial(logger.record, str(collective.steps[0].kind), self._nbytes, self._groups[0])
+        event = fabric.streams.launch(collective.stream, job(channels), timer)
+        transfer = Transfer(results, fabric, event, self.doing, held)
+        if collective.stream == COMPUTE:
+            transfer.wait()
+        return transfer
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(map(int, value.shape))
+
+
+def _copy_back(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        if target.data_ptr() != source.data_ptr():
+            target.copy_(source)

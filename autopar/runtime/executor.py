@@ -1,0 +1,134 @@
+"""Runs the graphs of a program, node by node. It decides nothing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx
+
+from ..capture import Frame
+from ..ir import Role, collective_of, ops, value_of
+from ..ir.aten import results_of
+from ..ir.values import Key
+from .collectives import Bucket, Transfer
+from .fabric import Fabric
+from .regions import Regions
+from .weights import Weights
+
+
+@dataclass
+class Run:
+    """One execution of a graph."""
+
+    #: What the graph takes, weights aside. It takes them out, so that its frees are the last references.
+    given: dict[Key, Any]
+    frame: Frame | None = None
+    before_communicating: Callable[[], object] | None = None
+    #: The gradients that this rank had no term for.
+    unused: set[str] = field(default_factory=set)
+    slots: list[Any] = field(default_factory=list)
+
+
+Instruction = Callable[[Run], None]
+
+
+@dataclass(frozen=True)
+class _Code:
+    instructions: list[Instruction]
+    results: Mapping[Key, int]
+    size: int
+
+
+class Executor:
+    def __init__(self, fabric: Fabric, weights: Weights, backend: str) -> None:
+        self._fabric, self._weights, self._regions = fabric, weights, Regions(backend)
+        self._code: WeakKeyDictionary[fx.Graph, _Code] = WeakKeyDictionary()
+
+    def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
+        if graph not in self._code:
+            slots = {node: index for index, node in enumerate(graph.nodes)}
+            nodes = [node for node in graph.nodes if node.op != "output" and node.target is not operator.getitem]
+            results = {key: slots[node] for key, node in results_of(graph).items()}
+            self._code[graph] = _Code([self._instruction(node, slots) for node in nodes], results, len(slots))
+        code = self._code[graph]
+        run.slots = [None] * code.size
+        # Autocast and gradients are part of the graph.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._fabric.device.type, enabled=False):
+            for instruction in code.instructions:
+                instruction(run)
+        slots_, run.slots = run.slots, []
+        return {key: slots_[slot] for key, slot in code.results.items()}
+
+    def _instruction(self, node: fx.Node, slots: Mapping[Any, int]) -> Instruction:
+        """A function that does what the node says. It refers to no node, or the graph would never be collected."""
+        own, weights, regions = slots[node], self._weights, self._regions
+        subject: Any = node.args[0] if node.args else None
+        sources = [slots[source] for source in ops.operands_of(node) if isinstance(source, fx.Node)]
+        takers = [(slots[user], user.args[1]) for user in node.users if user.target is operator.getitem]
+
+        def unpack(run: Run, results: Any) -> None:
+            for slot, position in takers:
+                run.slots[slot] = results[position]
+
+        def store(compute: Callable[[Run], Any]) -> Instruction:
+            return lambda run: run.slots.__setitem__(own, compute(run))
+
+        if node.op == "placeholder":
+            value = value_of(node)
+            if value.role is Role.HANDLE:
+                names = collective_of(node).names
+                return store(lambda _: weights.refreshed(names))
+            if value.role is Role.WEIGHT and ops.is_lasting(node):
+                return store(lambda _: weights.tensor(value))
+            return store(lambda run: run.given.pop(value.key))
+        if node.target is ops.run:
+            return lambda run: unpack(run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame))
+        if node.target is ops.start:
+            return store(self._start(Bucket(subject, self._fabric), sources))
+        if node.target is ops.apply:
+            return store(lambda run: None if (x := run.slots[sources[0]]) is None else subject(x))
+        if node.target is ops.accumulate:
+            dtype = value_of(node).dtype
+            return store(lambda run: _accumulate(run.slots[sources[0]], run.slots[sources[1]], dtype))
+        subject = None
+
+        def release(run: Run) -> None:
+            for slot in sources:
+                run.slots[slot] = None
+
+        def wait(run: Run) -> None:
+            unpack(run, run.slots[sources[0]].wait())
+            release(run)
+
+        return wait if node.target is ops.wait else release
+
+    def _start(self, bucket: Bucket, sources: list[int]) -> Callable[[Run], Transfer]:
+        collective, weights = bucket.collective, self._weights
+
+        def start(run: Run) -> Transfer:
+            if run.before_communicating:
+                run.before_communicating()
+                run.before_communicating = None
+            operands = [run.slots[slot] for slot in sources]
+            if collective.reduces:
+                run.unused.update(name for name, operand in zip(collective.names, operands) if operand is None)
+                return bucket.reduce(operands)
+            if not collective.in_place:
+                return bucket.gather(operands, None)
+            if collective.operands[0].role is Role.STATE:
+                return bucket.gather([t if is_source else t.new_empty(0) for t in operands], operands)
+            return weights.refresh(bucket, operands)
+
+        is_source = self._fabric.rank == 0
+        return start
+
+
+def _accumulate(total: Any, term: Any, dtype: torch.dtype | None) -> Any:
+    if total is None or term is None:
+        return total if term is None else term.to(dtype)
+    return total.add_(term)

@@ -1,0 +1,122 @@
+"""This rank's connections to the others, and the blocking operations that run outside a graph."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..comm.native import Native
+from ..comm.point_to_point import PointToPoint
+from ..comm.transport import Channel, Job, Spread, Transport
+from ..comm.watch import Watch
+from ..ir import Axis, Mesh, Shard
+from ..ir.ops import COMPUTE
+from ..ir.placement import Layout
+from .streams import DeviceStreams, HostStreams, Streams
+
+
+class Fabric:
+    """Also the `Peers` of sharded tensors, which therefore keep it alive. Making it is collective."""
+
+    def __init__(self, mesh: Mesh, device: torch.device, watch: Watch, timeout: float) -> None:
+        self.mesh, self.device, self.watch = mesh, device, watch
+        self.rank = dist.get_rank()
+        size = mesh.pipeline * mesh.shard
+        self._replicas = [tuple(range(first, first + size)) for first in range(0, mesh.world_size, size)]
+        #: The ranks that hold one copy of the model between them.
+        self.ranks = self._replicas[self.rank // size]
+        self._prepared: set[tuple[str, Axis, tuple[int, ...] | None]] = set()
+        self.streams: Streams
+        self.transport: Transport
+        if device.type == "cpu":
+            self.transport = PointToPoint(watch.share("compile", secrets.token_hex(8), [0])[0])
+            self.streams = HostStreams(watch)
+        else:
+            self.transport = Native(dist.get_default_backend_for_device(device), timeout)
+            self.streams = DeviceStreams(device, watch)
+        watch.on_fault(self.transport.abort)
+        if mesh.world_size > 1:
+            self._connect(lambda: self.transport.prepare(COMPUTE, [range(mesh.world_size)]))
+            self._connect(lambda: self.transport.prepare(COMPUTE, self._replicas))
+
+    def prepare(self, lane: str, axis: Axis, members: tuple[int, ...] | None = None) -> None:
+        """Collective, the first time: make a lane ready for the groups along an axis, or these members of them."""
+        if (lane, axis, members) not in self._prepared:
+            self._prepared.add((lane, axis, members))
+            groups = dict.fromkeys(self.group(axis, members, rank) for rank in range(self.mesh.world_size))
+            self._connect(lambda: self.transport.prepare(lane, list(groups)))
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        """On a thread, so that the watch can end the wait for a rank that never comes."""
+        done: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                if self.device.type != "cpu":
+                    torch.accelerator.set_device_index(self.device)
+                done.set_result(connect())
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=work, name="autopar-connect", daemon=True).start()
+        self.watch.wait(done, "connect")
+
+    def group(self, axis: Axis, members: Sequence[int] | None = None, rank: int | None = None) -> tuple[int, ...]:
+        ranks = self.mesh.group(self.rank if rank is None else rank, axis)
+        return ranks if members is None else tuple(ranks[member] for member in members)
+
+    def _run(self, doing: str, ranks: Sequence[int], operation: Callable[[Channel], Job]) -> None:
+        if len(ranks) > 1:
+            with torch.no_grad():
+                job = operation(self.transport.channel(COMPUTE, ranks))
+                self.streams.wait(self.streams.launch(COMPUTE, job), doing)
+
+    def _in_place(
+        self, doing: str, ranks: Sequence[int], tensor: Tensor, job: Callable[[Channel, Tensor], Job]
+    ) -> None:
+        # Another thread may not write to a tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            usable = tensor.is_contiguous() and not tensor.is_inference()
+            flat = tensor.detach().view(-1) if usable else tensor.detach().flatten().clone()
+            self._run(doing, ranks, lambda channel: job(channel, flat))
+        if not usable:
+            tensor.detach().copy_(flat.view(tensor.shape))
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"]) -> None:
+        """Over the ranks of this replica."""
+
+        def job(channel: Channel, flat: Tensor) -> Job:
+            return channel.all_reduce([flat], 1) if op == "sum" else channel.extreme(flat, op == "max")
+
+        self._in_place("a reduction over sharded tensors", self.ranks, tensor, job)
+
+    def gather(self, local: Tensor, layout: Layout) -> Tensor:
+        whole = local.new_empty(layout.shape)
+        whole.view(-1)[layout.elements(self.rank)] = local.detach().reshape(-1)
+        spans = [layout.elements(rank) if layout.is_primary(rank) else slice(0, 0) for rank in self.ranks]
+        rows = self.mesh.pipeline == 1 and isinstance(layout.placements.shard, Shard)
+
+        def job(channel: Channel, flat: Tensor) -> Job:
+            return channel.gather([Spread(flat, spans)], rows=rows)
+
+        self._in_place("a gather of a sharded tensor", self.ranks, whole, job)
+        return whole
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0 to all ranks."""
+        spans = [slice(0, 0 if rank else tensor.numel()) for rank in range(self.mesh.world_size)]
+        self._in_place(
+            "compile", range(len(spans)), tensor, lambda channel, flat: channel.gather([Spread(flat, spans)])
+        )
+
+    def average(self, tensor: Tensor) -> None:
+        """Over all ranks."""
+        size = self.mesh.world_size
+        self._in_place("backward", range(size), tensor, lambda channel, flat: channel.all_reduce([flat], size))

@@ -1,0 +1,146 @@
+"""Lanes on which collectives run beside computation: threads on a CPU, streams on an accelerator."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from ..comm.transport import Job
+from ..comm.watch import Watch
+from ..errors import Error
+from ..ir.ops import COMPUTE
+
+#: Given a job's duration in seconds, or a function that tells it later.
+Timer = Callable[[float | Callable[[], float]], None]
+
+
+class Streams(ABC):
+    """A job starts after all computation issued so far. The caller holds its tensors until it has waited."""
+
+    @abstractmethod
+    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Any:
+        """Queue a job behind the lane's earlier ones. Returns its event."""
+
+    @abstractmethod
+    def wait(self, event: Any, doing: str) -> None:
+        """Make later computation follow the job."""
+
+
+class HostStreams(Streams):
+    """A job's first messages are posted at once, so that the link is never idle between buckets."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._lanes: dict[str, _Lane] = {}
+
+    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Future[None]:
+        if lane not in self._lanes:
+            self._lanes[lane] = _Lane(lane, self._watch)
+            weakref.finalize(self, self._lanes[lane].queue.put, None).atexit = False
+        done: Future[None] = Future()
+        started = time.perf_counter()
+        if timer:
+            done.add_done_callback(lambda _: timer(time.perf_counter() - started))
+        try:
+            self._lanes[lane].put(job, next(job, ()), done)
+        except RuntimeError as error:  # a lost peer, which the watch will name
+            done.set_exception(error)
+        return done
+
+    def wait(self, event: Future[None], doing: str) -> None:
+        self._watch.wait(event, doing)
+
+
+class _Lane:
+    def __init__(self, name: str, watch: Watch) -> None:
+        self.queue: SimpleQueue[tuple[Job, Sequence[Any], Future[None]] | None] = SimpleQueue()
+        self._watch = watch
+        self._last: Future[None] | None = None
+        self._thread = threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True)
+        self._thread.start()
+        atexit.register(self._drain)
+
+    def put(self, job: Job, works: Sequence[Any], done: Future[None]) -> None:
+        self._last = done
+        self.queue.put((job, works, done))
+
+    def _work(self) -> None:
+        while self._finish(self.queue.get()):
+            pass
+        atexit.unregister(self._drain)
+
+    @staticmethod
+    def _finish(item: tuple[Job, Sequence[Any], Future[None]] | None) -> bool:
+        if item is None:
+            return False
+        job, works, done = item
+        try:
+            drive(job, works)
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+        return True
+
+    def _drain(self) -> None:
+        """The last step leaves a refresh in flight. Peers need it to finish, and so does the interpreter's exit."""
+        if self._last:
+            with contextlib.suppress(Error, RuntimeError):
+                self._watch.wait(self._last, "exit")
+        self.queue.put(None)
+        self._thread.join(5)
+
+
+def drive(job: Job, posted: Sequence[Any] = ()) -> None:
+    for work in posted:
+        work.wait()
+    for works in job:
+        for work in works:
+            work.wait()
+
+
+class DeviceStreams(Streams):
+    """Ordered by events alone; the host never waits.
+
+    Operands and results are allocated on the compute stream, and released only after that stream has waited for the
+    job. A job's scratch memory is allocated and used on its lane alone. So nothing needs `record_stream`.
+    """
+
+    def __init__(self, device: torch.device, watch: Watch) -> None:
+        self._device, self._watch = device, watch
+        self._api = torch.get_device_module(device)
+        self._lanes: dict[str, Any] = {}
+
+    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Any:
+        stream = compute = self._api.current_stream(self._device)
+        if lane != COMPUTE:
+            if lane not in self._lanes:
+                self._lanes[lane] = self._api.Stream(self._device, priority=-1)
+            stream = self._lanes[lane]
+            stream.wait_event(compute.record_event())
+        started = stream.record_event(self._api.Event(enable_timing=True)) if timer else None
+        with self._api.stream(stream):
+            drive(job)
+        done = stream.record_event(self._api.Event(enable_timing=timer is not None))
+        if timer and started:
+
+            def seconds() -> float:
+                done.synchronize()
+                return float(started.elapsed_time(done)) / 1000
+
+            timer(seconds)
+        return done
+
+    def wait(self, event: Any, doing: str) -> None:
+        self._watch.check()
+        self._api.current_stream(self._device).wait_event(event)

@@ -1,0 +1,113 @@
+"""The model's parameters on this rank: their parts, and the whole copies that ZeRO-1 and 2 keep fresh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ir import Parameter, Placements, Plan, Value
+from ..ir.placement import Layout
+from .collectives import Bucket, Transfer
+from .fabric import Fabric
+from .sharded import Mirror, ShardedTensor, convert
+
+
+class Weights:
+    def __init__(self, parameters: dict[str, nn.Parameter], fabric: Fabric) -> None:
+        self.parameters, self._fabric = parameters, fabric
+        self._specs: dict[str, Parameter] = {}
+        self._mirrors: dict[str, Mirror] = {}
+        self._copies: dict[str, Tensor] = {}  # whole, in the compute dtype
+        self._refreshing: dict[tuple[str, ...], Transfer] = {}
+
+    def place(self, plan: Plan) -> None:
+        """Collective: start from rank 0's values, and keep this rank's part of each parameter, one at a time."""
+        for name, spec in plan.parameters.items():
+            whole = self.parameters[name].detach()
+            self._fabric.broadcast(whole)
+            self.hold(spec, whole)
+
+    def hold(self, spec: Parameter, whole: Tensor) -> None:
+        """Make a parameter hold what its placements say, of values that every rank has."""
+        name, fabric = spec.name, self._fabric
+        self._specs[name] = spec
+        if spec.state == Placements():
+            return
+        layout = Layout(fabric.mesh, spec.state, spec.shape)
+        whole, mirror = whole.contiguous(), Mirror()
+        local = whole.view(-1)[layout.elements(fabric.rank)].view(layout.local_shape(fabric.rank))
+        if spec.mirrored and Layout(fabric.mesh, spec.weight, spec.shape).holds(fabric.rank):
+            self._copies[name] = whole.to(spec.compute_dtype)
+        # A mirror spares a collective, so either all ranks have one or none has.
+        if self._copies.get(name) is whole and fabric.mesh.pipeline == 1:
+            mirror.whole = whole
+        else:
+            local = local.clone()
+        self._mirrors[name] = mirror
+        convert(self.parameters[name], ShardedTensor(local, layout, fabric, mirror))
+
+    def tensor(self, value: Value) -> Tensor:
+        """What a graph reads for a weight: the rank's whole copy, or the parameter's own memory."""
+        parameter, spec = self.parameters[value.name], self._specs[value.name]
+        if not isinstance(parameter, ShardedTensor):
+            return parameter.detach()
+        if spec.mirrored and value.placements != spec.state:
+            return self._copies[value.name]
+        return parameter.local if parameter.local.shape != (1,) or spec.shape else parameter.local.view(())
+
+    def versions(self, names: Sequence[str]) -> list[int]:
+        """Numbers that change when these weights are written."""
+        return [self._mirrors[n].writes if n in self._mirrors else self.parameters[n]._version for n in names]
+
+    def stale(self) -> list[str]:
+        """The weights that were written since their whole copies were refreshed."""
+        return [name for name, mirror in self._mirrors.items() if mirror.stale and self._specs[name].mirrored]
+
+    def refresh(self, bucket: Bucket, parts: Sequence[Tensor]) -> Transfer:
+        """Start filling a bucket's whole copies, unless they are fresh. Whatever touches them first will wait."""
+        names = bucket.collective.names
+        mirrors, copies = [self._mirrors[name] for name in names], [self._copies[name] for name in names]
+        if not any(mirror.stale for mirror in mirrors):
+            return Transfer(copies)
+        transfer = self._refreshing[names] = bucket.gather(parts, copies)
+
+        def settle() -> None:
+            transfer.wait()
+            for mirror in mirrors:
+                mirror.settle = None
+
+        for mirror in mirrors:
+            mirror.stale, mirror.settle = False, settle
+        return transfer
+
+    def mark_refreshed(self) -> None:
+        """After a refresh: the weights that other pipeline positions hold are as fresh as this rank's."""
+        for mirror in self._mirrors.values():
+            mirror.stale = False
+
+    def refreshed(self, names: tuple[str, ...]) -> Transfer:
+        """The refresh that forward waits for. If it ran in other buckets than forward expects, it is finished here."""
+        if names in self._refreshing:
+            return self._refreshing.pop(names)
+        self.settle(names)
+        return Transfer([self._copies[name] for name in names])
+
+    def settle(self, names: Sequence[str] | None = None) -> None:
+        """Wait for the refreshes in flight."""
+        for name in self._mirrors if names is None else names:
+            if settle := self._mirrors[name].settle:
+                settle()
+
+    def whole(self, name: str) -> Tensor:
+        """Collective: a parameter's exact values, as a plain tensor that may be edited and given to `restore`."""
+        parameter = self.parameters[name]
+        return parameter.whole() if isinstance(parameter, ShardedTensor) else parameter.detach()
+
+    def restore(self, name: str, whole: Tensor) -> None:
+        parameter = self.parameters[name]
+        if isinstance(parameter, ShardedTensor):
+            with torch.no_grad():
+                parameter.local.copy_(parameter.part_of(whole))
+            self._mirrors[name].record()

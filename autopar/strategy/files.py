@@ -1,0 +1,54 @@
+"""Strategies given as dicts, and as TOML or JSON files."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import StrategyError
+from .options import Strategy, from_fields
+
+MAX_FILE_BYTES = 2**20
+
+StrategyLike = Strategy | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def as_strategy(strategy: StrategyLike) -> Strategy:
+    if isinstance(strategy, Strategy):
+        return strategy
+    if isinstance(strategy, Mapping):
+        return from_fields(strategy)
+    if isinstance(strategy, str | os.PathLike):
+        return from_fields(read_fields(Path(strategy)))
+    raise StrategyError(f"A strategy is a Strategy, a dict, or the path of a TOML or JSON file, not {strategy!r}.")
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """The fields in a strategy file. Keys ignore letter case, and may stand under one `strategy` heading."""
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".json"):
+        raise StrategyError(f"{str(path)!r} is not a strategy file: its name must end in .toml or .json.")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        content = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_fields)
+        while isinstance(content, dict) and list(content := _fields(content.items())) == ["strategy"]:
+            content = content["strategy"]
+        if not isinstance(content, dict):
+            raise ValueError("it must hold a table of fields")
+    except (OSError, ValueError, RecursionError) as error:
+        raise StrategyError(f"Cannot read the strategy file {str(path)!r}: {error}") from None
+    return content
+
+
+def _fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        name = key.strip().lower().replace("-", "_")
+        if name in fields:
+            raise ValueError(f"it sets {name} twice")
+        fields[name] = value
+    return fields

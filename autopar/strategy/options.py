@@ -1,0 +1,185 @@
+"""`Strategy` and the rules that its fields obey."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from ..errors import StrategyError
+from .units import parse_bytes
+
+MAX_STREAMS = 16
+MAX_RANKS = 2**20
+MAX_MICROBATCHES = 4096
+
+CHOICES = {
+    "partition": ("rows", "greedy_even", "use_order"),
+    "recompute": ("none", "selective", "full"),
+    "backend": ("eager", "inductor"),
+}
+DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
+_INTEGERS = {
+    "zero": (0, 3),
+    "shard_degree": (2, MAX_RANKS),
+    "prefetch": (0, 1024),
+    "grad_streams": (1, MAX_STREAMS),
+    "param_streams": (1, MAX_STREAMS),
+    "pipeline": (1, MAX_RANKS),
+    "microbatches": (1, MAX_MICROBATCHES),
+    "stages_per_rank": (1, 64),
+}
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, if one is near."""
+    near = difflib.get_close_matches(str(word).lower(), list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Strategy:
+    """How to spread training over ranks. `docs/strategy.md` describes each field."""
+
+    zero: int = 1
+    shard_degree: int | None = None
+    partition: str = "rows"
+    grad_bucket_mb: float = 8
+    param_bucket_mb: float = 8
+    overlap: bool = True
+    prefetch: int = 1
+    grad_streams: int = 1
+    param_streams: int = 1
+    hierarchical: bool | int = False
+    compute_dtype: torch.dtype | str | None = None
+    reduce_dtype: torch.dtype | str | None = None
+    recompute: str = "none"
+    memory_limit: int | str | None = None
+    pipeline: int = 1
+    schedule: str | os.PathLike[str] | None = None
+    microbatches: int | None = None
+    stages_per_rank: int | None = None
+    cuts: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    opaque: Sequence[str] = ()
+    backend: str = "eager"
+    passes: Sequence[str] = ()
+    timeout: float = 600
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _normalise(field.name, value))
+        self._refuse_idle_options()
+
+    def _refuse_idle_options(self) -> None:
+        needs = (
+            (self.zero >= 1, "zero=1, 2 or 3", ("shard_degree", "partition", "param_bucket_mb", "param_streams")),
+            (self.zero == 3, "zero=3", ("prefetch",)),
+            (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
+            (
+                self.pipeline > 1,
+                "pipeline=2 or more",
+                ("schedule", "microbatches", "stages_per_rank", "cuts", "outputs"),
+            ),
+            (self.pipeline == 1, "pipeline=1", ("prefetch",)),
+        )
+        given = self.to_dict()
+        for met, requirement, names in needs:
+            for name in names:
+                if not met and name in given:
+                    raise StrategyError(
+                        f"{name}={given[name]!r} has no effect without {requirement}. Set that, or leave {name} out."
+                    )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as JSON or TOML can hold them."""
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
+        return {name: _plain(value) for name, value in values.items()}
+
+    def __repr__(self) -> str:
+        return f"Strategy({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+
+def from_fields(fields: Mapping[str, Any]) -> Strategy:
+    known = [field.name for field in dataclasses.fields(Strategy)]
+    for name in fields:
+        if name not in known:
+            hint = suggest(name, known) or f" The fields are {', '.join(known)}."
+            raise StrategyError(f"{name!r} is not a field of Strategy.{hint}")
+    return Strategy(**fields)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _normalise(name: str, value: Any) -> Any:
+    """The field's value in its one stored form."""
+
+    def refuse(allowed: str) -> NoReturn:
+        raise StrategyError(f"{name}={value!r} is not allowed: {name} must be {allowed}")
+
+    word = value.strip().lower() if isinstance(value, str) else None
+    whole = type(value) is int
+    number = whole or (isinstance(value, float) and math.isfinite(value))
+    if name in CHOICES:
+        if word not in CHOICES[name]:
+            refuse(f"one of {', '.join(map(repr, CHOICES[name]))}.{suggest(value, CHOICES[name])}")
+        return word
+    if name in _INTEGERS:
+        low, high = _INTEGERS[name]
+        if not (whole and low <= value <= high):
+            refuse("0, 1, 2 or 3." if name == "zero" else f"a whole number from {low} to {high}.")
+    elif name.endswith("_dtype"):
+        dtype = DTYPES.get(word.removeprefix("torch.")) if word else value
+        if dtype not in DTYPES.values():
+            refuse("'float32', 'bfloat16', 'float16' or None.")
+        return dtype
+    elif name.endswith("_mb"):
+        if not (number and value >= 0):
+            refuse("a number of MiB, or 0 for one tensor in each bucket.")
+    elif name == "timeout":
+        if not (number and 0 < value <= 10**7):
+            refuse("a number of seconds above 0 and at most 10,000,000.")
+    elif name == "overlap":
+        if not isinstance(value, bool):
+            refuse("True or False.")
+    elif name == "hierarchical":
+        if not (isinstance(value, bool) or (whole and value >= 2)):
+            refuse("False, True (nodes as the launcher reports them) or the number of ranks in a node, 2 or more.")
+    elif name == "memory_limit":
+        try:
+            size = parse_bytes(str(value))
+        except ValueError:
+            size = 0
+        if size <= 0:
+            refuse("a number of bytes above 0, or a size such as '80GiB'.")
+        return size
+    elif name == "schedule":
+        if not isinstance(value, str | os.PathLike):
+            refuse("a schedule's name or the path of a CSV file.")
+        return os.fspath(value)
+    else:
+        if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+            refuse("a list of names.")
+        if len(set(value)) < len(value):
+            refuse("a list of names, none of them twice.")
+        return tuple(value)
+    return value
