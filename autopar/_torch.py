@@ -29,9 +29,12 @@ def pretend_compiling() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
     """Compute on real tensors in the middle of a trace."""
-    with disable_proxy_modes_tracing(), unset_fake_temporarily():
-        with patch.object(torch.compiler, "_is_compiling_flag", False):
-            yield
+    with (
+        disable_proxy_modes_tracing(),
+        unset_fake_temporarily(),
+        patch.object(torch.compiler, "_is_compiling_flag", False),
+    ):
+        yield
 
 
 def keeps_graph() -> bool:

@@ -64,7 +64,8 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
 
     if world_size % strategy.pipeline:
         raise StrategyError(
-            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. Depths that do: {divisors(world_size)}."
+            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. "
+            f"Depths that do: {divisors(world_size)}."
         )
     data = world_size // strategy.pipeline
     shard = 1 if strategy.zero == 0 else strategy.shard_degree or data

@@ -75,7 +75,7 @@ class Fakes:
             shapes = [[self._size(i, d, size) for d, size in enumerate(shape)] for i, shape in enumerate(call.shapes)]
             self._traced_shapes = [tuple(map(size_of, shape)) for shape in shapes]
             self.inputs = list(map(self._fake, call.kinds, shapes))
-        named = {
+        named: dict[Role, dict[str, Any]] = {
             Role.SIZE: {symbol.name: number for symbol, number in self._numbers.items()},
             Role.WEIGHT: self.weights,
             Role.STATE: self.state,
@@ -98,7 +98,7 @@ class Fakes:
         symbol = self._shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
         number: Any = self._shape_env.create_symintnode(symbol, hint=size, source=source)
         self._numbers[symbol], self._dimensions[symbol] = number, Dimension(name, index, dim, size)
-        return number  # type: ignore[no-any-return]
+        return number
 
     @property
     def symbols(self) -> dict[sympy.Symbol, Dimension]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -164,13 +163,12 @@ def _finish_outputs_in_forward(graph: fx.Graph) -> None:
 def _compute_sizes_from_symbols(graph: fx.Graph) -> None:
     """Then no region needs a tensor only to read its shape."""
     for node in list(graph.nodes):
-        if node.op == "call_function" and node.target is not operator.getitem and graphs.is_number(node):
-            if not all(map(graphs.is_number, node.all_input_nodes)):
-                with graph.inserting_before(node):
-                    size = size_node(graph, node.meta["val"])
-                for user in list(node.users):
-                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: size if n is node else n)  # noqa: B023
-                graph.erase_node(node)
+        if graphs.is_number(node) and not all(map(graphs.is_number, node.all_input_nodes)):
+            with graph.inserting_before(node):
+                size = size_node(graph, node.meta["val"])
+            for user in list(node.users):
+                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: size if n is node else n)  # noqa: B023
+            graph.erase_node(node)
 
 
 def _refuse_write(target: fx.Node, subject: Subject) -> None:

@@ -103,9 +103,8 @@ class OpaqueCall:
                     f"{self.path} changed {min(frozen)}, which the code around it had read while it was traced. "
                     f"Name the module that reads it in Strategy(opaque=[...])."
                 )
-            if isinstance(change.slot.container, dict | list):
-                if any(tensor.grad_fn for tensor in flatten(change.after)[0]):
-                    context.escapes.append(_escape(change.after, change.slot.set))
+            if isinstance(change.slot.container, dict | list) and any(t.grad_fn for t in flatten(change.after)[0]):
+                context.escapes.append(_escape(change.after, change.slot.set))
         frame.escapes += context.escapes
         # A result may be a view of a weight, which is about to be freed.
         memory = {_address(weight) for weight in weights}
@@ -127,7 +126,8 @@ class OpaqueCall:
         # The weights go back into the module because `checkpoint` runs its forward again.
         with self._running(context.weights):
             if pairs:
-                torch.autograd.backward(*zip(*pairs), retain_graph=keeps_graph())  # type: ignore[arg-type]
+                roots, tangents = zip(*pairs)
+                torch.autograd.backward(roots, tangents, retain_graph=keeps_graph())
         context.running = False
         leaves = [leaf for leaf, flag in zip(context.weights + context.inputs, self.differentiable) if flag]
         gradients = tuple(None if leaf.grad is None else leaf.grad.to_dense().contiguous() for leaf in leaves)

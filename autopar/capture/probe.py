@@ -82,7 +82,7 @@ def _run(
 
     def stand_in(shape: tuple[Size, ...], dtype: torch.dtype) -> Tensor:
         make = torch.ones if dtype is torch.bool else fill if dtype.is_floating_point else torch.zeros
-        return make([evaluate(size, sizes) for size in shape], dtype=dtype, device=device)  # type: ignore[no-any-return]
+        return make([evaluate(size, sizes) for size in shape], dtype=dtype, device=device)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
@@ -90,7 +90,7 @@ def _run(
         stack.callback(Snapshot(call.modules, call.skip).restore)
         operands = list(map(stand_in, shapes, dtypes))
         weights, inputs = operands[: len(call.slots)], operands[len(call.slots) :]
-        stand_ins = [
+        stand_ins: list[tuple[Slot, Any]] = [
             (slot, nn.Parameter(weight * 0.02)) for slots, weight in zip(call.slots, weights) for slot in slots
         ]
         for name, slot in tensor_slots(call.modules).items():

@@ -51,7 +51,8 @@ class _Channel(Channel):
         self._group, self._tags, self._round = group, tags, 0
 
     def exchange(self, sends: Messages, receives: Messages) -> Job:
-        works, packed = [], []
+        works: list[Any] = []
+        packed: list[tuple[Tensor, list[Tensor]]] = []
         # Receives come first: posted after the sends, they would make the two directions take turns.
         for peer, tensors in receives.items():
             large, small = _sort(tensors)

@@ -83,7 +83,7 @@ class _Arranger:
 
     def unplaced(self, node: fx.Node) -> list[fx.Node]:
         """What must still be placed before this node, as far back as the nearest regions and starts."""
-        found, todo = {}, list(node.all_input_nodes)
+        found, todo = dict[fx.Node, None](), list(node.all_input_nodes)
         while todo:
             source = todo.pop()
             if source not in self.placed and source not in found:

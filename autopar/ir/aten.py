@@ -79,12 +79,19 @@ def results_of(graph: fx.Graph) -> dict[Key, fx.Node]:
     return dict(results)
 
 
+def set_results(graph: fx.Graph, results: dict[Key, fx.Node]) -> None:
+    graph.output_node().args = (results,)  # type: ignore[assignment]
+
+
 def origin_of(node: fx.Node) -> Origin:
     origin: Origin = node.meta["origin"]
     return origin
 
 
 def is_number(node: fx.Node) -> bool:
+    """Whether this is a size, or arithmetic on sizes. A number among a kernel's results is not."""
+    if node.target is operator.getitem:
+        return False
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
 
 

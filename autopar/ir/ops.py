@@ -127,7 +127,7 @@ class Cast:
 def collective_of(handle: fx.Node) -> Collective:
     """The collective of a `start` node, or of a placeholder for a handle that another graph started."""
     collective: Any = handle.args[0] if handle.target is start else handle.meta["collective"]
-    return collective  # type: ignore[no-any-return]
+    return collective
 
 
 def operands_of(node: fx.Node) -> tuple[Any, ...]:
@@ -137,7 +137,7 @@ def operands_of(node: fx.Node) -> tuple[Any, ...]:
 def yielded_by(node: fx.Node) -> tuple[Value, ...]:
     """The values that a `run` or `wait` node yields, to be taken apart by `getitem`."""
     subject: Any = node.args[0]
-    return subject.results if node.target is run else collective_of(subject).results  # type: ignore[no-any-return]
+    return subject.results if node.target is run else collective_of(subject).results
 
 
 def is_lasting(node: fx.Node) -> bool:
@@ -149,13 +149,13 @@ def value_of(node: fx.Node) -> Value:
     """The value that a node stands for."""
     args: Any = node.args
     if node.op == "placeholder":
-        return node.meta["value"]  # type: ignore[no-any-return]
+        return node.meta["value"]
     if node.target is operator.getitem:
-        return yielded_by(args[0])[args[1]]  # type: ignore[no-any-return]
+        return yielded_by(args[0])[args[1]]
     if node.target is start:
         return collective_of(node).handle
     if node.target is absent:
-        return args[0]  # type: ignore[no-any-return]
+        return args[0]
     if node.target is accumulate:
         return replace(value_of(args[0]), role=Role.GRADIENT)
     if node.target is apply:

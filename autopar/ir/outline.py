@@ -69,7 +69,7 @@ class Outliner:
                 with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
                     results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
                 results[key].meta["origin"] = origin
-        self.graph.output_node().args = (results,)
+        graphs.set_results(self.graph, results)
         for node in calls:
             for source in node.all_input_nodes if node.target is graphs.OPAQUE else ():
                 if source in self._cheap:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from . import ops
-from .aten import results_of
+from .aten import results_of, set_results
 from .ops import Collective, collective_of, value_of
 from .plan import Plan
 from .region import Region
@@ -58,7 +58,7 @@ def add_placeholder(graph: fx.Graph, value: Value) -> fx.Node:
 
 def add_results(graph: fx.Graph, results: Mapping[Key, fx.Node]) -> None:
     """Make the graph return these nodes, in place of any that it returned under the same keys."""
-    graph.output_node().args = (results_of(graph) | dict(results),)
+    set_results(graph, results_of(graph) | dict(results))
 
 
 def add_run(graph: fx.Graph, region: Region, operands: Sequence[fx.Node]) -> list[fx.Node]:
@@ -141,7 +141,7 @@ def merge(handles: Sequence[fx.Node]) -> fx.Node:
     if not waits:
         gone = {value_of(handle).key for handle in handles}
         kept = {key: node for key, node in results_of(graph).items() if key not in gone}
-        graph.output_node().args = (kept | {bucket.handle.key: merged},)
+        set_results(graph, kept | {bucket.handle.key: merged})
     for handle in handles:
         graph.erase_node(handle)
     return merged

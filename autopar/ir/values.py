@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
 
 from .placement import Placements
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 Sizes = Mapping[sympy.Symbol, int]
 
 

@@ -8,7 +8,7 @@ from torch import fx
 
 from ..ir import Axis, Collective, Kind, Owned, Parameter, Placements, Plan, Program, Role, Shard, Step, ops, value_of
 from ..ir.arrange import arrange
-from ..ir.aten import results_of
+from ..ir.aten import results_of, set_results
 from ..ir.plan import Progress
 from ..ir.rewrite import (
     add_handle,
@@ -151,7 +151,7 @@ def _backward(plan: Plan, graph: fx.Graph) -> None:
                 if name not in delivered:
                     delivered.add(name)
                     sequence += _deliver(plan, graph, plan.parameters[name], results)
-    graph.output_node().args = (results,)
+    set_results(graph, results)
     arrange(graph, sequence)
 
 

@@ -98,7 +98,7 @@ class _Recomputer:
 
     def record_randomness(self, node: fx.Node) -> None:
         graph, copy = self.graph, self.copies[node]
-        device = next(iter(n.meta["val"] for n in (node, *node.users) if isinstance(n.meta["val"], torch.Tensor)))
+        device: Any = next(iter(n.meta["val"] for n in (node, *node.users) if isinstance(n.meta["val"], torch.Tensor)))
         with device.fake_mode:
             state_type = torch.empty(torch.get_rng_state().numel() if device.is_cpu else 16, dtype=torch.uint8)
         with graph.inserting_before(node):

@@ -51,6 +51,7 @@ class Prepared:
         gradients = results_of(program.backward) if program.backward else {}
         fed = (Role.TANGENT, Role.PENDING)
         collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
+        regions: list[Any] = [node.args[0] for node in calls(program.backward or fx.Graph(), ops.run)]
         return Prepared(
             plan,
             program.forward,
@@ -59,14 +60,7 @@ class Prepared:
                 k for k, n in taken.items() if k.role not in fed and (k.role is not Role.WEIGHT or n.meta.get("kept"))
             ),
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
-            read_in_backward=sorted(
-                {
-                    v.name
-                    for n in calls(program.backward or fx.Graph(), ops.run)
-                    for v in n.args[0].operands
-                    if v.role is Role.WEIGHT
-                }
-            ),  # type: ignore[union-attr]
+            read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
             touches_buffers=bool(plan.trace.opaque) or any(map(updates_statistics, plan.trace.graph.nodes)),
             sequence=_digest([(repr(c), c.names, str(c.dtype), c.stream) for c in collectives]),
         )

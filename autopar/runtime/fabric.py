@@ -61,7 +61,8 @@ class Fabric:
             try:
                 if self.device.type != "cpu":
                     torch.accelerator.set_device_index(self.device)
-                done.set_result(connect())
+                connect()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 

@@ -25,7 +25,7 @@ class Regions:
 
     def run(self, region: Region, operands: Sequence[Any], frame: Frame | None) -> Sequence[Any]:
         if not isinstance(region.body, fx.Graph):
-            return region.body(frame, *operands)  # type: ignore[no-any-return]
+            return region.body(frame, *operands)
         absent = tuple(position for position in region.tangents if operands[position] is None)
         variants = self._built.setdefault(region, {})
         if absent not in variants:
