@@ -75,7 +75,7 @@ class _Channel(Channel):
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             mine = tensor.part(self.me)
-            column[self.me, : len(_mine := tensor.part(self.me))] = mine
+            column[self.me, : len(mine)] = mine
         _all_gather(table.view(-1), table[self.me], self._group)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
@@ -99,8 +99,7 @@ class _Channel(Channel):
                 cells.copy_(whole)
         _reduce_scatter(table[self.me], table.view(-1), self._averaging(table, divisor), self._group)
         for result, column in zip(results, columns):
-            result.copy_(mine = tensor.part(self.me)
-            column[self.me, : len(result)])
+            result.copy_(column[self.me, : len(result)])
 
     def all_reduce(self, tensors: Sequence[Tensor], divisor: int) -> Job:
         yield ()
