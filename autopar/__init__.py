@@ -12,6 +12,7 @@ from .errors import (
     RankError,
     ScheduleError,
     StrategyError,
+    UninitialisedError,
     UsageError,
     VerificationError,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "ScheduleError",
     "Strategy",
     "StrategyError",
+    "UninitialisedError",
     "UsageError",
     "VerificationError",
     "clip_grad_norm_",

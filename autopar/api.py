@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
 import socket
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .capture import Call, Captures, capture
-from .comm.launch import init_distributed
+from .comm.launch import init_distributed, local_device
 from .comm.watch import Watch
 from .compiler import Compiler, mesh_for, node_size_for, settings_for
 from .errors import UsageError
@@ -21,6 +22,7 @@ from .runtime import model as compiled
 from .runtime import sharded
 from .runtime.engine import Engine
 from .runtime.fabric import Fabric
+from .runtime.initialise import Initialiser, meta_tensors
 from .runtime.weights import Weights
 from .strategy import StrategyLike, as_strategy
 
@@ -38,17 +40,21 @@ def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_f
     if compiled.find_forward(model):
         raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
     settings = settings_for(model, strategy, loss_fn)
+    if all(parameter.is_meta for parameter in settings.parameters.values()):
+        settings = dataclasses.replace(settings, device=local_device())
     init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
     watch = Watch(strategy.timeout)
     described = {
         "strategy": strategy.to_dict(),
         "parameters": [f"{n}: {tuple(p.shape)} {p.dtype}" for n, p in settings.parameters.items()],
         "buffers": [f"{name}: {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()],
+        "tensors on the meta device": meta_tensors(model),
         "device type": settings.device.type,
     }
     watch.agree("compile", described).result()
     mesh = mesh_for(strategy, dist.get_world_size())
     hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
+    initialiser = Initialiser(model, settings.device, watch)
     compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, hosts.count(hosts[0])))
     captures = Captures(settings)
     try:
@@ -60,6 +66,7 @@ def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_f
         fabric = Fabric(mesh, settings.device, watch, strategy.timeout)
         weights = Weights(settings.parameters, fabric)
         weights.place(placed)
+        initialiser.run()
         compiled.install(model, Engine(captures, compiler, fabric, weights, placed))
     except BaseException as error:
         watch.fail(error)

@@ -28,6 +28,10 @@ class UsageError(Error):
     """The script did something after which training would no longer equal DDP's."""
 
 
+class UninitialisedError(UsageError):
+    """A model built on the meta device has tensors to which nothing gives a value."""
+
+
 class PassError(Error):
     """A pass is unknown, cannot be ordered, or failed."""
 

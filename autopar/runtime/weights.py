@@ -11,6 +11,7 @@ from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
 from .collectives import Bucket, Transfer
 from .fabric import Fabric
+from .initialise import blank
 from .sharded import Mirror, ShardedTensor, convert
 
 
@@ -23,11 +24,17 @@ class Weights:
         self._refreshing: dict[tuple[str, ...], Transfer] = {}
 
     def place(self, plan: Plan) -> None:
-        """Collective: start from rank 0's values, and keep this rank's part of each parameter, one at a time."""
+        """Collective: start from rank 0's values, and keep this rank's part of each parameter, one at a time.
+
+        Meta parameters are left blank, for the `Initialiser`.
+        """
         for name, spec in plan.parameters.items():
-            whole = self.parameters[name].detach()
-            self._fabric.broadcast(whole)
-            self.hold(spec, whole)
+            parameter = self.parameters[name]
+            if parameter.is_meta:
+                convert(parameter, blank(parameter, self._fabric.device))
+            else:
+                self._fabric.broadcast(parameter.detach())
+            self.hold(spec, parameter.detach())
 
     def hold(self, spec: Parameter, whole: Tensor) -> None:
         """Make a parameter hold what its placements say, of values that every rank has."""
@@ -109,5 +116,5 @@ class Weights:
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
             with torch.no_grad():
-                parameter.local.copy_(parameter.part_of(whole))
+                parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the mirror itself
             self._mirrors[name].record()

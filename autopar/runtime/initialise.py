@@ -1,0 +1,180 @@
+"""Gives memory and first values to a model that was built on the meta device.
+
+Every rank runs the model's own initialiser from one seed. A sharded parameter keeps this rank's rows of each random
+fill, so the values depend on neither the number of ranks nor the strategy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.state import HostRandomness, Slot, tensor_slots
+from ..comm.watch import Watch
+from ..errors import UninitialisedError
+from .sharded import ShardedTensor
+
+_NAMES_SHOWN = 12
+
+
+def blank(like: Tensor, device: torch.device) -> Tensor:
+    """Memory in which it shows if nothing has written to it."""
+    return torch.full(like.shape, _mark(like.dtype), dtype=like.dtype, device=device)
+
+
+def _mark(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return float("nan")
+    return True if dtype is torch.bool else torch.iinfo(dtype).max - 18  # the maximum itself is a common first value
+
+
+def _slots(model: nn.Module) -> dict[str, Slot]:
+    """Every place that holds a parameter, a buffer or a tensor attribute. A tied tensor is in several."""
+    modules = dict(model.named_modules())
+    parameters = {
+        f"{path}.{name}".lstrip("."): Slot(module._parameters, name)
+        for path, module in modules.items()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+    return parameters | tensor_slots(modules)
+
+
+def meta_tensors(model: nn.Module) -> list[str]:
+    return [name for name, slot in _slots(model).items() if slot.get().is_meta]
+
+
+class Initialiser:
+    """Making it gives blank memory to buffers and tensor attributes. `Weights.place` does that for parameters."""
+
+    def __init__(self, model: nn.Module, device: torch.device, watch: Watch) -> None:
+        self._model, self._device, self._watch = model, device, watch
+        self._slots, self._meta = _slots(model), meta_tensors(model)
+        made: dict[Tensor, Tensor] = {}
+        for name in self._meta:
+            tensor = self._slots[name].get()
+            if not isinstance(tensor, nn.Parameter):
+                self._slots[name].set(made.setdefault(tensor, blank(tensor, device)))
+        self._untouched = {tensor: tensor._version for tensor in made.values()}
+
+    def run(self) -> None:
+        """Collective, once the parameters are placed."""
+        if not self._meta:
+            return
+        model = self._model
+        adapters = _adapter_parameters(model)
+        own = [name for name in self._meta if self._slots[name].get() not in adapters]
+        # A tied tensor gets the values of the first module that holds it, as an embedding comes before its head.
+        first = {self._slots[name].get(): name for name in reversed(own)}.values()
+        seed = self._watch.share("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
+        with _seeded(seed, self._device), torch.no_grad(), self._device:
+            with self._writing_only(set(first)):
+                _initialise(model, trust_models=True)
+            if left := self._blank(own):  # what a transformers model leaves to its layers' constructors
+                with self._writing_only(set(left)):
+                    _initialise(model, trust_models=False)
+            with self._writing_only(set(self._meta) - set(own)):
+                _initialise_lora(model)
+        if left := self._blank(self._meta):
+            more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+            raise UninitialisedError(
+                f"The model was built on the meta device, and nothing initialised {', '.join(left[:_NAMES_SHOWN])}"
+                f"{more}. Fill each in place in its module's reset_parameters() (in a transformers model, in "
+                f"_init_weights), or create it with a real device, as device='{self._device.type}'. "
+                f"Then build the model again."
+            )
+
+    @contextlib.contextmanager
+    def _writing_only(self, names: Collection[str]) -> Iterator[None]:
+        """Put stand-ins in all other places: an initialiser fills whole modules, whatever they hold already."""
+        before = {name: slot.get() for name, slot in self._slots.items()}
+        for name, tensor in before.items():
+            if name in names:
+                vars(tensor).pop("_is_hf_initialized", None)
+            elif isinstance(tensor, nn.Parameter):
+                stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                self._slots[name].set(nn.Parameter(stand_in, tensor.requires_grad))
+            else:
+                self._slots[name].set(tensor.clone())
+        try:
+            yield
+        finally:
+            for name, tensor in before.items():
+                new = self._slots[name].get()
+                if name in names and new is not tensor and not new.is_meta:  # assigned, rather than filled
+                    tensor.copy_(new)
+                self._slots[name].set(tensor)
+
+    def _blank(self, names: list[str]) -> list[str]:
+        """Collective: those of which any rank holds an element that nothing has written."""
+        flags = sum(self._is_blank(self._slots[name].get()) << index for index, name in enumerate(names))
+        flags = self._watch.agree("the initialisation of a meta model", flags=flags).result()
+        return [name for index, name in enumerate(names) if flags >> index & 1]
+
+    def _is_blank(self, tensor: Tensor) -> bool:
+        local = tensor.local if isinstance(tensor, ShardedTensor) else tensor
+        if local.is_floating_point() or local.is_complex():
+            return bool(local.isnan().any())
+        marked = local == _mark(local.dtype)
+        if local.element_size() > 2:
+            return bool(marked.any())
+        # In a narrow type the mark is a likely value too, so it counts only if no write was seen.
+        return bool(marked.numel() and marked.all()) and self._untouched.get(tensor, tensor._version) == tensor._version
+
+
+def _initialise(module: nn.Module, trust_models: bool) -> None:
+    """Children first, as constructors run, so that a parent may overrule them."""
+    if trust_models and hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights"):
+        for inner in module.modules():
+            vars(inner).pop("_is_hf_initialized", None)  # set if transformers has initialised the meta tensors
+        module.initialize_weights()  # type: ignore[operator]
+        return
+    for child in module.children():
+        _initialise(child, trust_models)
+    # Looked up on the class, since wrappers pass unknown attributes on to the model within.
+    if reset := getattr(type(module), "reset_parameters", getattr(type(module), "_reset_parameters", None)):
+        reset(module)
+
+
+def _adapter_parameters(model: nn.Module) -> set[Tensor]:
+    """PEFT's adapters look like ordinary layers, but must start so that they leave the model's output unchanged."""
+    return {
+        parameter
+        for module in model.modules()
+        for name in vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
+        if isinstance(adapters := getattr(module, name, None), nn.Module)
+        for parameter in adapters.parameters()
+    }
+
+
+def _initialise_lora(model: nn.Module) -> None:
+    configs = {
+        name: config for module in model.modules() for name, config in vars(module).get("peft_config", {}).items()
+    }
+    for module in model.modules():
+        if reset := getattr(type(module), "reset_lora_parameters", None):
+            for name, config in configs.items():
+                if (how := getattr(config, "init_lora_weights", None)) in (True, "gaussian"):
+                    reset(module, name, how)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Each rank's own random state comes back afterwards: dropout must not become the same on all."""
+    host, accelerated = HostRandomness(), device.type != "cpu"
+    with torch.random.fork_rng([device] if accelerated else [], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if accelerated:
+            torch.get_device_module(device).manual_seed(seed)
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy.random"):
+            numpy.seed(seed)
+        try:
+            yield
+        finally:
+            host.restore()
