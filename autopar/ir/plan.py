@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
+from typing import Any
 
 import torch
 from torch import fx
@@ -92,6 +93,7 @@ class Plan:
     node_size: int | None = None
     reduces: bool = True  # False under `no_sync`: backward leaves its gradients pending
     accumulates: bool = False  # backward adds to pending gradients
+    hardware: Any = None  # the `cost.hardware.Hardware` for which passes weigh their choices
     progress: Progress = field(default_factory=lambda: Progress(0))
 
     def graphs(self) -> Iterator[fx.Graph]:

@@ -25,22 +25,22 @@ def as_strategy(strategy: StrategyLike) -> Strategy:
     raise StrategyError(f"A strategy is a Strategy, a dict, or the path of a TOML or JSON file, not {strategy!r}.")
 
 
-def read_fields(path: Path) -> dict[str, Any]:
-    """The fields in a strategy file. Keys ignore letter case, and may stand under one `strategy` heading."""
+def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:
+    """The fields in a file. Keys ignore letter case, and may stand under one heading, named for the `kind`."""
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".json"):
-        raise StrategyError(f"{str(path)!r} is not a strategy file: its name must end in .toml or .json.")
+        raise StrategyError(f"{str(path)!r} is not a {kind} file: its name must end in .toml or .json.")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
         text = path.read_text(encoding="utf-8-sig")
         content = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_fields)
-        while isinstance(content, dict) and list(content := _fields(content.items())) == ["strategy"]:
-            content = content["strategy"]
+        while isinstance(content, dict) and list(content := _fields(content.items())) == [kind]:
+            content = content[kind]
         if not isinstance(content, dict):
             raise ValueError("it must hold a table of fields")
     except (OSError, ValueError, RecursionError) as error:
-        raise StrategyError(f"Cannot read the strategy file {str(path)!r}: {error}") from None
+        raise StrategyError(f"Cannot read the {kind} file {str(path)!r}: {error}") from None
     return content
 
 

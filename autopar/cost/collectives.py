@@ -1,0 +1,146 @@
+"""What a collective sends, how long it takes, and the memory that it needs on the way.
+
+It follows the transports: messages between pairs on a CPU and in two-level collectives, else the backend's rings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..comm.point_to_point import PACKED_BYTES
+from ..ir import Axis, Collective, Kind, Mesh, Owned, Shard, Step, Value
+from .hardware import Hardware, Link
+
+__all__ = ["Leg", "Traffic", "local_elements", "traffic"]
+
+#: Slicing, copying and summing a tensor of a bucket takes about this many ops.
+_OPS_PER_TENSOR = 8
+
+
+class Leg(NamedTuple):
+    """A stretch of a collective: it occupies a link, and its result arrives `latency` later."""
+
+    link: str
+    seconds: float
+    latency: float
+
+
+@dataclass
+class Traffic:
+    legs: list[Leg] = field(default_factory=list)
+    #: Bytes that every rank sends, and those that the owner at each position of the shard axis sends on top.
+    sent: int = 0
+    owners_sent: Counter[int] = field(default_factory=Counter)
+    scratch: int = 0  # bytes
+    host_seconds: float = 0  # taken from computation
+
+
+def local_elements(value: Value, mesh: Mesh, member: int) -> int:
+    """What the rank at this position of the shard axis holds. Of rows, the first rank's part stands for all."""
+    placement = value.placements.shard if value.placements else None
+    if isinstance(placement, Shard) and value.shape:
+        return int(-(-value.shape[0] // mesh.shard) * math.prod(value.shape[1:]))
+    return 0 if isinstance(placement, Owned) and member not in placement.indices else int(math.prod(value.shape))
+
+
+def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int = 0) -> Traffic:
+    """`member` is the position on the shard axis of the rank whose memory is counted."""
+    result, size = Traffic(), collective.dtype.itemsize
+    values = collective.results if collective.reduces else collective.operands
+    wholes = [int(math.prod(value.shape)) * size for value in values]
+    parts = [local_elements(value, mesh, member) * size for value in values]
+    ends = zip(wholes, collective.operands if collective.reduces else collective.results)
+    cast = sum(whole for whole, value in ends if value.dtype != collective.dtype)
+    result.host_seconds = len(values) * _OPS_PER_TENSOR * hardware.op_seconds
+    # A gather first copies the rank's own part into the whole, unless it lies there already.
+    copied = 3 * cast + (0 if collective.reduces or collective.in_place else 2 * sum(parts))
+    for step in collective.steps:
+        group = _Group(step, mesh, hardware)
+        if group.members == 1:
+            continue
+        if step.kind is Kind.ALL_REDUCE:
+            wholes = parts if step.axis is not Axis.SHARD else wholes
+            spans = [-(-whole // size // group.members) * size for whole in wholes]
+            group.rows(result, wholes, spans, reduces=True, in_place=True)
+            group.rows(result, wholes, spans, reduces=False, in_place=True)
+        elif step.kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
+            spans = parts
+            group.rows(result, wholes, spans, step.kind.reduces, collective.in_place or bool(cast))
+        else:
+            spans = parts
+            owned: Counter[int] = Counter()
+            for whole, value in zip(wholes, values):
+                placement = value.placements.on(step.axis) if value.placements else None
+                owned[placement.indices[0] if isinstance(placement, Owned) else 0] += whole
+            group.owners(result, owned, len(values), step.kind.reduces, member, collective.in_place or bool(cast))
+        if step.kind.reduces and group.pairwise:
+            copied += sum(spans) * group.members  # summing what each peer sent, while it is in the cache
+    result.scratch += cast
+    result.host_seconds += copied / hardware.update_bandwidth
+    return result
+
+
+class _Group:
+    def __init__(self, step: Step, mesh: Mesh, hardware: Hardware) -> None:
+        self.step, self.hardware = step, hardware
+        self.members = len(step.members) if step.members else mesh.size(step.axis)
+        self.pairwise = hardware.device == "cpu" or step.node_size is not None
+        self.neighbours = max(1, min(self.members, hardware.node_size // mesh.stride(step.axis)))  # itself included
+        self.nodes = -(-self.members // self.neighbours)
+
+    def rows(self, result: Traffic, wholes: list[int], spans: list[int], reduces: bool, in_place: bool) -> None:
+        others = self.members - 1
+        sent = sum(wholes) - sum(spans) if reduces and self.pairwise else sum(spans) * others
+        result.sent += sent
+        if self.pairwise:
+            small = [span for span in spans if span < PACKED_BYTES] if self.hardware.device == "cpu" else []
+            received = sum(spans) * (others - (not in_place)) if reduces else 0
+            packed = 2 * others * sum(small) if len(small) > 1 else 0
+            result.scratch = max(result.scratch, received + packed)
+            self._exchange(result, sent, len(spans) - len(small) + bool(small))
+        else:
+            if len(spans) > 1 or spans[0] * self.members != wholes[0]:
+                result.scratch = max(result.scratch, sum(spans) * self.members)
+                result.host_seconds += 2 * sum(wholes) / self.hardware.memory_bandwidth
+            self._ring(result, sent, 1)
+
+    def owners(
+        self, result: Traffic, owned: Counter[int], tensors: int, reduces: bool, member: int, in_place: bool
+    ) -> None:
+        total, others = owned.total(), self.members - 1
+        if not self.pairwise:
+            result.sent += total
+            result.scratch = max(result.scratch, max(owned.values()) if tensors > len(owned) else 0)
+            self._ring(result, total, len(owned))
+            return
+        result.sent += total if reduces else 0
+        for owner, nbytes in owned.items():
+            result.owners_sent[owner] += -nbytes if reduces else nbytes * others
+        if reduces:
+            result.scratch = max(result.scratch, owned[member] * (others - (not in_place)))
+        self._exchange(result, max(max(owned.values()) * others, total - owned[member]), -(-tensors // self.members))
+
+    def _exchange(self, result: Traffic, sent: int, messages: int) -> None:
+        """Each rank sends `messages` to each other one, directly or through an agent in its node."""
+        remote = self.nodes - 1 if self.step.node_size else self.members - self.neighbours
+        others = self.members - 1
+        for name, peers in (("inter", remote), ("intra", others - remote)):
+            if peers:
+                link: Link = getattr(self.hardware, name)
+                nbytes = sent * peers / others
+                result.legs.append(Leg(name, nbytes / link.bandwidth, link.latency))
+                result.host_seconds += peers * messages * link.message_seconds + nbytes * link.byte_seconds
+
+    def _ring(self, result: Traffic, sent: int, calls: int) -> None:
+        """The backend lays one ring through each network card, so a node's members share what crosses."""
+        intra, inter = self.hardware.intra, self.hardware.inter
+        bandwidth = min(
+            intra.bandwidth if self.neighbours > 1 else math.inf,
+            inter.bandwidth * self.neighbours if self.nodes > 1 else math.inf,
+        )
+        latency = (self.members - self.nodes) * intra.latency + (self.nodes - 1) * inter.latency
+        result.legs.append(Leg("inter" if self.nodes > 1 else "intra", sent / bandwidth, calls * latency))
+        result.host_seconds += calls * intra.message_seconds

@@ -1,0 +1,148 @@
+"""Counts a rank's live tensor bytes through a step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..ir import Owned, Parameter, Plan, Role
+from ..strategy.options import suggest
+from .collectives import local_elements
+from .simulator import Timeline
+
+__all__ = ["OPTIMIZERS", "Block", "Ledger", "Memory", "Optimizer", "Use", "fullest_member", "resting"]
+
+
+class Memory(NamedTuple):
+    """Bytes by use. `buffers` are gathered weights, the scratch memory of collectives, and the model's own buffers."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    buffers: int = 0
+
+
+Use = IntEnum("Use", [name.upper() for name in Memory._fields], start=0)  # type: ignore[misc]
+
+
+class Optimizer(NamedTuple):
+    """In multiples of the size of the parameters that a rank updates."""
+
+    state: int
+    scratch: int  # during its step
+    moved: int  # read and written by its step
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer(2, 0, 7),  # fused
+    "adamw-foreach": Optimizer(2, 1, 20),
+    "sgd": Optimizer(0, 0, 3),
+    "sgd-momentum": Optimizer(1, 0, 8),
+}
+
+
+def optimizer_named(name: str) -> Optimizer:
+    if not isinstance(name, str) or name.lower() not in OPTIMIZERS:
+        raise UsageError(f"optimizer={name!r} must be one of {', '.join(OPTIMIZERS)}.{suggest(name, OPTIMIZERS)}")
+    return OPTIMIZERS[name.lower()]
+
+
+def updated_bytes(parameter: Parameter, plan: Plan, member: int) -> int:
+    """The part of a parameter that the rank at this position of the shard axis updates."""
+    value = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state)
+    return local_elements(value, plan.mesh, member) * parameter.dtype.itemsize
+
+
+def fullest_member(parameters: Iterable[Parameter]) -> int:
+    """The position on the shard axis that owns most. Where rows are shared out, that is the first."""
+    owned = Counter({0: 0})
+    for parameter in parameters:
+        if isinstance(parameter.state.shard, Owned):
+            owned[parameter.state.shard.indices[0]] += parameter.nbytes
+    return max(owned, key=owned.__getitem__)
+
+
+def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer: Optimizer) -> Memory:
+    """What a rank that holds these parameters keeps between steps."""
+    weights = updated = 0
+    for parameter in parameters:
+        part = updated_bytes(parameter, plan, member)
+        within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and plan.mesh.pipeline == 1
+        weights += parameter.nbytes * parameter.mirrored + part * (not within_copy)
+        updated += part * parameter.trainable
+    buffers = sum(int(value.nbytes) for value in plan.buffers.values())
+    return Memory(weights, optimizer=updated * optimizer.state, buffers=buffers)
+
+
+@dataclass(eq=False)
+class Block:
+    """An allocation. It lives while values refer to it."""
+
+    use: int
+    nbytes: int
+    holders: int = 0
+
+
+class _Change(NamedTuple):
+    task: Hashable  # the change comes at its end
+    use: int
+    nbytes: int
+    #: For the end of a transfer's scratch memory: `task` is its wait, and this the transfer itself.
+    sooner: Hashable | None = None
+
+
+class Ledger:
+    """One rank's allocations, in program order. Set `now` to the task that has just ended."""
+
+    def __init__(self, base: Memory, now: Hashable) -> None:
+        self.base, self.now = base, now
+        self._changes: list[_Change] = []
+
+    def change(self, use: int, nbytes: int, sooner: Hashable | None = None) -> None:
+        """`sooner` is a task that makes this change at its own end, if that comes first."""
+        if nbytes:
+            self._changes.append(_Change(self.now, use, nbytes, sooner))
+
+    def hold(self, block: Block) -> Block:
+        if not block.holders:
+            self.change(block.use, block.nbytes)
+        block.holders += 1
+        return block
+
+    def release(self, block: Block | None) -> None:
+        if block:
+            block.holders -= 1
+            if not block.holders:
+                self.change(block.use, -block.nbytes)
+
+    def bound(self) -> int:
+        """The peak if every transfer lasts until it is waited for. It holds however fast the links are."""
+        live = peak = sum(self.base)
+        for change in self._changes:
+            live += change.nbytes
+            peak = max(peak, live)
+        return peak
+
+    def replay(self, timeline: Timeline) -> tuple[Memory, list[tuple[float, int]]]:
+        """The memory at its peak, and the total from each moment on."""
+
+        def moment(change: _Change) -> float:
+            end = timeline.end[change.task]
+            return end if change.sooner is None else min(end, timeline.end[change.sooner])
+
+        live, peak, curve = list(self.base), self.base, [(0.0, sum(self.base))]
+        for change in sorted(self._changes, key=moment):
+            live[change.use] += change.nbytes
+            when, total = moment(change), sum(live)
+            if total > sum(peak):
+                peak = Memory(*live)
+            # Of several changes at one moment, only the turning points are worth drawing.
+            if len(curve) > 1 and curve[-1][0] == when and (curve[-1][1] - curve[-2][1]) * change.nbytes > 0:
+                curve.pop()
+            curve.append((when, total))
+        return peak, [*curve, (timeline.makespan, sum(live))]

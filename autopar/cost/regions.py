@@ -1,0 +1,275 @@
+"""The work and the memory that a region takes, as expressions in the input's dimensions."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils import flop_counter
+
+from .._torch import run_and_save_rng_state, run_with_rng_state
+from ..ir import Region, Role
+from ..ir.aten import arguments, aten, viewed, written
+from ..ir.values import Size, Sizes, evaluate, size_of
+from .hardware import Hardware
+
+__all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "region_seconds", "region_work"]
+
+# These read no more of their operands than they write.
+_LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_backward}
+_FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
+_UNTOUCHED = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.nll_loss_forward}
+_EXPONENTIALS = {
+    *(aten._softmax, aten._log_softmax, aten._log_softmax_backward_data, aten.exp, aten.log, aten.erf, aten.sigmoid),
+    *(aten.silu, aten.silu_backward, aten.gelu, aten.gelu_backward, aten.tanh, aten.sin, aten.cos),
+}
+
+
+class Work(NamedTuple):
+    """Each field is a number, or a sympy expression in the input's symbolic dimensions."""
+
+    float32_flops: Size = 0
+    half_flops: Size = 0
+    float32_attention: Size = 0  # flops too
+    half_attention: Size = 0
+    masked: Size = 0  # the flops of attention that a causal mask hides
+    moved: Size = 0  # bytes read and written
+    exponentials: Size = 0
+    ops: Size = 0
+
+    def at(self, sizes: Sizes) -> Work:
+        return Work(*(evaluate(amount, sizes) for amount in self))
+
+    def seconds(self, hardware: Hardware) -> Any:
+        attention = self.float32_attention / hardware.float32_flops + self.half_attention / hardware.half_flops
+        if hardware.device != "cpu":  # a CPU's blocks are too large to skip much
+            attention -= self.masked / (hardware.half_flops if self.half_attention else hardware.float32_flops)
+        return (
+            self.float32_flops / hardware.float32_flops
+            + self.half_flops / hardware.half_flops
+            + attention / hardware.attention_share
+            + self.moved / hardware.memory_bandwidth
+            + self.exponentials * hardware.exp_seconds
+            + self.ops * hardware.op_seconds
+        )
+
+
+class Footprint(NamedTuple):
+    """The memory of a result: an operand's, by its position, or else a new block, which other results may share."""
+
+    operand: int | None
+    block: object = None
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class RegionCost:
+    seconds: float
+    results: tuple[Footprint | None, ...]  # None for a gradient that is absent
+    #: What the region has allocated when that is most: weights' gradients, and all else.
+    peak_gradients: int
+    peak_activations: int
+
+
+class _Tensor(NamedTuple):
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> Size:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class _Op(NamedTuple):
+    """All that a node's cost depends on. Nodes are referred to by position, so equal regions give equal ops."""
+
+    target: Any  # None for an operand
+    sources: tuple[int, ...]
+    results: tuple[_Tensor | None, ...]
+    view_of: int | None = None
+    item: int | None = None  # which result of its source it takes
+    arguments: Any = None  # for a formula: they hold shapes in place of tensors
+
+
+class _Body(NamedTuple):
+    ops: tuple[_Op, ...]
+    results: tuple[int | None, ...]
+    gradients: tuple[bool, ...]
+
+
+def region_work(region: Region) -> Work:
+    """Of an opaque region only operands and results are known: it counts as matrix products with its weights."""
+    if isinstance(region.body, fx.Graph):
+        return _work(_describe(region).ops)
+    values = (*region.operands, *region.results)
+    weights = [value for value in region.operands if value.role is Role.WEIGHT]
+    data = [value for value in values if value.role not in (Role.WEIGHT, Role.GRADIENT) and len(value.shape) > 1]
+    rows = math.prod(data[0].shape[:-1]) if data else 1
+    flops = (4 if region.tangents else 2) * rows * sum(math.prod(value.shape) for value in weights)
+    half = any(value.dtype and value.dtype.itemsize == 2 for value in weights)
+    return Work(0 if half else flops, flops if half else 0, moved=sum(v.nbytes for v in values), ops=len(values))
+
+
+def region_seconds(region: Region, sizes: Sizes, hardware: Hardware) -> float:
+    """The time with every tangent present. Cost `region.without(...)` to leave some out."""
+    return float(region_work(region).at(sizes).seconds(hardware))
+
+
+class RegionCosts:
+    """Costs regions at one set of sizes, and remembers them for the next plan that has the same ones."""
+
+    def __init__(self, sizes: Sizes, hardware: Hardware) -> None:
+        self.sizes, self.hardware = sizes, hardware
+        self._regions: dict[tuple[Region, frozenset[int]], RegionCost] = {}
+        self._bodies: dict[tuple[_Body, frozenset[int]], RegionCost] = {}
+
+    def of(self, region: Region, absent: Collection[int] = ()) -> RegionCost:
+        """`absent` are the positions of the tangents that are None."""
+        key = region, frozenset(absent)
+        if key not in self._regions:
+            self._regions[key] = self._traced(*key) if isinstance(region.body, fx.Graph) else self._opaque(region)
+        return self._regions[key]
+
+    def _traced(self, region: Region, absent: frozenset[int]) -> RegionCost:
+        key = _describe(region), absent
+        if key not in self._bodies:
+            body = _describe(region.without(absent)) if absent else key[0]
+            seconds = float(_work(body.ops).at(self.sizes).seconds(self.hardware))
+            self._bodies[key] = RegionCost(seconds, *_memory(body, self.sizes))
+        return self._bodies[key]
+
+    def _opaque(self, region: Region) -> RegionCost:
+        sizes = [evaluate(value.nbytes, self.sizes) for value in region.results]
+        gradients = sum(size for size, value in zip(sizes, region.results) if value.role is Role.GRADIENT)
+        results = tuple(Footprint(None, index, size) for index, size in enumerate(sizes))
+        return RegionCost(region_seconds(region, self.sizes, self.hardware), results, gradients, sum(sizes) - gradients)
+
+
+def _describe(region: Region) -> _Body:
+    assert isinstance(region.body, fx.Graph)
+    *nodes, output = region.body.nodes
+    position = {node: index for index, node in enumerate(nodes)}
+    ops = []
+    for node in nodes:
+        fake = node.meta.get("val")
+        results = tuple(map(_tensor, fake if isinstance(fake, list | tuple) else [fake]))
+        if node.op != "call_function":
+            ops.append(_Op(None, (), results))
+            continue
+        target, args = node.target, node.args
+        if target in (run_and_save_rng_state, run_with_rng_state):
+            target, *args = args[target is run_with_rng_state :]
+            results = results if node.target is run_with_rng_state else (results[0], *_tensors(fake[1]))
+        view = viewed(node) or next(iter(written(node) if len(results) == 1 else ()), None)
+        item = node.args[1] if target is operator.getitem else None
+        formula = None
+        if _is_attention(target):
+            causal = target is node.target and bool(arguments(node).get("is_causal"))
+            formula = *map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]), causal
+        elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
+            formula = _shapes(args)
+        sources = tuple(position[source] for source in node.all_input_nodes)
+        ops.append(_Op(target, sources, results, position[view] if view else None, item, formula))
+    returned = tuple(None if node is None else position[node] for node in output.args[0])
+    return _Body(tuple(ops), returned, tuple(value.role is Role.GRADIENT for value in region.results))
+
+
+def _tensor(fake: Any) -> _Tensor | None:
+    return _Tensor(tuple(map(size_of, fake.shape)), fake.dtype) if isinstance(fake, torch.Tensor) else None
+
+
+def _tensors(fake: Any) -> Iterator[_Tensor | None]:
+    return map(_tensor, fake if isinstance(fake, list | tuple) else [fake])
+
+
+def _shapes(argument: Any) -> Any:
+    if isinstance(argument, fx.Node):
+        fake = argument.meta["val"]
+        return tuple(map(size_of, fake.shape)) if isinstance(fake, torch.Tensor) else size_of(fake)
+    return tuple(map(_shapes, argument)) if isinstance(argument, list | tuple) else argument
+
+
+def _is_attention(target: Any) -> bool:
+    return getattr(target, "__name__", "").startswith("_scaled_dot_product")
+
+
+@functools.lru_cache(maxsize=256)
+def _work(ops: tuple[_Op, ...]) -> Work:
+    return Work(*map(sum, zip(Work(), *(_op_work(op, ops) for op in ops))))
+
+
+def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
+    results = [tensor for tensor in op.results if tensor]
+    if op.target is None or op.item is not None or not results:
+        return Work()
+    packet = getattr(op.target, "overloadpacket", None)
+    if packet in _UNTOUCHED or (op.view_of is not None and not op.target._schema.is_mutable):
+        return Work(ops=1)
+    operands = [tensor for source in op.sources for tensor in ops[source].results if tensor]
+    wrote = sum(tensor.nbytes for tensor in results)
+    read = 0 if packet in _FILLS else wrote if packet in _LOOKUPS else sum(tensor.nbytes for tensor in operands)
+    exponentials = math.prod(results[0].shape) if packet in _EXPONENTIALS else 0
+    work = Work(moved=read + wrote, exponentials=exponentials, ops=1)
+    if op.arguments is None:
+        return work
+    precision = "half" if operands[0].dtype.itemsize <= 2 else "float32"
+    if _is_attention(op.target):
+        flops = _attention_flops(op)
+        return work._replace(**{f"{precision}_attention": flops}, masked=flops // 2 if op.arguments[-1] else 0)
+    shapes = tuple(tensor and tensor.shape for tensor in op.results)
+    flops = flop_counter.flop_registry[packet](*op.arguments, out_val=shapes if len(shapes) > 1 else shapes[0])
+    return work._replace(**{f"{precision}_flops": flops})
+
+
+def _attention_flops(op: _Op) -> Size:
+    """Torch registers its formula for some kernels only. Backward has five products where forward has two."""
+    backward = "backward" in op.target.__name__
+    query, key, value = op.arguments[backward : backward + 3]
+    flops: Size = flop_counter.sdpa_flop_count(query, (*query[:-2], *key[-2:]), (*query[:-2], *value[-2:]))
+    return 5 * flops // 2 if backward else flops
+
+
+def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], int, int]:
+    """Follow the ops as Python runs them: a block dies with the last name that refers to it."""
+    Block = tuple[int, int]  # the op that made it, and which of its results it is
+    blocks: list[list[Block]] = []
+    for index, op in enumerate(body.ops):
+        if op.view_of is not None:
+            blocks.append(blocks[op.view_of])
+        elif op.item is not None:
+            blocks.append(blocks[op.sources[0]][op.item : op.item + 1])
+        else:
+            blocks.append([(index, position) for position in range(len(op.results))])
+
+    def nbytes(block: Block) -> int:
+        op = body.ops[block[0]]
+        tensor = op.results[block[1]]
+        return evaluate(tensor.nbytes, sizes) if tensor and op.target is not None else 0
+
+    dies: dict[Block, int] = {}
+    for index, op in enumerate(body.ops):
+        dies |= {block: index for holder in (index, *op.sources) for block in blocks[holder]}
+    returned = [None if result is None else blocks[result][0] for result in body.results]
+    dies |= {block: len(body.ops) for block in returned if block}
+    gradients = {block for block, is_gradient in zip(returned, body.gradients) if is_gradient}
+
+    changes = [[0, 0] for _ in range(len(body.ops) + 2)]
+    for block, last in dies.items():
+        size = nbytes(block)
+        changes[block[0]][block not in gradients] += size
+        changes[last + 1][block not in gradients] -= size
+    live = peak = (0, 0)
+    for change in changes:
+        live = live[0] + change[0], live[1] + change[1]
+        peak = max(peak, live, key=sum)
+    footprints = tuple(
+        block and (Footprint(block[0]) if body.ops[block[0]].target is None else Footprint(None, block, nbytes(block)))
+        for block in returned
+    )
+    return footprints, *peak
