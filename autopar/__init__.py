@@ -2,6 +2,7 @@
 
 from . import comm, ir
 from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
+from .checkpoint import export, load, save
 from .errors import (
     CaptureError,
     CheckpointError,
@@ -17,6 +18,7 @@ from .errors import (
     VerificationError,
 )
 from .passes import register_pass
+from .planning import explain
 from .strategy import Strategy
 
 __all__ = [
@@ -36,9 +38,13 @@ __all__ = [
     "clip_grad_norm_",
     "comm",
     "compile",
+    "explain",
+    "export",
     "ir",
+    "load",
     "no_sync",
     "plan",
     "register_pass",
+    "save",
     "unsharded",
 ]

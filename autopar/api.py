@@ -16,8 +16,10 @@ from .capture import Call, Captures, capture
 from .comm.launch import init_distributed, local_device
 from .comm.watch import Watch
 from .compiler import Compiler, mesh_for, node_size_for, settings_for
+from .cost.hardware import HardwareLike, as_hardware, default_hardware
 from .errors import UsageError
 from .ir import Plan
+from .planning import check_request
 from .runtime import model as compiled
 from .runtime import sharded
 from .runtime.engine import Engine
@@ -75,14 +77,27 @@ def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_f
 
 
 def plan(
-    model: nn.Module, strategy: StrategyLike, example: Any, world_size: int, *, loss_fn: LossFunction | None = None
+    model: nn.Module,
+    strategy: StrategyLike,
+    example: Any,
+    world_size: int,
+    *,
+    loss_fn: LossFunction | None = None,
+    hardware: HardwareLike | None = None,
+    symbolic: bool = False,
 ) -> Plan:
-    """Compile a training step for `world_size` ranks, with no process group and no device. Weights may be meta."""
+    """Compile a training step for `world_size` ranks, with no process group and no device. Weights may be meta.
+
+    `hardware` is a preset's name, such as "h100", or the path of a hardware file. With `symbolic`, the example's
+    dimensions are symbols, and `explain` can evaluate the plan at other sizes.
+    """
+    check_request(model, example, world_size)
     strategy = as_strategy(strategy)
     settings = settings_for(model, strategy, loss_fn)
+    machine = default_hardware(settings.device) if hardware is None else as_hardware(hardware)
     mesh = mesh_for(strategy, world_size)
-    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, 8))
-    captured = capture(settings, Call.of_example(example, settings.parameters, settings.device.type))
+    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine)
+    captured = capture(settings, Call.of_example(example, settings.parameters, settings.device.type), symbolic)
     if strategy.partition != "rows":
         compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
     return compiler.plan(captured, compiler.own_order(captured))

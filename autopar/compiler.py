@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from .capture import Capture, Settings
+from .cost.budget import check_resting, within_limit
+from .cost.hardware import Hardware, default_hardware
 from .errors import StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
 from .ir.order import Order
@@ -94,14 +96,22 @@ def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
 class Compiler:
     """Makes the plans of one model. It needs no process group and no device."""
 
-    def __init__(self, settings: Settings, strategy: Strategy, mesh: Mesh, node_size: int | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        strategy: Strategy,
+        mesh: Mesh,
+        node_size: int | None = None,
+        hardware: Hardware | None = None,
+    ) -> None:
         parameters = {
             name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype)
             for name, p in settings.parameters.items()
         }
         buffers = {name: describe(Role.STATE, name, buffer) for name, buffer in settings.model.named_buffers()}
         self._names = list(parameters)
-        self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size)
+        hardware = hardware or default_hardware(settings.device)
+        self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware)
         passes = pipeline_for(strategy.passes)
         split = [step.name for step in passes].index(_FIRST_AGREED)
         self._front, self._back = passes[:split], passes[split:]
@@ -118,6 +128,7 @@ class Compiler:
         """The plan without a call: where the parameters live, and how weights and buffers are kept in line."""
         plan = self._blank.copy()
         run_passes(plan, self._front + self._back)
+        check_resting(plan)
         return plan
 
     def _through_regions(self, capture: Capture) -> Plan:
@@ -127,8 +138,20 @@ class Compiler:
             for name, trainable in zip(self._names, capture.trainable):
                 plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
             run_passes(plan, self._front, self.instruments)
+            if plan.strategy.memory_limit:
+                plan.order = within_limit(plan, self.sketch)
             self._fronts[capture] = plan
         return self._fronts[capture]
+
+    def sketch(self, plan: Plan) -> Plan:
+        """Finish a plan that has its regions, only to cost it. Verifying it would take most of the time."""
+        plan = plan.copy()
+        for step in self._back:
+            if step.name in plan.strategy.passes:
+                run_passes(plan, [step])
+            else:
+                step.rewrite(plan)
+        return plan
 
     def own_order(self, capture: Capture) -> Order:
         return self._through_regions(capture).order

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import Error
-from . import schedule
+from . import plan, schedule
 
 __all__ = ["main"]
 
-_COMMANDS = (schedule,)
+_COMMANDS = (plan, schedule)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

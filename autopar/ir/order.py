@@ -27,6 +27,8 @@ class Order:
 
     forward: tuple[Names, ...] = ()  # weights by first use, grouped by region
     backward: tuple[Turn, ...] = ()
+    #: Under a memory limit, the bytes of gathered weights that may be kept for backward, beyond its first region's.
+    spare: int | None = None
 
     @staticmethod
     def of(forward: fx.Graph, backward: fx.Graph | None) -> Order:
@@ -42,8 +44,9 @@ class Order:
         """
         seen = {name for group in self.forward for name in group}
         forward = self.forward + _unseen(other.forward, seen)
+        spare = min((size for size in (self.spare, other.spare) if size is not None), default=None)
         if not self.backward:
-            return Order(forward, other.backward)
+            return Order(forward, other.backward, spare)
 
         seen = {name for turn in self.backward for name in turn.completes}
         completes = [turn.completes for turn in self.backward]
@@ -58,15 +61,16 @@ class Order:
         reads: list[list[str]] = [[] for _ in completes]
         for name, index in read_at.items():
             reads[index].append(name)
-        return Order(forward, tuple(Turn(tuple(names), done) for names, done in zip(reads, completes)))
+        return Order(forward, tuple(Turn(tuple(names), done) for names, done in zip(reads, completes)), spare)
 
     def to_json(self) -> Any:
-        return [self.forward, self.backward]
+        return [self.forward, self.backward, self.spare]
 
     @staticmethod
     def from_json(data: Any) -> Order:
-        forward, backward = data
-        return Order(tuple(map(tuple, forward)), tuple(Turn(tuple(reads), tuple(done)) for reads, done in backward))
+        forward, backward, spare = data
+        turns = tuple(Turn(tuple(reads), tuple(done)) for reads, done in backward)
+        return Order(tuple(map(tuple, forward)), turns, spare)
 
 
 def _unseen(groups: Iterable[Sequence[str]], seen: set[str]) -> tuple[Names, ...]:

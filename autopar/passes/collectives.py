@@ -113,8 +113,17 @@ def _sync_buffers(plan: Plan, program: Program) -> None:
 
 
 def kept_weights(plan: Plan) -> set[str]:
-    """The weights that stay gathered from forward to backward: those that backward would ask for at once."""
-    return {name for turn in plan.order.backward[:1] for name in turn.reads}
+    """The weights that stay gathered from forward to backward: those that backward would ask for at once.
+
+    Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
+    """
+    kept, room = {name for turn in plan.order.backward[:1] for name in turn.reads}, plan.order.spare or 0
+    for name in (name for turn in plan.order.backward[1:] for name in turn.reads):
+        room -= plan.parameters[name].nbytes
+        if room < 0:
+            break
+        kept.add(name)
+    return kept
 
 
 def _forward(plan: Plan, graph: fx.Graph, backward: fx.Graph | None) -> None:

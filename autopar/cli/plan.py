@@ -1,0 +1,42 @@
+"""`autopar plan`: what a strategy would cost, with no cluster and no weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+import torch
+
+from .. import api
+from ..cost.hardware import PRESETS, as_hardware
+from ..cost.memory import OPTIMIZERS
+from ..planning import explain
+from . import arguments
+
+
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "plan",
+        help="predict a strategy's memory, time and traffic",
+        description="Predict one rank's memory, step time and traffic. The model is built without weights.",
+    )
+    arguments.add_model_arguments(parser)
+    parser.add_argument(
+        "--hardware",
+        default="h100",
+        metavar="NAME|FILE",
+        help=f"{', '.join(PRESETS)}, or a file from `autopar calibrate` (default: h100)",
+    )
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw, the fused one")
+    arguments.add_strategy_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    strategy, hardware = arguments.strategy_from(args), as_hardware(args.hardware)
+    with torch.device("meta"):
+        model = arguments.model_factory(args)()
+    plan = api.plan(model, strategy, arguments.example_for(args, model), args.world_size, hardware=hardware)
+    report = explain(plan, optimizer=args.optimizer)
+    print(json.dumps(report.to_dict()) if args.json else report)
+    return 0

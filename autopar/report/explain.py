@@ -1,0 +1,109 @@
+"""A plan's predicted cost, for people and for scripts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..cost.memory import Memory
+from ..cost.step import Prediction
+from ..ir import Mesh
+from ..strategy import Strategy
+from ..strategy.units import format_bytes
+
+__all__ = ["Report", "format_seconds"]
+
+_USES = {"optimizer": "optimizer state"}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `autopar.explain` returns. Print it, or read its figures: they are predictions, for the busiest rank."""
+
+    strategy: Strategy
+    mesh: Mesh
+    prediction: Prediction
+    optimizer: str
+    sizes: Mapping[str, int]  # of the symbolic dimensions
+    opaque: tuple[str, ...] = ()  # which modules run eagerly, and why
+    captures: tuple[str, ...] = ()  # why each capture of a compiled model was made
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.prediction.peak_bytes
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.prediction.wire_bytes
+
+    @property
+    def step_seconds(self) -> float:
+        return self.prediction.step_seconds
+
+    @property
+    def bubble(self) -> float:
+        return self.prediction.bubble
+
+    @property
+    def memory(self) -> Memory:
+        """`peak_bytes` by use: weights, gradients, optimizer, activations and buffers."""
+        return self.prediction.memory
+
+    @property
+    def computation_seconds(self) -> float:
+        return self.prediction.computation_seconds
+
+    @property
+    def exposed_communication_seconds(self) -> float:
+        return self.prediction.exposed_seconds
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        times = ("step_seconds", "computation_seconds", "exposed_communication_seconds", "bubble")
+        return {
+            "strategy": self.strategy.to_dict(),
+            "world_size": self.mesh.world_size,
+            "mesh": self.mesh._asdict(),
+            "hardware": self.prediction.hardware.name,
+            "optimizer": self.optimizer,
+            "sizes": dict(self.sizes),
+            **{name: getattr(self, name) for name in ("peak_bytes", "wire_bytes", *times)},
+            "memory": self.memory._asdict(),
+            "opaque": list(self.opaque),
+            "captures": list(self.captures),
+        }
+
+    def __repr__(self) -> str:
+        hardware, ranks = self.prediction.hardware, self.mesh.world_size
+        axes = " x ".join(f"{size} {axis}" for axis, size in self.mesh._asdict().items() if size > 1)
+        sizes = "".join(f", {name} {size}" for name, size in self.sizes.items() if name in ("batch", "length"))
+        times = {"computation": self.computation_seconds, "exposed communication": self.exposed_communication_seconds}
+        if self.mesh.pipeline > 1:
+            times[f"bubble ({self.bubble:.0%})"] = self.bubble * self.step_seconds
+        excess = f"  more than the device's {format_bytes(hardware.memory)}" * (self.peak_bytes > hardware.memory)
+        lines = [
+            f"{self.strategy} on {ranks:,} rank{'s' * (ranks > 1)}{f' ({axes})' * bool(axes)}",
+            f"Simulated for {hardware.name}, with {self.optimizer}{sizes}. Figures are the busiest rank's.",
+            "",
+            _row("Peak memory", format_bytes(self.peak_bytes)) + excess,
+            *(_row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
+            _row("Step time", format_seconds(self.step_seconds)),
+            *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
+            _row("Sent in a step", format_bytes(self.wire_bytes)),
+        ]
+        if self.opaque:
+            lines += ["", "Opaque regions, whose time is a guess and whose inner activations are not counted:"]
+            lines += [f"  {note}" for note in self.opaque]
+        if self.captures:
+            lines += ["", "Captures, and why each was made:"]
+            lines += [f"  {number}. {reason}" for number, reason in enumerate(self.captures, 1)]
+        return "\n".join(lines)
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+
+
+def _row(name: str, figure: str) -> str:
+    return f"{name:<24}{figure:>12}"
