@@ -1,0 +1,159 @@
+"""What one rank brings to a save, and which part of it that rank writes. Nothing here needs another rank."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import heapq
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import CheckpointError
+from ..ir.placement import Axis, Layout, Mesh, Placements, Shard
+from ..runtime.engine import Engine
+from ..runtime.sharded import ShardedTensor
+from . import pretrained
+from .manifest import Manifest, SavedOptimizer, Section, Stored
+from .state import ModelState, Optimizers, as_list, innermost, random_state
+from .tensorfile import DTYPE_NAMES, Spec, chunks_of, tensor_of
+from .values import Where, describe, encode
+
+
+def digest(chunks: Iterable[bytes | memoryview]) -> str:
+    total = hashlib.sha256()
+    for chunk in chunks:
+        total.update(chunk)
+    return total.hexdigest()[:32]
+
+
+def check_storable(tensor: Tensor, where: Where) -> None:
+    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or isinstance(tensor, ShardedTensor)
+    if not ordinary or tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise CheckpointError(
+            f"{describe(where)} is not a dense tensor with memory of its own ({type(tensor).__name__}, "
+            f"{tensor.layout}, on {tensor.device}). Store a dense copy of it."
+        )
+    if tensor.dtype not in DTYPE_NAMES:
+        raise CheckpointError(f"{describe(where)} is {tensor.dtype}, which safetensors lacks. Store another dtype.")
+
+
+@dataclass
+class Snapshot:
+    manifest: Manifest  # so far without its folder, files and owners
+    facts: list[str]  # what must be the same on all ranks
+    parts: dict[str, Tensor]  # this rank's share of the tensors that the ranks have in common
+    sections: dict[Section, dict[str, Tensor]]
+
+    @staticmethod
+    def of(model: nn.Module, engine: Engine | None, optimizers: Optimizers, extra: Any) -> Snapshot:
+        state, common = ModelState.of(model, engine), _Tensors()
+        keys: dict[int, str] = {}
+        for name, tensor in state.weights.items():
+            if id(tensor) not in keys:
+                keys[id(tensor)] = common.keep(tensor, ("model", name))
+        others = {name: encode(value, ("model", name), common.keep) for name, value in state.others.items()}
+        saved = [_optimizer(one, index, state, common) for index, one in enumerate(as_list(optimizers))]
+        own = {Section.RANDOM: random_state(state.device), Section.EXTRA: extra, Section.BUFFERS: state.buffers}
+        sections = {section: _section(section, value, common) for section, value in own.items()}
+
+        mesh, rank = (engine.fabric.mesh, engine.fabric.rank) if engine else (Mesh(), 0)
+        layouts = {
+            key: tensor.placed if isinstance(tensor, ShardedTensor) else Layout(mesh, Placements(), tuple(tensor.shape))
+            for key, tensor in common.items()
+        }
+        if engine is None and any(layout.mesh != mesh for layout in layouts.values()):
+            raise CheckpointError("These tensors are sharded. Pass the whole model that autopar.compile returned.")
+        stored = _assign(common, layouts, {keys[id(buffer)] for buffer in state.buffers.values()})
+        manifest = Manifest(
+            shards="",
+            files=[],
+            strategy=engine.strategy.to_dict() if engine else None,
+            tensors=stored,
+            weights={name: keys[id(tensor)] for name, tensor in state.weights.items()},
+            module_state=others,
+            optimizers=saved,
+            owners={},
+            configs=pretrained.configs(model),
+            retied=pretrained.retied(model, state.weights),
+        )
+        facts = [f"{k} {t.spec.shape} {t.spec.dtype} from rank {t.rank} by {t.rows} rows" for k, t in stored.items()]
+        return Snapshot(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
+
+    def detach(self) -> None:
+        """Copy to host memory, so that training can go on."""
+        for tensors in (self.parts, *self.sections.values()):
+            for key, tensor in tensors.items():
+                tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def digests(self) -> list[str]:
+        def chunks(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
+            for key, tensor in tensors.items():
+                yield f"{key}{Spec.of(tensor)}".encode()
+                yield from chunks_of(tensor)
+
+        return [digest(chunks(self.sections[section])) for section in Section]
+
+
+class _Tensors(dict[str, Tensor]):
+    def keep(self, tensor: Tensor, where: Where) -> str:
+        check_storable(tensor, where)
+        key = "/".join(map(str, where))
+        while key in self:  # as the keys 1 and "1" would have it
+            key += "'"
+        self[key] = tensor
+        return key
+
+
+def _section(section: Section, value: Any, common: _Tensors) -> dict[str, Tensor]:
+    own = _Tensors()
+
+    def keep(tensor: Tensor, where: Where) -> str:
+        return (common if isinstance(tensor, ShardedTensor) else own).keep(tensor, where)
+
+    tree = encode(value, (section.value,), keep)
+    return own | {f"{section}.json": tensor_of(json.dumps(tree, separators=(",", ":")).encode())}
+
+
+def _optimizer(optimizer: Optimizer, index: int, model: ModelState, common: _Tensors) -> SavedOptimizer:
+    named, entries = model.groups_of(optimizer), dict(optimizer.state_dict())
+    groups, state, label = entries.pop("param_groups"), entries.pop("state"), ("optimizer", index)
+    names = {number: name for group, own in zip(groups, named) for number, name in zip(group["params"], own)}
+    options = [{key: item for key, item in group.items() if key not in ("params", "param_names")} for group in groups]
+    entries["state"] = {key: value for key, value in state.items() if key not in names}
+    return SavedOptimizer(
+        kind=type(innermost(optimizer)).__name__,
+        groups=[(list(own), encode(options[n], (*label, "group", n), common.keep)) for n, own in enumerate(named)],
+        state={name: encode(state[n], (*label, name), common.keep) for n, name in names.items() if state.get(n)},
+        rest=encode(entries, label, common.keep),
+    )
+
+
+def _assign(tensors: _Tensors, layouts: dict[str, Layout], buffers: set[str]) -> dict[str, Stored]:
+    """Give each tensor to one of the ranks, or shard groups, that hold it: the one that has least to write."""
+
+    @functools.cache
+    def writers(mesh: Mesh, placements: Placements) -> list[tuple[int, int]]:
+        step = mesh.size(Axis.SHARD) if isinstance(placements.shard, Shard) else 1
+        return [(0, rank) for rank in range(0, mesh.world_size, step) if Layout(mesh, placements, ()).holds(rank)]
+
+    stored = {}
+    for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
+        spec, layout, rank = Spec.of(tensors[key]), layouts[key], 0
+        if key not in buffers:  # those may differ, and rank 0's are the model's
+            load, rank = (heap := writers(layout.mesh, layout.placements))[0]
+            heapq.heapreplace(heap, (load + spec.nbytes, rank))
+        stored[key] = Stored(spec, rank, len(layout.rows(rank)))
+    return {key: stored[key] for key in tensors}
+
+
+def _parts(tensors: _Tensors, stored: dict[str, Stored], rank: int) -> Iterator[tuple[str, Tensor]]:
+    for key, tensor in tensors.items():
+        entry = stored[key]
+        if entry.spec.numel and 0 <= (rank - entry.rank) * entry.rows < (entry.spec.shape or (1,))[0]:
+            yield key, tensor.settled() if isinstance(tensor, ShardedTensor) else tensor
