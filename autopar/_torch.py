@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from unittest.mock import patch
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._guards import Source
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
-__all__ = ["FakeTensorMode", "pytree", "run_and_save_rng_state", "run_with_rng_state"]
+__all__ = ["FakeTensorMode", "enable_python_dispatcher", "pytree", "run_and_save_rng_state", "run_with_rng_state"]
 
 
 def named_source(name: str) -> Source:
@@ -32,6 +33,7 @@ def outside_tracing() -> Iterator[None]:
     with (
         disable_proxy_modes_tracing(),
         unset_fake_temporarily(),
+        no_python_dispatcher(),
         patch.object(torch.compiler, "_is_compiling_flag", False),
     ):
         yield
@@ -55,3 +57,8 @@ def allow_foreach(tensor_type: type) -> None:
     for types in (for_optimizers, for_clipping):
         if tensor_type not in types:
             types.append(tensor_type)  # type: ignore[arg-type]
+
+
+def process_groups() -> list[object]:
+    """Every process group of this process."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)

@@ -1,6 +1,8 @@
 """Run a function on real processes that share a gloo group."""
 
 import datetime
+import importlib
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -32,6 +34,24 @@ def _main(rank, world_size, port, pipe, function, args, kwargs):
     except BaseException:
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
     pipe.poll(None)  # a rank that left early would turn another's hang into an error
+
+
+def _call_case(rank, world_size, module, name, arguments):
+    getattr(importlib.import_module(module), name).case(rank, **arguments)
+
+
+def on_ranks(world_size):
+    """Turn `case(rank, ...)` into a test that runs it on real ranks. pytest supplies the other arguments."""
+
+    def decorate(case):
+        def test(**arguments):
+            run(world_size, _call_case, case.__module__, case.__name__, arguments)
+
+        test.case, test.__name__, test.__doc__ = case, case.__name__, case.__doc__
+        test.__signature__ = inspect.Signature(list(inspect.signature(case).parameters.values())[1:])
+        return test
+
+    return decorate
 
 
 def run(world_size, function, *args, timeout=180, **kwargs):

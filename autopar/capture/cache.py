@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..errors import OpaqueWarning
@@ -32,8 +33,8 @@ class Captures:
         self._argument_changes = 0
         self._warned: set[str] = set()
 
-    def __len__(self) -> int:
-        return len(self._captures)
+    def __iter__(self) -> Iterator[Capture]:
+        return iter(self._captures)
 
     def get(self, call: Call) -> tuple[Capture, Sizes]:
         """A capture that holds for this call, and what its symbols stand for."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from .._torch import FakeTensorMode, named_source
+from .._torch import FakeTensorMode, enable_python_dispatcher, named_source
 from ..ir.aten import Dimension
 from ..ir.values import Role, Size, Sizes, Value, describe, size_of
 from .call import Call, TensorKind
@@ -40,11 +42,12 @@ class ShapeGuard:
         return {symbol: size for symbol, size in pairs if not isinstance(symbol, int)}
 
     def failure(self, shapes: Shapes) -> str | None:
+        bound: dict[Any, int] = self._bind(shapes)
         for index, (traced, shape) in enumerate(zip(self.dimensions, shapes)):
-            if any(isinstance(want, int) and want != size for want, size in zip(traced, shape)):
-                shown = tuple(size if isinstance(size, int) else "any" for size in traced)
+            if any(bound.get(want, want) != size for want, size in zip(traced, shape)):
+                shown = tuple(bound.get(size, size) for size in traced)
                 return f"input {index} has shape {shape}, not {shown}"
-        numbers = {symbol: sympy.Integer(size) for symbol, size in self._bind(shapes).items()}
+        numbers = {symbol: sympy.Integer(size) for symbol, size in bound.items()}
         for condition in self.conditions:
             if not condition.xreplace(numbers):
                 return f"the shapes {shapes} break the condition {condition}"
@@ -85,6 +88,12 @@ class Fakes:
             describe(role, name, fake): fake for role, fakes in named.items() for name, fake in fakes.items()
         }
 
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """C++ kernels turn symbolic sizes into numbers, so a symbolic trace takes their Python versions."""
+        with self.mode, enable_python_dispatcher() if self._shape_env else contextlib.nullcontext():
+            yield
+
     def _fake(self, kind: TensorKind, shape: Any) -> Tensor:
         device = self._device if kind.device.type == "meta" else kind.device
         tensor = torch.empty(shape, dtype=kind.dtype, device=device, memory_format=kind.layout)
@@ -93,6 +102,9 @@ class Fakes:
     def _size(self, index: int, dim: int, size: int) -> int | torch.SymInt:
         if self._shape_env is None or size < 2:
             return size
+        for symbol, known in self._dimensions.items():
+            if dim == known.dim == 0 and size == known.example:  # inputs with equally many rows share one batch
+                return self._numbers[symbol]
         name = ("batch", "length")[dim] if index == 0 and dim < 2 else f"input{index}_dim{dim}"
         source = named_source(name)
         symbol = self._shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)

@@ -32,7 +32,7 @@ def normalise(
             graph.erase_node(node)
         elif node.target is graphs.OPAQUE:
             node.update_arg(1, [like.meta["val"] for like in node.args[1]])  # their types, with no computation
-    with fakes.mode:
+    with fakes.active():
         for node in list(graph.nodes):
             if graphs.is_mutation(node):
                 _make_functional(node)
@@ -95,11 +95,13 @@ def _make_functional(node: fx.Node) -> None:
     if any(user is not node and (user > node or graphs.viewed(user)) for user in written.users):
         return
     signature = [(argument.name, str(argument.type)) for argument in target._schema.arguments]
+    values = graphs.arguments(node)  # the twin may lack a default
+    args = [values[a.name] for a in target._schema.arguments if not a.kwarg_only and a.name not in node.kwargs]
     twins = getattr(aten, target._schema.name.removeprefix("aten::")[:-1], None)
     for twin in (getattr(twins, name) for name in twins.overloads()) if twins else ():
         if [(argument.name, str(argument.type)) for argument in twin._schema.arguments] == signature:
             with node.graph.inserting_before(node):
-                result = graphs.add_node(node.graph, twin, *node.args, like=node, **node.kwargs)
+                result = graphs.add_node(node.graph, twin, *args, like=node, **node.kwargs)
             if _type(result) == _type(node) and not graphs.is_mutation(result):
                 node.replace_all_uses_with(result)
                 result = node

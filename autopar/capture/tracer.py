@@ -96,7 +96,7 @@ class Tracer:
             stack.callback(torch.clear_autocast_cache)
             try:
                 with (
-                    fakes.mode,
+                    fakes.active(),
                     pretend_compiling(),
                     torch.inference_mode(False),
                     torch.set_grad_enabled(self.call.mode.grad),

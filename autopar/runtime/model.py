@@ -14,6 +14,7 @@ from torch import nn
 from ..capture.state import Slot, substituted
 from ..errors import UsageError
 from .engine import Engine
+from .sharded import ShardedTensor
 
 
 class CompiledForward:
@@ -97,6 +98,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         wholes = {
             name: nn.Parameter(weights.whole(name), parameter.requires_grad)
             for name, parameter in weights.parameters.items()
+            if isinstance(parameter, ShardedTensor)
         }
     by_identity = {id(weights.parameters[name]): whole for name, whole in wholes.items()}
     slots = [
