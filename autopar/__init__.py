@@ -2,9 +2,11 @@
 
 from . import comm, ir
 from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
+from .checking import check
 from .checkpoint import export, load, save
 from .errors import (
     CaptureError,
+    CheckError,
     CheckpointError,
     Error,
     LaunchError,
@@ -23,6 +25,7 @@ from .strategy import Strategy
 
 __all__ = [
     "CaptureError",
+    "CheckError",
     "CheckpointError",
     "Error",
     "LaunchError",
@@ -35,6 +38,7 @@ __all__ = [
     "UninitialisedError",
     "UsageError",
     "VerificationError",
+    "check",
     "clip_grad_norm_",
     "comm",
     "compile",

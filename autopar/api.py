@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import os
 import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,8 +21,10 @@ from .cost.hardware import HardwareLike, as_hardware, default_hardware
 from .errors import UsageError
 from .ir import Plan
 from .planning import check_request
+from .report.dump import dumps_to
 from .runtime import model as compiled
 from .runtime import sharded
+from .runtime.agreement import agree_on_placement
 from .runtime.engine import Engine
 from .runtime.fabric import Fabric
 from .runtime.initialise import Initialiser, meta_tensors
@@ -32,11 +35,19 @@ Model = TypeVar("Model", bound=nn.Module)
 LossFunction = Callable[[Any, Any], Tensor]
 
 
-def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_fn: LossFunction | None = None) -> Model:
+def compile(
+    model: Model,
+    strategy: StrategyLike,
+    *,
+    example: Any = None,
+    loss_fn: LossFunction | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Model:
     """Convert the model in place for parallel training, and return it. Every rank calls this.
 
     `strategy` is a `Strategy`, a dict of its fields, or the path of a TOML or JSON file. `example` is one batch: a dict
     of keyword arguments, a tuple, or a tensor. With `loss_fn(output, batch)`, calling the model returns that loss.
+    `dump` is a folder that receives the plan after each pass, once the first call has made one.
     """
     strategy = as_strategy(strategy)
     if compiled.find_forward(model):
@@ -57,14 +68,16 @@ def compile(model: Model, strategy: StrategyLike, *, example: Any = None, loss_f
     mesh = mesh_for(strategy, dist.get_world_size())
     hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
     initialiser = Initialiser(model, settings.device, watch)
-    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, hosts.count(hosts[0])))
     captures = Captures(settings)
     try:
+        compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, hosts.count(hosts[0])))
+        compiler.instruments += dumps_to(dump, dist.get_rank())
         if example is not None and strategy.partition != "rows":
             first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
             used = [name for group in compiler.own_order(first).forward for name in group]
             compiler.assign_owners_in(watch.share("compile", None if dist.get_rank() else used, [0])[0])
         placed = compiler.placement()
+        agree_on_placement(placed, watch)
         fabric = Fabric(mesh, settings.device, watch, strategy.timeout)
         weights = Weights(settings.parameters, fabric)
         weights.place(placed)
@@ -85,11 +98,12 @@ def plan(
     loss_fn: LossFunction | None = None,
     hardware: HardwareLike | None = None,
     symbolic: bool = False,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Compile a training step for `world_size` ranks, with no process group and no device. Weights may be meta.
 
     `hardware` is a preset's name, such as "h100", or the path of a hardware file. With `symbolic`, the example's
-    dimensions are symbols, and `explain` can evaluate the plan at other sizes.
+    dimensions are symbols, and `explain` can evaluate the plan at other sizes. `dump` is as in `compile`.
     """
     check_request(model, example, world_size)
     strategy = as_strategy(strategy)
@@ -98,9 +112,11 @@ def plan(
     mesh = mesh_for(strategy, world_size)
     compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine)
     captured = capture(settings, Call.of_example(example, settings.parameters, settings.device.type), symbolic)
-    if strategy.partition != "rows":
-        compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
-    return compiler.plan(captured, compiler.own_order(captured))
+    with contextlib.ExitStack() as stack:
+        compiler.instruments += [stack.enter_context(contextlib.closing(each)) for each in dumps_to(dump)]
+        if strategy.partition != "rows":
+            compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
+        return compiler.plan(captured, compiler.own_order(captured))
 
 
 def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:

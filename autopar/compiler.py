@@ -17,7 +17,7 @@ from .errors import StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
 from .ir.order import Order
 from .ir.values import describe
-from .passes import Instrument, pipeline_for, run_passes
+from .passes import Instrument, hold_to_placement, pipeline_for, run_passes
 from .strategy import Strategy
 from .strategy.options import suggest
 
@@ -116,6 +116,7 @@ class Compiler:
         split = [step.name for step in passes].index(_FIRST_AGREED)
         self._front, self._back = passes[:split], passes[split:]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
+        self._placed: Plan | None = None
         self.instruments: list[Instrument] = []
 
     def assign_owners_in(self, names: Sequence[str]) -> None:
@@ -127,7 +128,8 @@ class Compiler:
     def placement(self) -> Plan:
         """The plan without a call: where the parameters live, and how weights and buffers are kept in line."""
         plan = self._blank.copy()
-        run_passes(plan, self._front + self._back)
+        run_passes(plan, self._front + self._back, self.instruments)
+        self._placed = plan
         check_resting(plan)
         return plan
 
@@ -160,4 +162,6 @@ class Compiler:
         plan = self._through_regions(capture).copy()
         plan.order, plan.reduces, plan.accumulates = order, reduces, accumulates
         run_passes(plan, self._back, self.instruments)
+        if self._placed and plan.strategy.passes:
+            hold_to_placement(plan, self._placed)
         return plan

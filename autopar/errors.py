@@ -61,3 +61,14 @@ class CheckpointError(Error):
 
 class OpaqueWarning(UserWarning):
     """Part of the model cannot be traced, and runs eagerly."""
+
+
+class CheckError(Error):
+    """A step on local ranks differs from one plain process's. `parameter` is None if only the loss does."""
+
+    def __init__(self, message: str, parameter: str | None, pass_name: str) -> None:
+        super().__init__(message, parameter, pass_name)
+        self.parameter, self.pass_name = parameter, pass_name
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -2,6 +2,7 @@
 
 from . import ops
 from .arrange import arrange
+from .aten import add_node
 from .ops import Collective, Kind, Step, collective_of, value_of
 from .placement import Axis, Mesh, Owned, Partial, Placements, Replicate, Shard
 from .plan import Parameter, Plan, Program
@@ -27,6 +28,7 @@ __all__ = [
     "Shard",
     "Step",
     "Value",
+    "add_node",
     "apply_to",
     "arrange",
     "calls",

@@ -96,6 +96,11 @@ class Plan:
     hardware: Any = None  # the `cost.hardware.Hardware` for which passes weigh their choices
     progress: Progress = field(default_factory=lambda: Progress(0))
 
+    def __str__(self) -> str:
+        from .text import plan_text  # which imports this module
+
+        return plan_text(self)
+
     def graphs(self) -> Iterator[fx.Graph]:
         """Every graph of every program."""
         for program in self.programs:

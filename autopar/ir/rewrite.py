@@ -97,6 +97,10 @@ def apply_to(node: fx.Node, function: Callable[[Tensor], Tensor]) -> fx.Node:
             reader.args = (*reader.args, result)
         else:
             reader.replace_input_with(node, result)
+    # After `plan_memory` a value that was returned has no free, and now needs one.
+    if calls(graph, ops.free) and len(node.users) == 1 and not ops.is_lasting(node):
+        with graph.inserting_after(result):
+            graph.call_function(ops.free, (node,))
     return result
 
 

@@ -15,7 +15,7 @@ from .ops import Collective, Kind, collective_of, value_of
 from .placement import Owned, Partial, Replicate, Shard
 from .plan import Plan, Program, Progress
 from .region import Region
-from .rewrite import calls, placeholders
+from .rewrite import calls, gathers, placeholders
 from .values import Key, Role, Value
 
 #: For each kind of step, the placements that it takes and those that it leaves.
@@ -42,6 +42,7 @@ def verify(plan: Plan, pass_name: str = "(none)") -> None:
         if Progress.REGIONS not in plan.progress:
             if plan.trace:
                 _defined_before_use(plan.trace.graph)
+                _check_trace(plan.trace.graph)
             return
         for position, program in enumerate(plan.programs):
             prefix = f"position {position}, " if len(plan.programs) > 1 else ""
@@ -53,6 +54,14 @@ def verify(plan: Plan, pass_name: str = "(none)") -> None:
             _check_program(plan, program)
     except Broken as broken:
         raise VerificationError(pass_name, broken.node, broken.rule, f"{broken.detail} (in {where})") from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # a pass can put anything anywhere
+        raise VerificationError(pass_name, where, "only known ops", f"it is malformed: {error!r}") from error
+
+
+def _check_trace(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "output") and "origin" not in node.meta:
+            raise Broken(node, "only known ops", "it has no origin and no type; add ATen ops with ir.add_node")
 
 
 def _defined_before_use(graph: fx.Graph) -> None:
@@ -95,7 +104,7 @@ class _GraphCheck:
                 continue
             if node.op == "placeholder":
                 if not isinstance(node.meta.get("value"), Value):
-                    raise Broken(node, "only known ops", "a placeholder needs a Value; use ir.add_placeholder")
+                    raise Broken(node, "only known ops", "a placeholder needs a Value")
             elif node.op == "call_function" and node.target in checks:
                 checks[node.target](node)
             else:
@@ -185,6 +194,10 @@ class _GraphCheck:
         if len(node.args) != 2 or not callable(node.args[0]):
             raise Broken(node, "operands agree", "apply takes a function and one value")
         self.read(node, node.args[1])
+        try:
+            value_of(node)
+        except Exception as error:
+            raise Broken(node, "dtypes agree", f"its function fails on an empty meta tensor: {error!r}") from None
 
     def accumulate(self, node: fx.Node) -> None:
         total, term = (self.read(node, operand) for operand in node.args)
@@ -202,16 +215,20 @@ class _GraphCheck:
                 raise Broken(node, "results are delivered", f"it returns {found} as {key}")
         for handle in self.in_flight:
             raise Broken(handle, "each start is waited for once", f"nothing waits for {collective_of(handle)!r}")
+        for source in calls(self.graph, ops.run) + calls(self.graph, ops.wait):
+            taken = Counter(user.args[1] for user in source.users)
+            if taken != Counter(range(len(ops.yielded_by(source)))):
+                raise Broken(source, "no buffer leaks", "each of its results must be taken exactly once")
+        for source, value in self.values.items():
+            if value.role is Role.GRADIENT and all(user.target is ops.free for user in source.users):
+                raise Broken(source, "each gradient is delivered", f"{value.key} is computed and dropped")
         if Progress.FREES not in self.plan.progress:
             return
-        returned = set(results.values())
+        returned = {*results.values(), *self.lent}
         for source, value in self.values.items():
             lasting = value.role is Role.HANDLE or ops.is_lasting(source)
             if not lasting and source not in self.freed and source not in returned:
                 raise Broken(source, "no buffer leaks", f"{value.key} is neither freed nor returned")
-        for source in calls(self.graph, ops.run) + calls(self.graph, ops.wait):
-            if sorted(user.args[1] for user in source.users) != list(range(len(ops.yielded_by(source)))):  # type: ignore[type-var]
-                raise Broken(source, "no buffer leaks", "each of its results must be taken exactly once")
 
 
 def _check_steps(node: fx.Node, collective: Collective) -> None:
@@ -278,6 +295,22 @@ def _check_program(plan: Plan, program: Program) -> None:
             raise Broken(name, "results are delivered", "this buffer does not follow rank 0")
     if program.backward:
         _check_gradients(plan, program.backward)
+    if plan.mesh.pipeline == 1:
+        _check_gathers(plan, program)
+
+
+def _check_gathers(plan: Plan, program: Program) -> None:
+    """A rank takes part in gathering a weight even if only another rank's graph reads it."""
+    turns = [turn.reads for turn in plan.order.backward[1:]]  # the first turn's weights are kept from forward
+    for graph, groups in ((program.forward, plan.order.forward), (program.backward, turns)):
+        if graph:
+            held = {name for node in gathers(graph) for name in collective_of(node).names}
+            held |= {key.name for key, node in placeholders(graph, Role.WEIGHT).items() if node.meta.get("kept")}
+            for name in (name for group in groups for name in group if name not in held):
+                if isinstance(plan.parameters[name].weight.shard, Shard | Owned):
+                    raise Broken(
+                        name, "ranks issue the same sequence", "other ranks gather it, and this graph does not"
+                    )
 
 
 def _check_gradients(plan: Plan, graph: fx.Graph) -> None:
@@ -294,9 +327,6 @@ def _check_gradients(plan: Plan, graph: fx.Graph) -> None:
             raise Broken(results[key], rule, f"{key} is delivered as {value.placements}, not {parameter.state}")
         if value.dtype != parameter.dtype:
             raise Broken(results[key], "dtypes agree", f"{key} is delivered as {value.dtype}, not {parameter.dtype}")
-    for node in calls(graph, ops.accumulate):
-        if all(user.target is ops.free for user in node.users):
-            raise Broken(node, "each gradient is delivered", "its sum is dropped")
     for node in placeholders(graph, Role.PENDING).values():
         if not any(user.target is ops.accumulate for user in node.users):
             raise Broken(node, "each gradient is delivered", "a pending gradient is dropped")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from ..errors import Error, PassError
 from ..ir import Plan, verify
-from .registry import Pass
+from ..ir.plan import Progress, copy_graph
+from .registry import BUILT_IN, Pass
+
+log = logging.getLogger("autopar")
 
 
 class Instrument(Protocol):
@@ -17,20 +22,56 @@ class Instrument(Protocol):
     def after(self, step: Pass, plan: Plan, seconds: float) -> None:
         """Called before the verifier, so that it sees a wrong result too."""
 
+    def finish(self, plan: Plan, error: BaseException | None) -> None:
+        """Called when a run of passes ends, well or not."""
+
 
 def run_passes(plan: Plan, passes: Iterable[Pass], instruments: Sequence[Instrument] = ()) -> None:
-    for step in passes:
+    failure = None
+    try:
+        for step in passes:
+            for instrument in instruments:
+                instrument.before(step, plan)
+            started = time.perf_counter()
+            _rewrite(step, plan)
+            seconds = time.perf_counter() - started
+            for instrument in instruments:
+                instrument.after(step, plan, seconds)
+            verify(plan, step.name)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
         for instrument in instruments:
-            instrument.before(step, plan)
-        started = time.perf_counter()
-        try:
-            returned: object = step.rewrite(plan)  # type: ignore[func-returns-value]
-        except Error:
+            instrument.finish(plan, failure)
+
+
+def _rewrite(step: Pass, plan: Plan) -> None:
+    plugin = step.name not in BUILT_IN
+    if plugin and plan.trace and Progress.REGIONS not in plan.progress:
+        plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))  # the capture may be planned again
+    untouched = plan.copy() if plugin and plan.trace is None else None
+    try:
+        returned: object = step.rewrite(plan)  # type: ignore[func-returns-value]
+    except Exception as error:
+        if untouched is not None and not isinstance(error, Error):
+            # It looked for a graph or a node that only a call brings. It runs, unshielded, on each call's plan.
+            log.debug("the pass %r needs a call, and has no part in placing the parameters", step.name, exc_info=True)
+            vars(plan).update(vars(untouched))
+            return
+        if isinstance(error, Error):
             raise
-        except Exception as error:
-            raise PassError(f"The pass {step.name!r} raised {type(error).__name__}: {error}") from error
-        if returned is not None and returned is not plan:
-            raise PassError(f"The pass {step.name!r} returned a value. A pass rewrites the plan that it is given.")
-        for instrument in instruments:
-            instrument.after(step, plan, time.perf_counter() - started)
-        verify(plan, step.name)
+        raise PassError(f"The pass {step.name!r} raised {type(error).__name__}: {error}") from error
+    if returned is not None and returned is not plan:
+        raise PassError(f"The pass {step.name!r} returned a value. A pass rewrites the plan that it is given.")
+
+
+def hold_to_placement(plan: Plan, placed: Plan) -> None:
+    """Parameters are placed once, so no plugin may place them otherwise for one call."""
+    for name, first in placed.parameters.items():
+        now = plan.parameters[name]
+        if (now.state, now.weight, now.compute_dtype) != (first.state, first.weight, first.compute_dtype):
+            raise PassError(
+                f"One of the passes {list(plan.strategy.passes)} places {name} differently for this call than before "
+                f"any call. Decide placements and compute dtypes from plan.parameters, not from the graphs."
+            )

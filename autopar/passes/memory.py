@@ -31,7 +31,10 @@ def insert_frees(graph: fx.Graph) -> None:
         for source in node.all_input_nodes:
             if source in last_reader:
                 last_reader[source] = node
-        if node.op != "output" and node.target not in (ops.run, ops.wait, ops.free):
+        if node.op == "output":  # a collective that another graph waits for holds on to its operands
+            for handle in (source for source in node.all_input_nodes if source.target is ops.start):
+                last_reader |= dict.fromkeys(handle.all_input_nodes, node)
+        elif node.target not in (ops.run, ops.wait, ops.free):
             last_reader[node] = node
 
     dying: dict[fx.Node, list[fx.Node]] = {}

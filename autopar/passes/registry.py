@@ -5,6 +5,7 @@ from __future__ import annotations
 import graphlib
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -58,9 +59,13 @@ def register_pass(name: str, *, after: Names = None, before: Names = None) -> Ca
         )
 
     def register(rewrite: Rewrite) -> Rewrite:
+        if not callable(rewrite):
+            raise PassError(f"register_pass({name!r}) decorates a function of the plan, not {rewrite!r}.")
         if name in _registry:
-            first = _registry[name].rewrite
-            raise PassError(f"A pass named {name!r} is already registered, by {first.__module__}. Choose another name.")
+            first = _module_of(_registry[name].rewrite)
+            # At a prompt or in a notebook, running a definition again is how one edits it.
+            if not (hasattr(sys, "ps1") and first == _module_of(rewrite) == "__main__"):
+                raise PassError(f"A pass named {name!r} is already registered, by {first}. Choose another name.")
         _registry[name] = Pass(name, rewrite, _names(after), _names(before))
         return rewrite
 
@@ -68,35 +73,58 @@ def register_pass(name: str, *, after: Names = None, before: Names = None) -> Ca
 
 
 def _names(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
+    found = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if names is not None and not all(isinstance(name, str) for name in found):
+        raise PassError(f"after= and before= take the name of a pass, or a list of names, not {names!r}.")
+    return tuple(name for name in found if name is not None)
+
+
+def _module_of(rewrite: Rewrite) -> str:
+    return getattr(rewrite, "__module__", "an unknown module")
 
 
 def plugin_names() -> list[str]:
     """The passes that a strategy may name, registered or installed. Imports none of them."""
-    return sorted((set(_registry) | entry_points(group=ENTRY_POINTS).names) - set(BUILT_IN))
+    return sorted({*_registry, *entry_points(group=ENTRY_POINTS).names} - set(BUILT_IN))
 
 
 def find(name: str) -> Pass:
     """The pass of this name, imported from the package that offers it if need be."""
-    if name in _registry:
+    if name in BUILT_IN:
         return _registry[name]
-    offers = list(entry_points(group=ENTRY_POINTS, name=name))
-    if not offers:
+    installed = {offer.value: offer for offer in entry_points(group=ENTRY_POINTS, name=name)}
+    if len(installed) > 1:
+        raise PassError(f"Both {' and '.join(sorted(installed))} offer a pass named {name!r}. Uninstall one of them.")
+    # Imported even if the name is taken, so that a script's pass never shadows an installed one in silence.
+    for source, offer in installed.items():
+        before = dict(_registry)
+        try:
+            offer.load()
+        except Exception as error:
+            for half_made in _registry.keys() - before.keys():
+                del _registry[half_made]
+            raise PassError(
+                f"The plugin {name!r} failed to import from {source}: {type(error).__name__}: {error}"
+            ) from error
+        if name not in _registry:
+            raise PassError(
+                f"{source} is installed as the pass {name!r}, but does not register it. "
+                f"Decorate the function with @autopar.register_pass({name!r})."
+            )
+    if name not in _registry:
         known = plugin_names()
         listed = f" Those known are {', '.join(known)}." if known else " No plugin is registered or installed."
         raise PassError(f"There is no pass named {name!r}.{suggest(name, known) or listed}")
-    if len({offer.value for offer in offers}) > 1:
-        sources = " and ".join(offer.value for offer in offers)
-        raise PassError(f"Both {sources} offer a pass named {name!r}. Uninstall one of them.")
-    try:
-        offers[0].load()
-    except Exception as error:
-        raise PassError(
-            f"The plugin {name!r} failed to import from {offers[0].value}: {type(error).__name__}: {error}"
-        ) from error
-    if name not in _registry:
-        raise PassError(f"{offers[0].value} is installed as the pass {name!r}, but does not register it by that name.")
     return _registry[name]
+
+
+def adopt(plugins: Sequence[Pass]) -> None:
+    """Register those of another process's plugins that this one has no way to import."""
+    running = {*BUILT_IN, *(plugin.name for plugin in plugins)}
+    for plugin in plugins:
+        if plugin.name not in plugin_names():
+            after, before = (running.intersection(names) for names in (plugin.after, plugin.before))
+            register_pass(plugin.name, after=after, before=before)(plugin.rewrite)
 
 
 def pipeline_for(extra: Sequence[str]) -> list[Pass]:
@@ -124,7 +152,9 @@ def pipeline_for(extra: Sequence[str]) -> list[Pass]:
         graphlib.TopologicalSorter(predecessors).prepare()
     except graphlib.CycleError as error:
         cycle = " before ".join(error.args[1])
-        raise PassError(f"The passes cannot be ordered, as they form a cycle: {cycle}.") from None
+        raise PassError(
+            f"The passes cannot be ordered, as they form a cycle: {cycle}. Change an after= or before= among them."
+        ) from None
 
     order: list[str] = []
 

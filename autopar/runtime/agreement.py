@@ -50,7 +50,6 @@ class Prepared:
         taken = placeholders(program.backward) if program.backward else {}
         gradients = results_of(program.backward) if program.backward else {}
         fed = (Role.TANGENT, Role.PENDING)
-        collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
         regions: list[Any] = [node.args[0] for node in calls(program.backward or fx.Graph(), ops.run)]
         return Prepared(
             plan,
@@ -62,8 +61,21 @@ class Prepared:
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
             read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
             touches_buffers=bool(plan.trace.opaque) or any(map(updates_statistics, plan.trace.graph.nodes)),
-            sequence=_digest([(repr(c), c.names, str(c.dtype), c.stream) for c in collectives]),
+            sequence=_sequence(plan),
         )
+
+
+def _sequence(plan: Plan) -> str:
+    collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
+    digest = _digest([(repr(c), c.names, str(c.dtype), c.stream) for c in collectives])
+    return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
+
+
+def agree_on_placement(placed: Plan, watch: Watch) -> None:
+    """Collective: refuse a plugin that decides otherwise on some rank, before any rank acts on it."""
+    if placed.strategy.passes:
+        placements = {name: repr((p.state, p.weight, p.compute_dtype)) for name, p in placed.parameters.items()}
+        watch.agree("compile", {"collectives": _sequence(placed), "placements after the passes": placements}).result()
 
 
 def _digest(value: Any) -> str:
@@ -109,7 +121,10 @@ class Agreement:
             self._covered.get(capture) is order or order.merged(own) == order
         )
         facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in capture.trainable)}
-        if self._watch.agree(doing, facts, flags=int(not covered)).result():
+        # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
+        unchecked = capture not in self._covered
+        flags = self._watch.agree(doing, facts, flags=int(not covered) | unchecked << 1).result()
+        if flags & 1:
             self.negotiations += 1
             # Most ranks have the same graph, and only the first of each kind sends its order.
             digests = self._watch.share(doing, _digest(own.to_json()))
@@ -117,6 +132,7 @@ class Agreement:
             for wanted in filter(None, self._watch.share(doing, own.to_json() if first else None)):
                 order = order.merged(Order.from_json(wanted))
             self._orders[capture.trainable] = order
+        if flags:
             prepared = self.prepared(capture, order, True, False)
             self._watch.agree(doing, {"collectives": prepared.sequence}).result()
             connect(prepared.plan)

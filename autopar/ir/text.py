@@ -1,0 +1,217 @@
+"""A plan as text to read and diff. It prints broken plans too, since those are the ones that get read."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..strategy.units import format_bytes
+from . import ops
+from .ops import Collective, value_of
+from .placement import Axis, Owned, Partial, Placements, Shard
+from .plan import Plan, Progress
+from .region import Region
+from .values import Role, Value, size_of
+
+_WIDTH = 120
+_LONGEST_LIST = 3
+_SAVED = "saved"
+
+
+class Statement(NamedTuple):
+    """A node, with the `getitem`s that take it apart folded in."""
+
+    node: fx.Node
+    results: list[str]
+    callee: str
+    arguments: list[str]
+    comment: str
+
+
+def plan_text(plan: Plan) -> str:
+    mesh = ", ".join(f"{axis}={size}" for axis, size in plan.mesh._asdict().items())
+    lines = [repr(plan.strategy), f"mesh: {mesh}"]
+    if not plan.reduces or plan.accumulates:
+        lines.append("backward adds to pending gradients, and " + ("reduces them" if plan.reduces else "keeps them"))
+    lines += ["", "parameters:"]
+    for name, parameter in plan.parameters.items():
+        facts = [_type(parameter.dtype, parameter.shape), *([] if parameter.trainable else ["frozen"])]
+        for field in ("compute_dtype", "reduce_dtype"):
+            if getattr(parameter, field) != parameter.dtype:
+                facts.append(f"{field}={_show(getattr(parameter, field))}")
+        for field in ("state", "gradient", "weight"):
+            if placed := _placements(getattr(parameter, field)):
+                facts.append(f"{field}={placed}")
+        lines.append(f"    {name}: {', '.join(facts)}")
+    if plan.trace:
+        lines += [f"# {note}" for note in plan.trace.notes]
+    if plan.trace and Progress.REGIONS not in plan.progress:
+        lines += ["", "trace:", *_aten_lines(plan.trace.graph)]
+    for name, graph in named_graphs(plan).items():
+        lines += ["", f"{name}:", *(line for statement in statements(graph) for line in _lines(statement))]
+    return _joined(lines)
+
+
+def regions_text(plan: Plan) -> str:
+    """The ATen ops inside each region."""
+    lines = []
+    for region in dict.fromkeys(region for program in plan.programs for region in program.regions):
+        body = _aten_lines(region.body) if isinstance(region.body, fx.Graph) else ["    # runs its module eagerly"]
+        lines += ["", f"{region!r}:", *body]
+    return _joined(lines)
+
+
+def named_graphs(plan: Plan) -> dict[str, fx.Graph]:
+    names = {
+        graph: f"position {position}, {name}" if len(plan.programs) > 1 else name
+        for position, program in enumerate(plan.programs)
+        for name, graph in program.entries().items()
+    }
+    return {names.get(graph, f"graph {index}"): graph for index, graph in enumerate(plan.graphs())}
+
+
+def _joined(lines: Iterable[str]) -> str:
+    """A module's name may hold anything, and must not break its line."""
+    escaped = (line if line.isprintable() else line.encode("unicode_escape").decode() for line in lines)
+    return "".join(f"{line}\n" for line in escaped)
+
+
+def statements(graph: fx.Graph) -> Iterator[Statement]:
+    """Values go by what they hold, not by their node's number, so that a pass changes only the lines that it means."""
+    for node in graph.nodes:
+        if node.op == "placeholder" or (node.target is operator.getitem and _is_taken_apart(node.args[0])):
+            continue
+        if node.op == "output":
+            results = node.args[0] if node.args else None
+            yield Statement(node, [], "return", _list(results.values() if isinstance(results, Mapping) else []), "")
+            continue
+        parts = sorted(user for user in node.users if user.target is operator.getitem and _is_taken_apart(node))
+        made = parts or ([node] if node.users or _value(node) else [])
+        callee, operands, options, comment = _show(node.target), list(node.args), [], ""
+        subject = operands[0] if operands else None
+        if isinstance(subject, Region):
+            callee = repr(operands.pop(0))
+            comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else "eager"
+        elif isinstance(subject, Collective):
+            options = [f"dtype={_show(subject.dtype)}", f"stream={subject.stream}"] + ["in_place"] * subject.in_place
+            comment = format_bytes(subject.nbytes)
+        # A bucket's members are what the passes decide, so they are never folded.
+        arguments = [*map(_show, operands), *options] if options else _list(operands)
+        arguments += [f"{key}={_show(value)}" for key, value in node.kwargs.items()]
+        yield Statement(node, _list(made), callee, arguments, comment)
+
+
+def _is_taken_apart(source: object) -> bool:
+    return isinstance(source, fx.Node) and source.op == "call_function" and source.target is not ops.start
+
+
+def _lines(statement: Statement) -> list[str]:
+    _, results, callee, arguments, comment = statement
+    words = [f"{result}," for result in results[:-1]] + [f"{result} =" for result in results[-1:]]
+    call = [f"{argument}," for argument in arguments[:-1]] + [f"{(arguments or [''])[-1]})"]
+    words += [f"{callee}({call[0]}", *call[1:]] + ([f" # {comment}"] if comment else [])
+    lines = [f"    {words[0]}"]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) >= _WIDTH:
+            lines.append(" " * 7)
+        lines[-1] += f" {word}"
+    return lines
+
+
+def _value(node: object) -> Value | None:
+    try:
+        value = value_of(node)  # type: ignore[arg-type]
+    except Exception:  # a node that is not one value, or that a pass has broken
+        return None
+    return value if isinstance(value, Value) else None
+
+
+def _family(node: object) -> str | None:
+    """What a value is listed under, if many of its kind may be folded."""
+    value = _value(node)
+    if value is None or not isinstance(node, fx.Node):
+        return None
+    if value.role is Role.ACTIVATION:
+        return _SAVED if node.op == "placeholder" or any(user.op == "output" for user in node.users) else None
+    part = value.placements is not None and isinstance(value.placements.shard, Shard | Owned)
+    return f"{value.role}_part" if part and value.role is not Role.STATE else str(value.role)
+
+
+def _list(items: Iterable[Any]) -> list[str]:
+    families: dict[object, list[Any]] = {}
+    for position, item in enumerate(items):
+        families.setdefault(_family(item) or position, []).append(item)
+    words = []
+    for family, members in families.items():
+        if len(members) <= _LONGEST_LIST:
+            words += map(_show, members)
+        else:
+            levels = zip(*(value_of(member).name.split(".")[:-1] for member in members))
+            shared = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
+            scope = "" if family == _SAVED else f"{'.'.join([*shared, '*'])}: "
+            words.append(f"*{family}[{scope}{len(members)}]")
+    return words
+
+
+def _show(item: Any) -> str:
+    if isinstance(item, fx.Node):
+        value = _value(item)
+        if value is None:
+            return item.name
+        return value.name if value.role is Role.ACTIVATION else f"{_family(item)}[{value.name}]"
+    if isinstance(item, Value):
+        return str(item.key)
+    if isinstance(item, list | tuple) and not hasattr(item, "_fields"):
+        return f"[{', '.join(map(_show, item))}]"
+    if isinstance(item, torch.dtype) or hasattr(item, "overloadpacket"):
+        return str(item).removeprefix("torch.")
+    return getattr(item, "__name__", None) or re.sub(r" at 0x[0-9a-fA-F]+", "", repr(item))
+
+
+def _aten_lines(graph: fx.Graph) -> Iterator[str]:
+    def place(node: fx.Node) -> str:
+        origin = node.meta.get("origin")
+        return f"{origin.path or 'model'}, {'backward' if origin.backward else 'forward'}" if origin else ""
+
+    def show(item: Any) -> str:
+        return _show(fx.map_arg(item, lambda node: _Word(_show(node) if node.op == "placeholder" else node.name)))
+
+    calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    for where, nodes in itertools.groupby(calls, place):
+        yield from [f"    # {where}"] if where else []
+        for node in nodes:
+            fake = node.meta.get("val")
+            kind = f": {_type(fake.dtype, map(size_of, fake.shape))}" if isinstance(fake, torch.Tensor) else ""
+            arguments = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in node.kwargs.items())]
+            yield f"    {node.name}{kind} = {_show(node.target)}({', '.join(arguments)})"
+    for output in graph.find_nodes(op="output"):
+        results = output.args[0]
+        if isinstance(results, Mapping):
+            yield from (f"    return {key} = {show(node)}" for key, node in results.items())
+        else:
+            yield f"    return {show(results)}"
+
+
+class _Word(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _type(dtype: torch.dtype, shape: Iterable[object]) -> str:
+    return f"{_show(dtype)}[{', '.join(map(str, shape))}]"
+
+
+def _placements(placements: Placements) -> str:
+    words = []
+    for axis, placement in zip(Axis, placements):
+        if isinstance(placement, Owned):
+            words.append(f"{axis}:owned{list(placement.indices)}")
+        elif isinstance(placement, Shard | Partial):
+            words.append(f"{axis}:{'rows' if isinstance(placement, Shard) else 'partial'}")
+    return "+".join(words)
