@@ -2,6 +2,7 @@
 
 import gc
 
+import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
@@ -11,6 +12,7 @@ from transformers import (  # noqa: F401
     LlamaForCausalLM,
     MixtralForCausalLM,
     T5ForConditionalGeneration,
+    Trainer,
     ViTForImageClassification,
 )
 

@@ -1,0 +1,164 @@
+"""The stock training loop, with a compiled model where it would have DDP, and sharded checkpoints."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from .. import api
+from ..checkpoint import export, load, save
+from ..errors import CheckpointError, UsageError
+from ..runtime.model import find_forward, forward_of
+from ..runtime.sharded import ShardedTensor
+from ..strategy import StrategyLike, as_strategy
+from .arguments import refuse_unsupported
+
+#: The folder, inside each `checkpoint-N`, that `autopar.save` writes.
+_SHARDS = "autopar"
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, with the same arguments and a `strategy`. `docs/huggingface.md` has the details.
+
+    The model is compiled in place. Leave `strategy` out for a model that is compiled already. `example` is as in
+    `autopar.compile`; a pipeline takes it from the dataset by default.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: transformers.TrainingArguments | None = None,
+        *others: Any,
+        strategy: StrategyLike | None = None,
+        example: Any = None,
+        **options: Any,
+    ) -> None:
+        if (strategy is None) != bool(find_forward(model)):
+            raise UsageError(
+                "autopar.hf.Trainer needs either a strategy, as in strategy=autopar.Strategy(zero=3), "
+                "or a model that autopar.compile returned, and not both."
+            )
+        self._strategy, self._example = strategy, example
+        self._pipelined = strategy is not None and as_strategy(strategy).pipeline > 1
+        args = args or transformers.TrainingArguments("tmp_trainer")
+        refuse_unsupported(args)
+        super().__init__(model, args, *others, **options)
+        if self.model_init is None:
+            self._compiled()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.state.dynamo_plugin.backend != "NO":
+            raise UsageError(
+                "The configuration of `accelerate launch` turns on DeepSpeed, FSDP or torch.compile, whose work the "
+                "strategy does. Choose plain multi-GPU in `accelerate config`, or launch with torchrun."
+            )
+
+    def _compiled(self) -> nn.Module:
+        """Accelerate adds its autocast to the model, and then regards it as prepared: it will not wrap it in DDP."""
+        self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+        if self._strategy is not None and not find_forward(self.model):
+            example = self._first_batch() if self._example is None and self._pipelined else self._example
+            api.compile(self.model, self._strategy, example=example)
+        return self.model
+
+    def _first_batch(self) -> Any:
+        dataset = self.eval_dataset if self.train_dataset is None else self.train_dataset
+        if dataset is None or isinstance(dataset, dict):
+            raise UsageError("A pipeline is cut by tracing one batch. Give the Trainer a train_dataset, or example=.")
+        size = self.args.per_device_train_batch_size
+        streamed = isinstance(dataset, torch.utils.data.IterableDataset)
+        with torch.random.fork_rng([]):  # a collator may mask at random
+            rows = itertools.islice(dataset, size) if streamed else (dataset[i % len(dataset)] for i in range(size))
+            batch = self._get_collator_with_removed_columns(self.data_collator)(list(rows))
+        return dict(self._prepare_inputs(batch))
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        return self._compiled()
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not find_forward(model):
+            model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        if resume_from_checkpoint is True:
+            # The trainer's state is written last, so a folder without it is from a save that was cut short.
+            states = Path(self.args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+            steps = {int(n): s.parent for s in states if (n := s.parent.name.partition("-")[2]).isdigit()}
+            if not steps:
+                raise CheckpointError(
+                    f"{self.args.output_dir} holds no finished checkpoint. To start afresh, call train() with no "
+                    f"resume_from_checkpoint."
+                )
+            resume_from_checkpoint = str(steps[max(steps)])
+        return super().train(resume_from_checkpoint, *args, **options)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        shards = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}", _SHARDS)
+        if not self.args.save_only_model:
+            save(shards, model, self._own_optimizer(), {"scheduler": self.lr_scheduler.state_dict()})
+        elif self.args.load_best_model_at_end:
+            save(shards, model)
+        super()._save_checkpoint(model, trial)
+        self.accelerator.wait_for_everyone()  # so that no rank looks for checkpoints while rank 0 writes or deletes
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """They went with the weights."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """The weights come with the optimizer, which does not exist yet."""
+        if not Path(resume_from_checkpoint, _SHARDS).is_dir():
+            raise CheckpointError(
+                f"{resume_from_checkpoint} has no folder {_SHARDS!r} to resume from: another Trainer wrote it, "
+                f"or save_only_model was set. To start from its weights, open it with from_pretrained."
+            )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        extra = load(Path(checkpoint, _SHARDS), self.model, self._own_optimizer())
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        load(Path(self.state.best_model_checkpoint, _SHARDS), self.model)
+        self.accelerator.wait_for_everyone()
+
+    def _own_optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self.optimizer
+        while hasattr(optimizer, "accelerator_state"):  # each call of train() wraps it once more
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Collective. Writes what `from_pretrained` opens, without making the model whole."""
+        model, folder = self._compiled(), Path(output_dir or self.args.output_dir)
+        if hasattr(type(model), "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False):
+            self._save_adapters(model, str(folder))
+        else:
+            export(folder, model)
+            if self.args.should_save:
+                if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                    processor.save_pretrained(folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        self.accelerator.wait_for_everyone()
+
+    def _save_adapters(self, model: Any, folder: str) -> None:
+        from peft import get_peft_model_state_dict
+
+        if any(config.is_prompt_learning for config in model.peft_config.values()):  # saving these runs their encoder
+            with api.unsharded(model):
+                return super()._save(folder)
+        state = model.state_dict()
+        wanted = {id(t) for name in model.peft_config for t in get_peft_model_state_dict(model, state, name).values()}
+        with forward_of(model).engine.collectively():
+            wholes: dict[str, Tensor] = {
+                name: tensor.whole().clone()
+                for name, tensor in state.items()
+                if isinstance(tensor, ShardedTensor) and id(tensor) in wanted
+            }
+        super()._save(folder, state | wholes)
