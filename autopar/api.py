@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .auto import choose, choose_together
 from .capture import Call, Captures, capture
 from .comm.launch import init_distributed, local_device
 from .comm.watch import Watch
@@ -28,8 +30,11 @@ from .runtime.agreement import agree_on_placement
 from .runtime.engine import Engine
 from .runtime.fabric import Fabric
 from .runtime.initialise import Initialiser, meta_tensors
+from .runtime.pipeline.engine import PipelineEngine, cut_for
 from .runtime.weights import Weights
+from .stager import Stager
 from .strategy import StrategyLike, as_strategy
+from .strategy.options import AutoStrategy
 
 Model = TypeVar("Model", bound=nn.Module)
 LossFunction = Callable[[Any, Any], Tensor]
@@ -41,6 +46,7 @@ def compile(
     *,
     example: Any = None,
     loss_fn: LossFunction | None = None,
+    hardware: HardwareLike | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Convert the model in place for parallel training, and return it. Every rank calls this.
@@ -48,8 +54,12 @@ def compile(
     `strategy` is a `Strategy`, a dict of its fields, or the path of a TOML or JSON file. `example` is one batch: a dict
     of keyword arguments, a tuple, or a tensor. With `loss_fn(output, batch)`, calling the model returns that loss.
     `dump` is a folder that receives the plan after each pass, once the first call has made one.
+
+    The strategy `"auto"` needs an example. It measures the machine, unless `hardware` names a preset or a file.
     """
-    strategy = as_strategy(strategy)
+    strategy, machine, choice = as_strategy(strategy), None if hardware is None else as_hardware(hardware), None
+    if isinstance(strategy, AutoStrategy) and example is None:
+        raise UsageError("An automatic strategy needs example=, the largest batch that a rank will be given.")
     if compiled.find_forward(model):
         raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
     settings = settings_for(model, strategy, loss_fn)
@@ -63,26 +73,44 @@ def compile(
         "buffers": [f"{name}: {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()],
         "tensors on the meta device": meta_tensors(model),
         "device type": settings.device.type,
+        "hardware": repr(machine),
     }
     watch.agree("compile", described).result()
-    mesh = mesh_for(strategy, dist.get_world_size())
     hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
     initialiser = Initialiser(model, settings.device, watch)
     captures = Captures(settings)
     try:
-        compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, hosts.count(hosts[0])))
+        if isinstance(strategy, AutoStrategy):
+            choice, machine = choose_together(strategy, captures, example, machine, watch)
+            strategy = choice.strategy
+        mesh = mesh_for(strategy, dist.get_world_size())
+        node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
+        compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
         compiler.instruments += dumps_to(dump, dist.get_rank())
-        if example is not None and strategy.partition != "rows":
+        stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
+        if stager and example is not None:
+            cut_for(Call.of_example(example, settings.parameters, settings.device.type), stager, watch, settings.device)
+        elif stager and meta_tensors(model):
+            raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
+        elif example is not None and strategy.partition != "rows":
             first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
             used = [name for group in compiler.own_order(first).forward for name in group]
             compiler.assign_owners_in(watch.share("compile", None if dist.get_rank() else used, [0])[0])
         placed = compiler.placement()
         agree_on_placement(placed, watch)
+        expected = placed
+        # A step that cannot fit is refused before anything changes.
+        if example is not None and strategy.memory_limit and not stager:
+            first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
+            expected = compiler.plan(first, compiler.own_order(first))
         fabric = Fabric(mesh, settings.device, watch, strategy.timeout)
         weights = Weights(settings.parameters, fabric)
         weights.place(placed)
         initialiser.run()
-        compiled.install(model, Engine(captures, compiler, fabric, weights, placed))
+        parts = compiler, fabric, weights, placed
+        engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
+        engine.latest = expected
+        compiled.install(model, engine)
     except BaseException as error:
         watch.fail(error)
         raise
@@ -109,12 +137,17 @@ def plan(
     strategy = as_strategy(strategy)
     settings = settings_for(model, strategy, loss_fn)
     machine = default_hardware(settings.device) if hardware is None else as_hardware(hardware)
+    mesh_for(strategy, world_size)  # refuse what cannot work before the slow capture
+    call = Call.of_example(example, settings.parameters, settings.device.type)
+    traced = functools.cache(lambda: capture(settings, call, symbolic))
+    choice = choose(strategy, settings, traced(), world_size, machine) if isinstance(strategy, AutoStrategy) else None
+    strategy = choice.strategy if choice else strategy
     mesh = mesh_for(strategy, world_size)
-    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine)
-    captured = capture(settings, Call.of_example(example, settings.parameters, settings.device.type), symbolic)
+    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine, choice)
     with contextlib.ExitStack() as stack:
         compiler.instruments += [stack.enter_context(contextlib.closing(each)) for each in dumps_to(dump)]
-        if strategy.partition != "rows":
+        captured = Stager(settings, compiler, symbolic).capture(call)[0] if mesh.pipeline > 1 else traced()
+        if strategy.partition != "rows" and mesh.pipeline == 1:
             compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
         return compiler.plan(captured, compiler.own_order(captured))
 

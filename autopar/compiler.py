@@ -11,13 +11,16 @@ import torch
 from torch import nn
 
 from .capture import Capture, Settings
+from .capture.origins import find_layers
 from .cost.budget import check_resting, within_limit
 from .cost.hardware import Hardware, default_hardware
 from .errors import StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
 from .ir.order import Order
+from .ir.pipeline import Staging
 from .ir.values import describe
 from .passes import Instrument, hold_to_placement, pipeline_for, run_passes
+from .passes.pipeline.request import requested
 from .strategy import Strategy
 from .strategy.options import suggest
 
@@ -53,6 +56,9 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
         for name in names:
             if name not in modules:
                 raise StrategyError(f"{field} names {name!r}, which is no module of the model.{suggest(name, modules)}")
+    layers = find_layers(modules) | set(strategy.cuts) if strategy.recompute_layers else set()
+    for name in set(strategy.recompute_layers) - layers:
+        raise StrategyError(f"recompute_layers names {name!r}, which is no layer of the model.{suggest(name, layers)}")
     compute_dtype: Any = strategy.compute_dtype
     device = devices.pop() if devices else torch.device("cpu")
     return Settings(
@@ -103,6 +109,7 @@ class Compiler:
         mesh: Mesh,
         node_size: int | None = None,
         hardware: Hardware | None = None,
+        choice: Any = None,
     ) -> None:
         parameters = {
             name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype)
@@ -111,13 +118,25 @@ class Compiler:
         buffers = {name: describe(Role.STATE, name, buffer) for name, buffer in settings.model.named_buffers()}
         self._names = list(parameters)
         hardware = hardware or default_hardware(settings.device)
-        self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware)
+        self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware, choice=choice)
+        self._blank.staging, self.mesh = requested(strategy) if mesh.pipeline > 1 else None, mesh
         passes = pipeline_for(strategy.passes)
         split = [step.name for step in passes].index(_FIRST_AGREED)
         self._front, self._back = passes[:split], passes[split:]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._placed: Plan | None = None
         self.instruments: list[Instrument] = []
+
+    @property
+    def staging(self) -> Staging | None:
+        return self._blank.staging
+
+    def cut(self, capture: Capture) -> None:
+        """Keep the stages and the schedule that were chosen for this capture, for all later ones."""
+        if self.staging and not self.staging.settled:
+            front = self._through_regions(capture)
+            self._blank.staging = front.staging
+            self._fronts = WeakKeyDictionary({capture: front})
 
     def assign_owners_in(self, names: Sequence[str]) -> None:
         """Owners are assigned to these parameters first, in this order. Call it before `placement`."""
@@ -140,10 +159,14 @@ class Compiler:
             for name, trainable in zip(self._names, capture.trainable):
                 plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
             run_passes(plan, self._front, self.instruments)
-            if plan.strategy.memory_limit:
+            if plan.strategy.memory_limit and not plan.staging:  # there, `order_schedule` holds to it
                 plan.order = within_limit(plan, self.sketch)
             self._fronts[capture] = plan
         return self._fronts[capture]
+
+    def outline(self, capture: Capture) -> Plan:
+        """The plan as far as its regions."""
+        return self._through_regions(capture).copy()
 
     def sketch(self, plan: Plan) -> Plan:
         """Finish a plan that has its regions, only to cost it. Verifying it would take most of the time."""

@@ -45,7 +45,8 @@ def explain(
         )
     prediction = predict(plan, hardware, sizes, optimizer)
     named = {plan.trace.symbols[symbol].name: size for symbol, size in sizes_for(plan, sizes).items()}
-    return Report(plan.strategy, plan.mesh, prediction, optimizer.lower(), named, tuple(plan.trace.notes), captures)
+    notes = tuple(plan.trace.notes)
+    return Report(plan.strategy, plan.mesh, prediction, optimizer.lower(), named, notes, captures, plan.choice)
 
 
 def check_request(model: Any, example: Any, world_size: Any) -> None:

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import Error
-from . import check, checkpoint, passes, plan, schedule
+from . import calibrate, check, checkpoint, passes, plan, schedule
 
 __all__ = ["main"]
 
-_COMMANDS = (plan, check, passes, schedule, checkpoint)
+_COMMANDS = (plan, calibrate, check, passes, schedule, checkpoint)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

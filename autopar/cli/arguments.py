@@ -61,6 +61,8 @@ def add_strategy_arguments(parser: argparse.ArgumentParser) -> None:
 def fields_from(args: argparse.Namespace) -> dict[str, Any]:
     """The fields that the file and the flags set."""
     flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Strategy) if field.name in args}
+    if str(args.strategy).lower() == "auto":
+        return {"auto": True} | flags
     return (read_fields(args.strategy) if args.strategy else {}) | flags
 
 

@@ -11,6 +11,7 @@ from .. import api
 from ..cost.hardware import PRESETS, as_hardware
 from ..cost.memory import OPTIMIZERS
 from ..planning import explain
+from ..strategy.options import from_fields
 from . import arguments
 
 
@@ -28,15 +29,24 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help=f"{', '.join(PRESETS)}, or a file from `autopar calibrate` (default: h100)",
     )
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw, the fused one")
+    parser.add_argument(
+        "--auto", action="store_true", help="search the fields not given, and print the result as a strategy file"
+    )
     arguments.add_strategy_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    strategy, hardware = arguments.strategy_from(args), as_hardware(args.hardware)
+    strategy = from_fields(arguments.fields_from(args) | ({"auto": True} if args.auto else {}))
+    hardware = as_hardware(args.hardware)
     with torch.device("meta"):
         model = arguments.model_factory(args)()
     plan = api.plan(model, strategy, arguments.example_for(args, model), args.world_size, hardware=hardware)
     report = explain(plan, optimizer=args.optimizer)
-    print(json.dumps(report.to_dict()) if args.json else report)
+    if args.json:
+        print(json.dumps(report.to_dict()))
+    elif report.choice:
+        print(report.choice.toml(), "", *(f"# {line}".rstrip() for line in str(report).splitlines()), sep="\n")
+    else:
+        print(report)
     return 0

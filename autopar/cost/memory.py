@@ -102,11 +102,18 @@ class Ledger:
     def __init__(self, base: Memory, now: Hashable) -> None:
         self.base, self.now = base, now
         self._changes: list[_Change] = []
+        self._live = self.bound = sum(base)  # the peak if every transfer lasts until its wait, however slow the links
 
     def change(self, use: int, nbytes: int, sooner: Hashable | None = None) -> None:
         """`sooner` is a task that makes this change at its own end, if that comes first."""
         if nbytes:
             self._changes.append(_Change(self.now, use, nbytes, sooner))
+            self._live += nbytes
+            self.allow(0)
+
+    def allow(self, nbytes: int) -> None:
+        """Leave room in the bound for memory that may be needed at this point."""
+        self.bound = max(self.bound, self._live + nbytes)
 
     def hold(self, block: Block) -> Block:
         if not block.holders:
@@ -119,14 +126,6 @@ class Ledger:
             block.holders -= 1
             if not block.holders:
                 self.change(block.use, -block.nbytes)
-
-    def bound(self) -> int:
-        """The peak if every transfer lasts until it is waited for. It holds however fast the links are."""
-        live = peak = sum(self.base)
-        for change in self._changes:
-            live += change.nbytes
-            peak = max(peak, live)
-        return peak
 
     def replay(self, timeline: Timeline) -> tuple[Memory, list[tuple[float, int]]]:
         """The memory at its peak, and the total from each moment on."""

@@ -33,7 +33,7 @@ class Prediction:
     bubble: float  # the share of a pipeline's time that its ranks are idle; 0 without one
     wire_bytes: int
     memory: Memory  # at the peak
-    peak_bound: int  # the peak if every transfer lasted until its wait. `memory_limit` is held to this
+    peak_bound: int  # with the slowest links and an optimizer that is not fused. `memory_limit` is held to this
     spans: list[Span]
     memory_curve: list[tuple[float, int]]  # live bytes from each moment on
 
@@ -71,7 +71,7 @@ def conclude(walks: Sequence[Walk], bubble: float = 0.0) -> Prediction:
         bubble=bubble,
         wire_bytes=max(walk.wire_bytes for walk in walks),
         memory=memory,
-        peak_bound=max(walk.ledger.bound() for walk in walks),
+        peak_bound=max(walk.ledger.bound for walk in walks),
         spans=[span for walk in walks for span in walk.spans(timeline)],
         memory_curve=curve,
     )

@@ -31,6 +31,7 @@ class InFlight:
     results: list[Block]
     scratch: int
     held: list[Block] = field(default_factory=list)
+    tidied: Hashable | None = None  # when its scratch memory is let go, if that is before the wait
 
 
 class _Label(NamedTuple):
@@ -58,6 +59,7 @@ class Walk:
         self.computation_seconds = 0.0
         self.sent, self.owners_sent = 0, Counter[int]()
         self._labels: list[_Label] = []
+        self._untidied: list[InFlight] = []
         self._lanes: dict[str, Hashable] = {}
         self.handlers: dict[Any, Callable[..., Any]] = {
             ops.run: self.region,
@@ -110,6 +112,10 @@ class Walk:
         for use, nbytes in peak:
             self.ledger.change(use, nbytes)
         self.compute(region.name, cost.seconds)
+        # A lane's thread takes turns with computation, so it needs about a region to finish even a quick transfer.
+        for flight in self._untidied:
+            flight.tidied = self.task(None, 0, [flight.done, self.ledger.now])
+        self._untidied.clear()
         for use, nbytes in peak:
             self.ledger.change(use, -nbytes)
         made: dict[object, Block] = {}
@@ -177,7 +183,8 @@ class Walk:
         self.ledger.change(Use.BUFFERS, cost.scratch)
         self.compute(f"start {name}", cost.host_seconds, "communication")
         self.ledger.change(Use.BUFFERS, scratch - cost.scratch)
-        return InFlight(done, results, scratch, held)
+        self._untidied.append(InFlight(done, results, scratch, held))
+        return self._untidied[-1]
 
     def settled(self, handle: fx.Node) -> InFlight:
         """A refresh that has nothing to do, since no optimizer has stepped."""
@@ -185,7 +192,7 @@ class Walk:
 
     def wait(self, flight: InFlight) -> list[Block]:
         self.ledger.now = self.task(ops.COMPUTE, 0, [flight.done])
-        self.ledger.change(Use.BUFFERS, -flight.scratch, sooner=flight.done)
+        self.ledger.change(Use.BUFFERS, -flight.scratch, sooner=flight.tidied)
         for block in flight.held:
             self.ledger.release(block)
         return flight.results
@@ -193,7 +200,10 @@ class Walk:
     def update(self) -> None:
         """The optimizer's step, and the host's work for each parameter."""
         hardware = self.hardware
-        nbytes = sum(updated_bytes(p, self.plan, self.member) for p in self.parameters if p.trainable)
+        parts = [updated_bytes(p, self.plan, self.member) for p in self.parameters if p.trainable]
+        nbytes = sum(parts)
+        # Unless it is fused, AdamW makes temporaries: three for a parameter in a loop, or one for all in list kernels.
+        self.ledger.allow(3 * max(parts, default=0) if hardware.device == "cpu" else nbytes)
         scratch = self.new(Use.OPTIMIZER, nbytes * self.optimizer.scratch)
         host = len(self.parameters) * _OPS_PER_PARAMETER * hardware.op_seconds
         self.compute("optimizer", host + nbytes * self.optimizer.moved / hardware.update_bandwidth)

@@ -14,7 +14,8 @@ from torch import fx
 from ..strategy import Strategy
 from .aten import Trace
 from .order import Order
-from .placement import Axis, Layout, Mesh, Partial, Placements
+from .pipeline import Stage, Staging
+from .placement import Axis, Layout, Mesh, Owned, Partial, Placements
 from .region import Region
 from .values import Role, Value
 
@@ -68,12 +69,16 @@ class Program:
     sync_buffers: fx.Graph | None = None  # runs after a backward, if a rank has changed a buffer
     #: Every region, in the order in which they must run: random ops and opaque modules depend on it.
     regions: list[Region] = field(default_factory=list)
+    #: In a pipeline, the graphs of this position's stages, which forward calls.
+    bodies: dict[str, fx.Graph] = field(default_factory=dict)
 
     def entries(self) -> dict[str, fx.Graph]:
-        return {name: graph for name, graph in vars(self).items() if isinstance(graph, fx.Graph)}
+        return {name: graph for name, graph in vars(self).items() if isinstance(graph, fx.Graph)} | self.bodies
 
     def copy(self) -> Program:
-        return replace(self, regions=list(self.regions), **{n: copy_graph(g) for n, g in self.entries().items()})
+        graphs = {name: copy_graph(graph) for name, graph in self.entries().items()}
+        bodies = {name: graphs.pop(name) for name in self.bodies}
+        return replace(self, regions=list(self.regions), bodies=bodies, **graphs)
 
 
 @dataclass
@@ -94,6 +99,9 @@ class Plan:
     reduces: bool = True  # False under `no_sync`: backward leaves its gradients pending
     accumulates: bool = False  # backward adds to pending gradients
     hardware: Any = None  # the `cost.hardware.Hardware` for which passes weigh their choices
+    choice: Any = None  # the `report.choice.Choice`, if a search found the strategy
+    staging: Staging | None = None  # None without a pipeline
+    stages: tuple[Stage, ...] = ()
     progress: Progress = field(default_factory=lambda: Progress(0))
 
     def __str__(self) -> str:
@@ -110,6 +118,34 @@ class Plan:
     def window(self) -> int:
         """The most bytes of weights that one region is first to read: the unit in which overlap is measured."""
         return max((sum(self.parameters[name].nbytes for name in group) for group in self.order.forward), default=0)
+
+    @property
+    def trains(self) -> bool:
+        """Whether a pipeline's stages have a backward."""
+        return any(stage.gradients for stage in self.stages)
+
+    @property
+    def microbatches(self) -> int:
+        """How many a pipeline runs in this call. Evaluation splits no batch."""
+        return (self.trains and self.staging and self.staging.microbatches) or self.mesh.pipeline
+
+    def at(self, position: int) -> Plan:
+        """A view of a pipeline's plan with only the parameters that one position holds, and no trace."""
+        held = {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if not isinstance(holders := parameter.state.pipeline, Owned) or position in holders.indices
+        }
+        groups = (tuple(name for name in group if name in held) for group in self.order.forward)
+        return replace(self, parameters=held, trace=None, order=Order(tuple(filter(None, groups))))
+
+    def summed(self, name: str) -> Value:
+        """A parameter's gradient, as a position has summed it over microbatches."""
+        parameter = self.parameters[name]
+        holders = parameter.state.pipeline
+        shared = isinstance(holders, Owned) and len(holders.indices) > 1
+        placements = self.unreduced.having(Axis.PIPELINE, Partial() if shared else holders)
+        return parameter.value(Role.GRADIENT, parameter.dtype, placements)
 
     def layout(self, value: Value) -> Layout:
         return Layout(self.mesh, value.placements or Placements(), tuple(map(int, value.shape)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ def recompute(plan: Plan) -> None:
     """Make backward compute activations again from each layer's inputs, in place of reading those of forward.
 
     "full" recomputes whole layers; "selective" keeps the results of matrix products, convolutions and attention.
+    `recompute_layers` limits either to those layers.
     What the model itself checkpoints is always recomputed. Random ops are replayed from their generator's state.
 
     Needs: the trace.
@@ -35,12 +36,12 @@ def recompute(plan: Plan) -> None:
     nodes = [node for node in plan.trace.graph.nodes if node.op == "call_function"]
     if plan.strategy.recompute != "none" or any(origin_of(node).checkpoint for node in nodes):
         plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
-        _Recomputer(plan.trace.graph, plan.strategy.recompute).run()
+        _Recomputer(plan.trace.graph, plan.strategy.recompute, plan.strategy.recompute_layers).run()
 
 
 class _Recomputer:
-    def __init__(self, graph: fx.Graph, policy: str) -> None:
-        self.graph, self.policy = graph, policy
+    def __init__(self, graph: fx.Graph, policy: str, layers: Collection[str] = ()) -> None:
+        self.graph, self.policy, self.layers = graph, policy, set(layers)
         self.nodes = [node for node in graph.nodes if node.op == "call_function"]
         # Backward begins with the last block, so nothing is gained by dropping its activations.
         self.last_block = max(origin_of(node).block for node in self.nodes)
@@ -51,6 +52,8 @@ class _Recomputer:
         """What is recomputed together, from the values that enter it. None for what is kept."""
         if origin.checkpoint:
             return "checkpoint", origin.checkpoint
+        if self.layers and origin.label not in self.layers:
+            return None
         return ("block", origin.block) if self.policy != "none" and origin.block != self.last_block else None
 
     def can_drop(self, node: fx.Node, group: Hashable) -> bool:

@@ -10,9 +10,10 @@ from ..cost.memory import Memory
 from ..cost.step import Prediction
 from ..ir import Mesh
 from ..strategy import Strategy
-from ..strategy.units import format_bytes
+from ..strategy.units import format_bytes, format_seconds
+from .choice import Choice
 
-__all__ = ["Report", "format_seconds"]
+__all__ = ["Report"]
 
 _USES = {"optimizer": "optimizer state"}
 
@@ -28,6 +29,7 @@ class Report:
     sizes: Mapping[str, int]  # of the symbolic dimensions
     opaque: tuple[str, ...] = ()  # which modules run eagerly, and why
     captures: tuple[str, ...] = ()  # why each capture of a compiled model was made
+    choice: Choice | None = None  # if a search found the strategy
 
     @property
     def peak_bytes(self) -> int:
@@ -72,6 +74,7 @@ class Report:
             "memory": self.memory._asdict(),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
+            **(self.choice.to_dict() if self.choice else {}),
         }
 
     def __repr__(self) -> str:
@@ -92,6 +95,8 @@ class Report:
             *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
             _row("Sent in a step", format_bytes(self.wire_bytes)),
         ]
+        if self.choice:
+            lines += ["", str(self.choice)]
         if self.opaque:
             lines += ["", "Opaque regions, whose time is a guess and whose inner activations are not counted:"]
             lines += [f"  {note}" for note in self.opaque]
@@ -99,10 +104,6 @@ class Report:
             lines += ["", "Captures, and why each was made:"]
             lines += [f"  {number}. {reason}" for number, reason in enumerate(self.captures, 1)]
         return "\n".join(lines)
-
-
-def format_seconds(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
 
 
 def _row(name: str, figure: str) -> str:

@@ -20,9 +20,13 @@ def as_strategy(strategy: StrategyLike) -> Strategy:
         return strategy
     if isinstance(strategy, Mapping):
         return from_fields(strategy)
+    if isinstance(strategy, str) and strategy.strip().lower() == "auto":
+        return Strategy.auto()
     if isinstance(strategy, str | os.PathLike):
         return from_fields(read_fields(Path(strategy)))
-    raise StrategyError(f"A strategy is a Strategy, a dict, or the path of a TOML or JSON file, not {strategy!r}.")
+    raise StrategyError(
+        f"A strategy is a Strategy, a dict, 'auto' or the path of a TOML or JSON file, not {strategy!r}."
+    )
 
 
 def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:

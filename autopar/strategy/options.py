@@ -67,6 +67,7 @@ class Strategy:
     compute_dtype: torch.dtype | str | None = None
     reduce_dtype: torch.dtype | str | None = None
     recompute: str = "none"
+    recompute_layers: Sequence[str] = ()
     memory_limit: int | str | None = None
     pipeline: int = 1
     schedule: str | os.PathLike[str] | None = None
@@ -86,10 +87,16 @@ class Strategy:
                 object.__setattr__(self, field.name, _normalise(field.name, value))
         self._refuse_idle_options()
 
+    @staticmethod
+    def auto(**fixed: Any) -> Strategy:
+        """The fastest strategy with these fields that fits. Pipelines count only with `pipeline="auto"`."""
+        return from_fields({"auto": True, **fixed})
+
     def _refuse_idle_options(self) -> None:
         needs = (
             (self.zero >= 1, "zero=1, 2 or 3", ("shard_degree", "partition", "param_bucket_mb", "param_streams")),
             (self.zero == 3, "zero=3", ("prefetch",)),
+            (self.recompute != "none", "recompute='selective' or 'full'", ("recompute_layers",)),
             (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
             (
                 self.pipeline > 1,
@@ -115,13 +122,45 @@ class Strategy:
         return f"Strategy({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class AutoStrategy(Strategy):
+    """What `Strategy.auto` returns. The fields that are not pinned show their defaults until a search replaces it."""
+
+    pinned: frozenset[str] = frozenset()
+    any_pipeline: bool = False
+
+    def __post_init__(self) -> None:
+        """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
+        fixed = {name: getattr(self, name) for name in self.pinned}
+        widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline and "prefetch" not in fixed else 1}
+        example = Strategy(**widest | fixed)
+        for name in fixed:
+            object.__setattr__(self, name, getattr(example, name))
+
+    def fixed(self) -> dict[str, Any]:
+        return {name: _plain(getattr(self, name)) for name in sorted(self.pinned)}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"auto": True, **self.fixed(), **({"pipeline": "auto"} if self.any_pipeline else {})}
+
+    def __repr__(self) -> str:
+        return f"Strategy.auto({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items() if k != 'auto')})"
+
+
 def from_fields(fields: Mapping[str, Any]) -> Strategy:
-    known = [field.name for field in dataclasses.fields(Strategy)]
+    """With `auto = true` among them, the others are pinned and the rest is searched."""
+    known, fields = [field.name for field in dataclasses.fields(Strategy)], dict(fields)
+    if not isinstance(auto := fields.pop("auto", False), bool):
+        raise StrategyError(f"auto={auto!r} is not allowed: auto must be True or False.")
     for name in fields:
         if name not in known:
             hint = suggest(name, known) or f" The fields are {', '.join(known)}."
             raise StrategyError(f"{name!r} is not a field of Strategy.{hint}")
-    return Strategy(**fields)
+    if not auto:
+        return Strategy(**fields)
+    if any_pipeline := str(fields.get("pipeline")).strip().lower() == "auto":
+        del fields["pipeline"]
+    return AutoStrategy(**fields, pinned=frozenset(fields), any_pipeline=any_pipeline)
 
 
 def _plain(value: Any) -> Any:
@@ -145,6 +184,8 @@ def _normalise(name: str, value: Any) -> Any:
         return word
     if name in _INTEGERS:
         low, high = _INTEGERS[name]
+        if word == "auto":
+            refuse("a number. To search it, use Strategy.auto(), with pipeline='auto' for the depth, or --auto.")
         if not (whole and low <= value <= high):
             refuse("0, 1, 2 or 3." if name == "zero" else f"a whole number from {low} to {high}.")
     elif name.endswith("_dtype"):

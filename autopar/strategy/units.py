@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people type and read them."""
+"""Sizes and times, as people type and read them."""
 
 import re
 
@@ -19,3 +19,7 @@ def parse_bytes(text: str) -> int:
 def format_bytes(count: float) -> str:
     power = min(max(int(count).bit_length() - 1, 0) // 10, len(_PREFIXES))
     return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB" if power else f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

@@ -1,0 +1,78 @@
+"""Turns `Strategy.auto(...)` into a strategy: joins the search to the passes, and the ranks to one answer."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from .capture import Call, Capture, Captures, Settings
+from .comm.watch import Watch
+from .compiler import Compiler, mesh_for, node_size_for
+from .cost.calibrate import calibrate
+from .cost.hardware import Hardware
+from .cost.regions import RegionCosts
+from .cost.search import Search
+from .errors import StrategyError
+from .ir import Plan
+from .report.choice import Choice
+from .strategy.options import AutoStrategy, Strategy
+
+log = logging.getLogger("autopar")
+
+
+def choose(auto: AutoStrategy, settings: Settings, capture: Capture, world_size: int, hardware: Hardware) -> Choice:
+    """A pure function of its arguments: it needs no process group and no device."""
+    costs = RegionCosts(capture.trace.example_sizes, hardware)
+    return Choice.of(Search(auto, world_size, _Sketcher(settings, capture, hardware), costs).run())
+
+
+def choose_together(
+    auto: AutoStrategy, captures: Captures, example: Any, hardware: Hardware | None, watch: Watch
+) -> tuple[Choice, Hardware]:
+    """Collective. The rank with the largest example searches, and all take its answer."""
+    settings = captures.settings
+    hardware = hardware or calibrate(settings.device, watch)
+    call = Call.of_example(example, settings.parameters, settings.device.type)
+    capture, _ = captures.get(call)
+    sizes = watch.share("the search", sum(tensor.numel() for tensor in call.tensors))
+    leader, answer = sizes.index(max(sizes)), None
+    if leader == dist.get_rank():
+        try:
+            choice = choose(auto, settings, capture, len(sizes), hardware)
+            log.info("chose %r. %s", choice.strategy, choice)
+            answer = choice.to_dict()
+        except StrategyError as error:
+            answer = {"error": str(error)}
+    (answer,) = watch.share("the search", answer, [leader])
+    if "error" in answer:
+        raise StrategyError(answer["error"])
+    return Choice.from_dict(answer), hardware
+
+
+class _Sketcher:
+    """Strategies that recompute alike share their regions, which take longest to form."""
+
+    def __init__(self, settings: Settings, capture: Capture, hardware: Hardware) -> None:
+        self._settings, self._capture, self._hardware = settings, capture, hardware
+        self._fronts: dict[Any, Plan] = {}
+        self._compiler: Compiler | None = None
+
+    def front(self, strategy: Strategy, world_size: int) -> Plan:
+        mesh = mesh_for(strategy, world_size)
+        node_size = node_size_for(strategy, mesh, self._hardware.node_size)
+        # Regions know the mesh only through their gradients' placements, which matter to a plugin but not to a cost.
+        key = strategy.recompute, strategy.recompute_layers, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
+        if key not in self._fronts:
+            unlimited = replace(strategy, memory_limit=None)
+            self._compiler = Compiler(self._settings, unlimited, mesh, node_size, self._hardware)
+            front = self._fronts[key] = self._compiler.outline(self._capture)
+            used = [name for group in front.order.forward for name in group]
+            front.parameters = {name: front.parameters[name] for name in (*used, *front.parameters)}
+        return replace(self._fronts[key], strategy=strategy, mesh=mesh, node_size=node_size)
+
+    def finish(self, front: Plan) -> Plan:
+        assert self._compiler
+        return self._compiler.sketch(front)

@@ -1,0 +1,56 @@
+"""Which layers to recompute: a knapsack problem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ..ir import Plan, Role, calls, ops
+from ..ir.rewrite import placeholders
+from .regions import RegionCosts
+
+__all__ = ["LayerCost", "cheapest_layers", "layer_costs"]
+
+
+class LayerCost(NamedTuple):
+    seconds: float
+    saved: int  # bytes
+
+
+def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
+    """Each layer's time in both directions, and the activations that its forward leaves for backward."""
+    (program,) = front.programs
+    wanted = placeholders(program.backward, Role.ACTIVATION) if program.backward else {}
+    layers: dict[str, LayerCost] = {}
+    for node in (node for graph in front.graphs() for node in calls(graph, ops.run)):
+        region: Any = node.args[0]
+        if isinstance(region.body, fx.Graph):
+            cost = costs.of(region)
+            blocks = {kept for value, kept in zip(region.results, cost.results) if kept and value.key in wanted}
+            name = next(origin.label for op in reversed(region.body.nodes) if (origin := op.meta.get("origin")))
+            seconds, saved = layers.get(name, (0, 0))
+            layers[name] = LayerCost(seconds + cost.seconds, saved + sum(block.nbytes for block in blocks))
+    return layers
+
+
+def cheapest_layers(savings: Mapping[str, LayerCost], needed: int) -> list[str]:
+    """The layers that save `needed` bytes between them in the least time, or all if they cannot."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
+    # Equal layers are one variable. The earliest of them are taken, since their memory is held for longest.
+    kinds: dict[LayerCost, list[str]] = {}
+    for name, saving in savings.items():
+        kinds.setdefault(saving, []).append(name)
+    slowest = max(kind.seconds for kind in kinds) or 1
+    solution = milp(
+        [kind.seconds / slowest + 1e-3 for kind in kinds],
+        integrality=1,
+        bounds=Bounds(0, [len(names) for names in kinds.values()]),
+        constraints=LinearConstraint([[kind.saved / needed for kind in kinds]], lb=1),
+    )
+    if not solution.success:
+        return list(savings)
+    chosen = {name for names, count in zip(kinds.values(), solution.x) for name in names[: round(count)]}
+    return [name for name in savings if name in chosen]
