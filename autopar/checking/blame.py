@@ -158,7 +158,7 @@ def _simpler(strategy: Strategy, plugins: list[Pass]) -> Iterator[tuple[str, Str
 
     for step in reversed(plugins):
         yield from without(step.name, (), passes=[name for name in fields["passes"] if name != step.name])
-    yield from without("form_regions", ("backend",))
+    yield from without(strategy.backend, ("backend",))
     for name, dropped in _SWITCHES:
         yield from without(name, dropped)
     yield from without("overlap", ("prefetch", "grad_streams", "param_streams"), overlap=False)

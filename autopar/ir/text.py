@@ -101,8 +101,7 @@ def statements(graph: fx.Graph) -> Iterator[Statement]:
         elif isinstance(subject, Collective):
             options = [f"dtype={_show(subject.dtype)}", f"stream={subject.stream}"] + ["in_place"] * subject.in_place
             comment = format_bytes(subject.nbytes)
-        # A bucket's members are what the passes decide, so they are never folded.
-        arguments = [*map(_show, operands), *options] if options else _list(operands)
+        arguments = [_show(subject), *_members(operands[1:]), *options] if options else _list(operands)
         arguments += [f"{key}={_show(value)}" for key, value in node.kwargs.items()]
         yield Statement(node, _list(made), callee, arguments, comment)
 
@@ -115,12 +114,13 @@ def _lines(statement: Statement) -> list[str]:
     _, results, callee, arguments, comment = statement
     words = [f"{result}," for result in results[:-1]] + [f"{result} =" for result in results[-1:]]
     call = [f"{argument}," for argument in arguments[:-1]] + [f"{(arguments or [''])[-1]})"]
-    words += [f"{callee}({call[0]}", *call[1:]] + ([f" # {comment}"] if comment else [])
+    words += [f"{callee}({call[0]}", *call[1:]]
     lines = [f"    {words[0]}"]
     for word in words[1:]:
         if len(lines[-1]) + len(word) >= _WIDTH:
             lines.append(" " * 7)
         lines[-1] += f" {word}"
+    lines[-1] += f"  # {comment}" if comment else ""
     return lines
 
 
@@ -152,11 +152,25 @@ def _list(items: Iterable[Any]) -> list[str]:
         if len(members) <= _LONGEST_LIST:
             words += map(_show, members)
         else:
-            levels = zip(*(value_of(member).name.split(".")[:-1] for member in members))
-            shared = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
-            scope = "" if family == _SAVED else f"{'.'.join([*shared, '*'])}: "
+            scope = "" if family == _SAVED else f"{_scope(members)}*: "
             words.append(f"*{family}[{scope}{len(members)}]")
     return words
+
+
+def _members(operands: list[Any]) -> list[str]:
+    """A bucket's members are what the passes decide, so all are named. What their names share is said once."""
+    families = {_family(operand) for operand in operands}
+    if len(operands) < 2 or len(families) > 1 or None in families:
+        return [*map(_show, operands)]
+    scope = _scope(operands)
+    words = [value_of(operand).name.removeprefix(scope) for operand in operands]
+    return [f"*{families.pop()}[{scope}{{{words[0]}", *words[1:-1], f"{words[-1]}}}]"]
+
+
+def _scope(nodes: list[fx.Node]) -> str:
+    """The module that holds all these values, with a dot after it."""
+    levels = zip(*(value_of(node).name.split(".")[:-1] for node in nodes))
+    return "".join(f"{level[0]}." for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _show(item: Any) -> str:

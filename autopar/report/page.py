@@ -26,7 +26,8 @@ body { font: 14px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; 
        margin: 20px auto; padding: 0 16px }
 h1 { font-size: 20px; margin: 0 0 4px } h2 { font-size: 15px; margin: 18px 0 6px } p { margin: 2px 0 }
 svg { width: 100%; font-size: 11px } svg line { stroke: #e1e4e8 } svg rect { stroke: #fff; stroke-width: .5 }
-.computation { fill: #a9cbf2 } .communication { fill: #f7c77e } .memory { fill: #bfe3c6; stroke: #26773f }
+h2 span { padding: 0 4px } .computation { fill: #a9cbf2; background: #a9cbf2 }
+.communication { fill: #f7c77e; background: #f7c77e } .memory { fill: #bfe3c6; stroke: #26773f }
 details { border-top: 1px solid #e1e4e8 } summary { cursor: pointer; padding: 3px 0 }
 summary * { display: inline-block } summary b { min-width: 240px } small { min-width: 110px; color: #57606a }
 pre { font-size: 12px; margin: 4px 0 10px; overflow-x: auto; background: #f6f8fa; padding: 6px }
@@ -58,7 +59,8 @@ def page(stages: Sequence[Stage], outcome: Prediction | str) -> str:
             f"<p>Predicted on {escape(outcome.hardware.name)}: a step of {duration(end)}, with "
             f"{duration(outcome.exposed_seconds)} of exposed communication; {format_bytes(outcome.wire_bytes)} sent; "
             f"a peak of {format_bytes(outcome.peak_bytes)}.</p>",
-            "<h2>Computation and communication</h2>",
+            '<h2><span class="computation">Computation</span> and '
+            '<span class="communication">communication</span></h2>',
             timeline_chart(outcome.spans, end),
             "<h2>Memory</h2>",
             memory_chart(outcome.memory_curve, end),
