@@ -16,8 +16,8 @@ from .rewrite import calls, reorder
 def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead: int = 0, behind: float = 0) -> None:
     """Reorder a graph that has no frees yet. Regions keep their order; collectives start in that of `sequence`.
 
-    A gather starts once it is within `ahead` bytes of what the next region reads, and is waited for at its first
-    reader. A reduction starts once its gradients exist, and is waited for when `behind` bytes have started after it.
+    A gather starts once less than `ahead` bytes lie between it and what the next region reads, and is waited for at its
+    first reader. A reduction starts once its gradients exist, and is waited for when `behind` more have started.
     """
     arranger = _Arranger(calls(graph, ops.start) if sequence is None else list(sequence), ahead, behind)
     arranger.placed.update(dict.fromkeys(graph.find_nodes(op="placeholder")))
@@ -30,19 +30,21 @@ def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead
 class _Arranger:
     def __init__(self, sequence: list[fx.Node], ahead: int, behind: float) -> None:
         self.sequence, self.ahead, self.behind = sequence, ahead, behind
-        self.position = {node: index for index, node in enumerate(sequence)}
+        self.position: dict[object, int] = {node: index for index, node in enumerate(sequence)}
         self.nbytes = {node: collective_of(node).nbytes for node in sequence}
         self.placed: dict[fx.Node, None] = {}
         self.started = 0  # how much of the sequence is placed
+        self.needed = -1  # the last gather that a region has read
         self.gathering: deque[fx.Node] = deque()
         self.reducing: deque[fx.Node] = deque()
 
     def run(self, region: fx.Node) -> None:
-        needed = max((self.position[node] for node in self.unplaced(region) if node in self.position), default=-1)
+        handles = [node.args[0] for node in self.unplaced(region) if node.target is ops.wait]
+        self.needed = needed = max([self.needed, *(self.position.get(handle, -1) for handle in handles)])
         self.start_through(needed)
         early = sum(self.nbytes[node] for node in self.gathering if self.position[node] > needed)
         while self.started < len(self.sequence) and not collective_of(node := self.sequence[self.started]).reduces:
-            if not self.ahead or (early and early + self.nbytes[node] > self.ahead):
+            if early >= self.ahead:
                 break
             early += self.nbytes[node]
             self.start_through(self.started)

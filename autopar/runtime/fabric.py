@@ -19,6 +19,7 @@ from ..comm.watch import Watch
 from ..ir import Axis, Mesh, Shard
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout
+from .allocator import keep_freed_memory
 from .streams import DeviceStreams, HostStreams, Streams
 
 
@@ -38,6 +39,7 @@ class Fabric:
         if device.type == "cpu":
             self.transport = PointToPoint(watch.share("compile", secrets.token_hex(8), [0])[0])
             self.streams = HostStreams(watch)
+            keep_freed_memory()
         else:
             self.transport = Native(dist.get_default_backend_for_device(device), timeout)
             self.streams = DeviceStreams(device, watch)

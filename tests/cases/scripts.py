@@ -42,7 +42,7 @@ class TiedLM(nn.Module):
 
 
 def loop(batches=features, optimizer=sgd, steps=3, before=None, after_backward=None):
-    """The ordinary loop as a script. `before` and `after_backward` take `(module, step)`; the latter's result counts."""
+    """The ordinary loop. `before` and `after_backward` take `(module, step)`; the latter's result is compared."""
 
     def script(model, module, rank):
         stepper, seen = optimizer(list(module.parameters())), []

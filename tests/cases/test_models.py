@@ -130,7 +130,7 @@ def test_an_average_kept_in_a_copy(rank):
         return average.state_dict(), average(**features(0, 0))
 
     model = assert_equals_ddp(rank, Net, script)
-    with pytest.raises(autopar.UsageError, match="cop.*unsharded"):
+    with pytest.raises(autopar.UsageError, match=r"cop.*unsharded"):
         copy.deepcopy(model)
 
 

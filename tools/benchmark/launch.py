@@ -41,6 +41,8 @@ def preload(modules: Iterable[str] = ()) -> None:
     # The server does not inherit sys.path. The checkout comes first, as that is the autopar being measured.
     path = [str(tools.parent), str(tools), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(path), OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    # autopar sets these for itself. They spare any contender page faults, so all get them.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 * 2**20), MALLOC_TRIM_THRESHOLD_=str(512 * 2**20))
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it tidies up after killed ranks, loudly
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", *modules])
