@@ -21,7 +21,8 @@ from .hardware import Hardware, Link, default_hardware
 __all__ = ["calibrate"]
 
 _DOING = "calibration"
-_SECONDS = 0.15  # for each kernel
+_SECONDS = 0.08  # for each kernel in each round
+_ROUNDS = 3
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's waste and the libraries' workspaces
 _MESSAGE_BYTES = 2**20
 _MOST_MESSAGES = 32
@@ -38,8 +39,13 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
     neighbours = hosts.count(socket.gethostname())
     memory = _free_memory(device, neighbours)
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-        measured = watch.share(_DOING, [memory, _rates(device)])
-    rates = {name: statistics.median(each[name] for _, each in measured) for name in measured[0][1]}
+        # glibc maps fresh pages for a large block until it has seen a larger one freed, as it soon does in training.
+        torch.empty(30 * 2**20, dtype=torch.uint8)
+        rounds = [_rates(device) for _ in range(_ROUNDS)]
+    measured = watch.share(_DOING, [memory, {name: statistics.median(r[name] for r in rounds) for name in rounds[0]}])
+    # Of two ranks in the middle, the slower sets the pace.
+    slower = {name: statistics.median_high if "seconds" in name else statistics.median_low for name in rounds[0]}
+    rates = {name: middle(each[name] for _, each in measured) for name, middle in slower.items()}
 
     # Where the ranks' threads leave no core free, what the network stack does is taken from computation.
     crowded = device.type == "cpu" and neighbours * (torch.get_num_threads() + 1) > len(os.sched_getaffinity(0))
@@ -74,7 +80,7 @@ def _free_memory(device: torch.device, neighbours: int) -> int:
 
 
 def _seconds(device: torch.device, work: Callable[[], object], budget: float = _SECONDS) -> float:
-    """The median time of some work, after a first run."""
+    """The mean time of some work, after a first run."""
     times, deadline = list[float](), time.perf_counter() + budget
     while len(times) < 3 or time.perf_counter() < deadline:
         started = time.perf_counter()
@@ -82,7 +88,7 @@ def _seconds(device: torch.device, work: Callable[[], object], budget: float = _
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+    return statistics.mean(times[1:])
 
 
 def _rates(device: torch.device) -> dict[str, float]:
@@ -122,10 +128,10 @@ def _rates(device: torch.device) -> dict[str, float]:
         return 3 * 2 * rows * width * 2 * width / max(seconds - moving, seconds / 2)
 
     float32 = flops(torch.float32, layers)
-    # A CPU without bfloat16 instructions is a hundred times slower in it, so a small product decides whether to go on.
-    small = tensors(64, 64, dtype=torch.bfloat16)
-    half = 2 * 64**3 / each(torch.mm, small, small, budget=0)
-    half = flops(torch.bfloat16, 2) if not on_host or half > float32 / 50 else half
+    # A CPU without bfloat16 instructions is many times slower in it, so a small product decides whether to go on.
+    small = tensors(128, 128, dtype=torch.bfloat16)[:2]
+    half = 2 * 128**3 / each(torch.mm, small, small, budget=0)
+    half = flops(torch.bfloat16, 2) if not on_host or half > float32 / 8 else half
     return {
         "float32_flops": float32,
         "half_flops": half,

@@ -1,0 +1,120 @@
+import copy
+import itertools
+import re
+import tomllib
+from dataclasses import replace
+
+import pytest
+import torch
+
+import autopar
+from autopar import Strategy
+from autopar.cost.hardware import PRESETS, Link
+from autopar.cost.recomputation import LayerCost, cheapest_layers
+from autopar.cost.step import predict
+from tests import ranks
+from tests.cost.stack import Stack, meta_stack, rows
+
+GIB = 2**30
+
+
+def planned(strategy, world_size=16, hardware="h100", count=16384, **options):
+    return autopar.plan(meta_stack(6, 4096, **options), strategy, rows(count, 4096), world_size, hardware=hardware)
+
+
+@pytest.mark.parametrize(("hardware", "limit"), [("h100-ethernet", 16 * GIB), ("a100", 9 * GIB)])
+def test_the_choice_fits_and_no_strategy_of_a_grid_beats_it(hardware, limit):
+    plan = planned(Strategy.auto(memory_limit=limit), hardware=hardware)
+    chosen = predict(plan)
+    assert chosen.peak_bound <= limit
+    assert (plan.strategy.compute_dtype, plan.strategy.reduce_dtype, plan.strategy.pipeline) == (None, None, 1)
+    grid = itertools.product((1, 2, 3), (None, 8), ("none", "full"))
+    others = [predict(planned(Strategy(zero=z, shard_degree=d, recompute=r), hardware=hardware)) for z, d, r in grid]
+    assert chosen.step_seconds <= 1.01 * min(other.step_seconds for other in others if other.peak_bound <= limit)
+
+    again = predict(planned(tomllib.loads(plan.choice.toml()), hardware=hardware))
+    assert (again.step_seconds, again.peak_bytes) == (chosen.step_seconds, chosen.peak_bytes)
+    assert all(other.reason in str(autopar.explain(plan)) for other in plan.choice.runners_up)
+    assert plan.choice.runners_up
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_demands():
+    limit = predict(planned({"zero": 3})).peak_bound - 11 * GIB // 2  # a layer keeps 2 GiB; selective saves half
+    strategy = planned(Strategy.auto(zero=3, memory_limit=limit)).strategy
+    assert (strategy.recompute, strategy.recompute_layers) == ("full", ("layers.0", "layers.1", "layers.2"))
+
+
+def test_the_solver_finds_what_a_greedy_choice_misses():
+    savings = {"a": LayerCost(5, 60), "b": LayerCost(4.5, 50), "c": LayerCost(4.5, 50), "d": LayerCost(20, 100)}
+    assert cheapest_layers(savings, 100) == ["b", "c"]
+    assert cheapest_layers(savings, 1000) == list(savings)
+
+
+def test_pinned_fields_stay_even_at_their_defaults():
+    slow = replace(PRESETS["h100"], inter=Link(1e8, 1e-5))
+    assert planned("auto", hardware=slow).strategy.shard_degree is not None
+    pinned = planned(Strategy.auto(zero=2, shard_degree=None, grad_bucket_mb=8, compute_dtype="bf16"), hardware=slow)
+    assert (pinned.strategy.zero, pinned.strategy.shard_degree, pinned.strategy.grad_bucket_mb) == (2, None, 8)
+    assert pinned.strategy.compute_dtype is torch.bfloat16
+    assert planned(Strategy.auto(prefetch=2)).strategy.zero == 3
+
+
+def test_when_nothing_fits_the_error_s_figures_are_true():
+    with pytest.raises(autopar.StrategyError) as refusal:
+        planned(Strategy.auto(memory_limit="3GiB"), world_size=2, count=64)
+    least, enough = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) (?:bytes|ranks\.$)", str(refusal.value)))
+    planned(Strategy.auto(memory_limit=least), world_size=2, count=64)
+    planned(Strategy.auto(memory_limit="3GiB"), world_size=enough, count=64)
+    with pytest.raises(autopar.StrategyError, match="More ranks would not help"):
+        planned(Strategy.auto(memory_limit="1GiB"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Strategy.auto(zero=0, shard_degree=2), "no effect without zero"),
+        (lambda: Strategy.auto(zeor=1), "Did you mean 'zero'"),
+        (lambda: Strategy.auto(microbatches=4), "no effect without pipeline"),
+        (lambda: Strategy(pipeline="auto"), r"Strategy\.auto"),
+        (lambda: Strategy(recompute_layers=["layers.0"]), "no effect without recompute"),
+        (lambda: planned({"recompute": "full", "recompute_layers": ["layers.0.up"]}), "no layer of the model"),
+        (lambda: planned(Strategy.auto(shard_degree=5)), "does not divide"),
+        (lambda: autopar.compile(Stack(), "auto"), "needs example="),
+    ],
+)
+def test_a_wrong_request_names_its_cause(call, message):
+    with pytest.raises(autopar.Error, match=message):
+        call()
+
+
+def _train(rank, world_size):
+    torch.manual_seed(0)
+    batches = [torch.randn(256 + 256 * index, 64) for index in range(world_size)]
+    reference = Stack()
+    model = autopar.compile(copy.deepcopy(reference), "auto", example=batches[rank])
+    hardware = autopar.explain(model).prediction.hardware
+    limit = int(0.8 * autopar.explain(autopar.plan(reference, {"zero": 3}, batches[-1], world_size)).peak_bytes)
+    auto = Strategy.auto(memory_limit=limit)
+    tight = autopar.compile(copy.deepcopy(reference), auto, example=batches[rank], hardware="cpu")
+    with pytest.raises(autopar.StrategyError, match="least memory reachable"):
+        autopar.compile(Stack(), Strategy.auto(memory_limit=1000), example=batches[rank], hardware="cpu")
+
+    for trained, own in ((reference, batches), (model, [batches[rank]]), (tight, [batches[rank]])):
+        optimizer = torch.optim.SGD(trained.parameters(), lr=0.1)
+        for _ in range(2):
+            (sum(map(trained, own)) / len(own)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    for trained in (model, tight):
+        with autopar.unsharded(trained):
+            torch.testing.assert_close(trained.state_dict(), reference.state_dict())
+    return hardware, autopar.explain(model).strategy, autopar.explain(tight).strategy
+
+
+def test_ranks_with_different_examples_get_one_answer_and_train_as_one_process_would():
+    first, second = ranks.run(2, _train)
+    assert first == second
+    hardware, loose, tight = first
+    assert hardware.node_size == 2 and hardware.intra != PRESETS["cpu"].intra
+    assert (loose.recompute, loose.memory_limit) == ("none", hardware.memory)
+    assert tight.recompute != "none"
