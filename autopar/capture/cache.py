@@ -24,8 +24,8 @@ log = logging.getLogger("autopar")
 
 
 class Captures:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, symbolic: bool = False) -> None:
+        self.settings, self._symbolic = settings, symbolic
         #: Why each capture was made.
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
@@ -78,7 +78,7 @@ class Captures:
         if self._argument_changes >= PATIENCE:
             settings = replace(settings, restless_arguments=True)
         volatile = [source for source, count in self._changes.items() if count >= PATIENCE]
-        symbolic = bool(reshaped) or any(found.symbolic for found in similar)
+        symbolic = self._symbolic or bool(reshaped) or any(found.symbolic for found in similar)
         made = capture(settings, call, symbolic, volatile)
         if symbolic and not (similar and made.opaque.keys() <= similar[0].opaque.keys()):
             static = capture(settings, call, False, volatile)  # some code cannot take symbolic sizes

@@ -58,8 +58,12 @@ class Fakes:
     """With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1."""
 
     def __init__(self, subject: Subject, call: Call, symbolic: bool) -> None:
+        self._symbolic = symbolic
+        self._rows = next((shape[0] for shape in call.shapes if shape), 0) if subject.settings.splits else 0
         self._shape_env = (
-            ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False) if symbolic else None
+            ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            if symbolic or self._rows > 1
+            else None
         )
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shape_env, static_shapes=True)
         self._numbers: dict[sympy.Symbol, torch.SymInt] = {}
@@ -100,7 +104,7 @@ class Fakes:
         return tensor.requires_grad_(kind.requires_grad)
 
     def _size(self, index: int, dim: int, size: int) -> int | torch.SymInt:
-        if self._shape_env is None or size < 2:
+        if self._shape_env is None or size < 2 or not (self._symbolic or (dim, size) == (0, self._rows)):
             return size
         for symbol, known in self._dimensions.items():
             if dim == known.dim == 0 and size == known.example:  # inputs with equally many rows share one batch
@@ -115,6 +119,11 @@ class Fakes:
     @property
     def symbols(self) -> dict[sympy.Symbol, Dimension]:
         return dict(self._dimensions)
+
+    @property
+    def rows(self) -> sympy.Symbol | None:
+        """The symbol for the rows that a pipeline may split: the first dimension of the first input that has one."""
+        return next((s for s, d in self._dimensions.items() if (d.dim, d.example) == (0, self._rows)), None)
 
     @property
     def example_sizes(self) -> Sizes:

@@ -30,6 +30,8 @@ class Settings:
     opaque: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()  # modules that must start a block
     restless_arguments: bool = False
+    pipelined: bool = False  # backward is traced for the loss alone
+    splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
 
 
 class Subject:

@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .values import Key
+from .values import Key, Role, Value, size_of
 
 aten = torch.ops.aten
 
@@ -64,6 +64,27 @@ class Trace:
     symbols: dict[sympy.Symbol, Dimension] = field(default_factory=dict)
     opaque: list[Callable[..., Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # which modules are opaque, and why
+    fields: list[tuple[str, ...]] = field(default_factory=list)  # the names of each output
+    #: If a pipeline may split the batch: the symbol for its rows. Once it is split, these are a microbatch's rows;
+    #: `whole_rows` are the batch's, and the outputs in `summed` add up over microbatches.
+    rows: sympy.Symbol | None = None
+    whole_rows: sympy.Symbol | None = None
+    summed: frozenset[str] = frozenset()
+
+    @property
+    def operands(self) -> list[Value]:
+        return [node.meta["value"] for node in self.graph.find_nodes(op="placeholder")]
+
+    @property
+    def trains(self) -> bool:
+        return any(value.role is Role.TANGENT for value in self.operands)
+
+    @property
+    def row_counts(self) -> set[sympy.Symbol]:
+        """`rows`, and the symbols that tracing found equal to it."""
+        sizes = [node for node in self.graph.find_nodes(op="placeholder") if node.meta["value"].role is Role.SIZE]
+        names = {node.meta["value"].name for node in sizes if size_of(node.meta["val"]) == self.rows}
+        return {symbol for symbol in self.symbols if symbol.name in names}
 
     @property
     def results(self) -> dict[Key, fx.Node]:

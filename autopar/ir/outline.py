@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -172,3 +172,21 @@ class _Picking:
 
 def _role(node: fx.Node) -> Role | None:
     return node.meta["value"].role if node.op == "placeholder" else None
+
+
+def runs(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
+    """Split nodes wherever the block or the phase changes. An opaque call stands alone."""
+    found: list[list[fx.Node]] = []
+    run_of: dict[object, list[fx.Node]] = {}
+    previous = None
+    for node in nodes:
+        if node.target is operator.getitem:
+            run = run_of[node.args[0]]
+        else:
+            label = node if node.target is graphs.OPAQUE else (origin_of(node).backward, origin_of(node).block)
+            if label != previous:
+                found.append([])
+            run, previous = found[-1], label
+        run.append(node)
+        run_of[node] = run
+    return found

@@ -156,3 +156,17 @@ def reorder(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
     output = graph.output_node()
     for node in nodes:
         output.prepend(node)
+
+
+def chain(regions: Iterable[Region]) -> tuple[fx.Graph, dict[Key, fx.Node]]:
+    """A graph that runs these regions and takes what none of them makes, and its nodes by key."""
+    graph, nodes = new_graph(), dict[Key, fx.Node]()
+    for region in regions:
+        for value in region.operands:
+            if value.key not in nodes:
+                nodes[value.key] = add_placeholder(graph, value)
+        results = add_run(graph, region, [nodes[value.key] for value in region.operands])
+        nodes |= {value_of(node).key: node for node in results}
+    returned = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT)
+    add_results(graph, {key: node for key, node in nodes.items() if key.role in returned})
+    return graph, nodes

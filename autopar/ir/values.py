@@ -30,6 +30,8 @@ class Role(StrEnum):
     TANGENT = "tangent"  # the gradient that arrives for an output; None if the loss does not use it
     INPUT_GRADIENT = "input_gradient"
     HANDLE = "handle"  # a collective in flight
+    BUNDLE = "bundle"  # tensors that a pipeline's schedule passes on as one
+    TRANSFER = "transfer"  # a bundle on its way between two ranks
 
 
 #: Values that outlive a call, so that a graph which is given them does not free them.

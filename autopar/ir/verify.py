@@ -17,6 +17,7 @@ from .plan import Plan, Program, Progress
 from .region import Region
 from .rewrite import calls, gathers, placeholders
 from .values import Key, Role, Value
+from .verify_pipeline import pipeline_faults
 
 #: For each kind of step, the placements that it takes and those that it leaves.
 _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
@@ -51,7 +52,12 @@ def verify(plan: Plan, pass_name: str = "(none)") -> None:
                 _defined_before_use(graph)
                 _GraphCheck(plan, graph).run()
             where = prefix + "program"
-            _check_program(plan, program)
+            _check_program(plan.at(position) if plan.staging else plan, program)
+            if plan.trains and program.forward and not program.backward and Progress.COLLECTIVES in plan.progress:
+                _check_gradients(plan.at(position), program.forward)
+        where = "pipeline"
+        for fault in pipeline_faults(plan) if plan.staging else ():
+            raise Broken(*fault)
     except Broken as broken:
         raise VerificationError(pass_name, broken.node, broken.rule, f"{broken.detail} (in {where})") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # a pass can put anything anywhere

@@ -9,6 +9,7 @@ from torch import fx
 from ..ir import Plan, Role, arrange, collective_of, gathers, merge, reductions
 from ..ir.rewrite import placeholders
 from ..strategy.units import MIB
+from .pipeline.exchange import neighbouring
 from .registry import register_pass
 
 
@@ -21,7 +22,11 @@ def bucket_gradients(plan: Plan) -> None:
     """
     groups = [turn.completes for turn in plan.order.backward]
     for program in plan.programs:
-        if program.backward:
+        if plan.staging:
+            for run in neighbouring(program.backward or program.forward, reduces=True):
+                for bucket in fill(plan, run, plan.order.forward, plan.strategy.grad_bucket_mb):
+                    merge(bucket)
+        elif program.backward:
             for bucket in fill(plan, reductions(program.backward), groups, plan.strategy.grad_bucket_mb):
                 merge(bucket)
             arrange(program.backward)
@@ -42,6 +47,11 @@ def bucket_parameters(plan: Plan) -> None:
                 if handles:
                     merge([handles[collective_of(node).handle.key] for node in bucket])
                 merge(bucket)
+        if plan.staging:
+            for run in neighbouring(program.forward, reduces=False):
+                for bucket in fill(plan, run, plan.order.forward, limit):
+                    merge(bucket)
+            continue
         backward = [turn.reads for turn in plan.order.backward]
         for graph, groups in ((program.forward, plan.order.forward), (program.backward, backward)):
             if graph:

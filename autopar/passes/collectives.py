@@ -21,6 +21,7 @@ from ..ir.rewrite import (
     placeholders,
 )
 from ..ir.values import Key
+from .pipeline.exchange import gather_weights, reduce_gradients
 from .registry import register_pass
 
 
@@ -31,13 +32,17 @@ def insert_collectives(plan: Plan) -> None:
     Needs: regions, placements and the agreed order.
     Leaves: one collective for each weight and gradient, in the agreed order, each waited for at once.
     """
-    for program in plan.programs:
-        _refresh_weights(plan, program)
+    for position, program in enumerate(plan.programs):
+        held = plan.at(position) if plan.staging else plan
+        _refresh_weights(held, program)
         _sync_buffers(plan, program)
-        if program.forward:
+        if program.forward and plan.staging:
+            gather_weights(held, program.forward, gather_of)
+            reduce_gradients(held, program, reduction_of)
+        elif program.forward:
             _forward(plan, program.forward, program.backward)
-        if program.backward:
-            _backward(plan, program.backward)
+            if program.backward:
+                _backward(plan, program.backward)
     plan.progress |= Progress.COLLECTIVES
 
 
@@ -117,8 +122,9 @@ def kept_weights(plan: Plan) -> set[str]:
 
     Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
     """
-    kept, room = {name for turn in plan.order.backward[:1] for name in turn.reads}, plan.order.spare or 0
-    for name in (name for turn in plan.order.backward[1:] for name in turn.reads):
+    first, *later = [turn.reads for turn in plan.order.backward if turn.reads] or [()]
+    kept, room = set(first), plan.order.spare or 0
+    for name in (name for reads in later for name in reads):
         room -= plan.parameters[name].nbytes
         if room < 0:
             break

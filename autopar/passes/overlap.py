@@ -8,6 +8,7 @@ from collections import deque
 from torch import fx
 
 from ..ir import Plan, arrange, calls, change_collective, collective_of, gathers, ops, reductions
+from .pipeline.exchange import overlap_schedule
 from .registry import register_pass
 
 #: How many regions' worth of whole gradients may be in flight before backward waits for the oldest.
@@ -23,6 +24,9 @@ def overlap(plan: Plan) -> None:
     """
     strategy = plan.strategy
     if not strategy.overlap:
+        return
+    if plan.staging:
+        overlap_schedule(plan)
         return
     ahead = strategy.prefetch * plan.window
     # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
@@ -48,7 +52,7 @@ def _hoist_gathers(sequence: list[fx.Node], ahead: int) -> list[fx.Node]:
         elif not collective_of(node).reduces:
             result.append(later.popleft())
         else:
-            while ahead and later and (not early or early + collective_of(later[0]).nbytes <= ahead):
+            while later and early < ahead:
                 early += collective_of(later[0]).nbytes
                 hoisted.add(later[0])
                 result.append(later.popleft())

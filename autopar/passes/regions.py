@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
-
-from torch import fx
-
-from ..ir import Plan, Program, Region, Role, value_of
+from ..ir import Plan, Program, Region, Role
 from ..ir.aten import OPAQUE, origin_of
 from ..ir.order import Order
-from ..ir.outline import Outliner
+from ..ir.outline import Outliner, runs
 from ..ir.plan import Progress
-from ..ir.rewrite import add_placeholder, add_results, add_run, new_graph, placeholders
-from ..ir.values import Key
+from ..ir.rewrite import add_results, chain, placeholders
+from .pieces import cut, last_gradient_first
+from .pipeline.bodies import form_stages
 from .registry import register_pass
-
-_RETURNED = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT)
 
 
 @register_pass("form_regions")
 def form_regions(plan: Plan) -> None:
-    """Group the trace's ops into regions: one for each layer's forward, and one for its backward.
+    """Group the trace's ops into regions: one for each layer's forward, and one for its backward, or a few.
 
     Needs: the trace.
     Leaves: one program. Its forward and backward run regions on whole weights, and return unreduced gradients.
+    A pipeline gets a program for each position instead, which holds its stages' bodies.
     """
+    plan.progress |= Progress.REGIONS
+    if plan.staging:
+        form_stages(plan)
+        return
     program = Program()
     if plan.trace:
         outliner = Outliner(plan.trace, plan.unreduced)
         phases: dict[bool, list[Region]] = {False: [], True: []}
-        for run in runs(outliner.nodes):
+        scattered = plan.strategy.overlap and plan.mesh.shard > 1
+        layers = runs(last_gradient_first(outliner) if scattered else outliner.nodes)
+        for run in cut(outliner, layers) if plan.mesh.world_size > 1 else layers:
             origin = origin_of(run[0])
             name = f"{origin.path or 'model'}_eager" if run[0].target is OPAQUE else origin.label
             region = outliner.region(f"{name}_{'backward' if origin.backward else 'forward'}", run)
@@ -42,35 +43,3 @@ def form_regions(plan: Plan) -> None:
             add_results(program.forward, {key: made[key] for key in placeholders(program.backward, Role.ACTIVATION)})
         plan.order = Order.of(program.forward, program.backward)
     plan.programs = [program]
-    plan.progress |= Progress.REGIONS
-
-
-def runs(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
-    """Split nodes wherever the block or the phase changes. An opaque call stands alone."""
-    found: list[list[fx.Node]] = []
-    run_of: dict[object, list[fx.Node]] = {}
-    previous = None
-    for node in nodes:
-        if node.target is operator.getitem:
-            run = run_of[node.args[0]]
-        else:
-            label = node if node.target is OPAQUE else (origin_of(node).backward, origin_of(node).block)
-            if label != previous:
-                found.append([])
-            run, previous = found[-1], label
-        run.append(node)
-        run_of[node] = run
-    return found
-
-
-def chain(regions: Iterable[Region]) -> tuple[fx.Graph, dict[Key, fx.Node]]:
-    """A graph that runs these regions and takes what none of them makes, and its nodes by key."""
-    graph, nodes = new_graph(), dict[Key, fx.Node]()
-    for region in regions:
-        for value in region.operands:
-            if value.key not in nodes:
-                nodes[value.key] = add_placeholder(graph, value)
-        results = add_run(graph, region, [nodes[value.key] for value in region.operands])
-        nodes |= {value_of(node).key: node for node in results}
-    add_results(graph, {key: node for key, node in nodes.items() if key.role in _RETURNED})
-    return graph, nodes

@@ -18,8 +18,11 @@ ENTRY_POINTS = "autopar.passes"
 
 BUILT_IN = (
     "cast",
+    "split_batches",
     "recompute",
+    "cut_stages",
     "form_regions",
+    "order_schedule",
     "shard_optimizer_states",
     "shard_gradients",
     "shard_parameters",

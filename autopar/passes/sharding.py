@@ -19,7 +19,7 @@ def shard_optimizer_states(plan: Plan) -> None:
     Needs: the parameters, in the order in which owners are to be assigned.
     Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
     """
-    if plan.mesh.shard == 1:
+    if plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement):  # whole until the stages are cut
         return
     stages: dict[Placement, list[Parameter]] = {}
     for parameter in plan.parameters.values():

@@ -39,7 +39,7 @@ class Gradients:
 
     def watch_plain_parameters(self) -> None:
         """Notice gradients that reach a plain parameter from outside the compiled forward, and so are not averaged."""
-        if self._fabric.mesh.world_size > 1:
+        if self._fabric.mesh.world_size > 1 and self._fabric.mesh.pipeline == 1:  # a pipeline's are soon sharded
             for name, parameter in self._parameters.items():
                 if name not in self._hooked and parameter.requires_grad and not isinstance(parameter, ShardedTensor):
                     self._hooked.add(name)

@@ -1,0 +1,259 @@
+"""Follows the user's loop under a pipeline: forward runs the whole schedule, and backward delivers its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ..._torch import keeps_graph
+from ...capture import Call, Capture, Captures
+from ...capture.state import Snapshot
+from ...capture.structure import unflatten
+from ...capture.subject import Subject, within
+from ...comm.watch import Watch
+from ...errors import CaptureError, Error, RankError, UsageError
+from ...ir import Axis, Plan, Role
+from ...ir.ops import COMPUTE
+from ...ir.values import Key, Sizes, describe, evaluate
+from ..agreement import Planner
+from ..bridge import attach
+from ..engine import Engine
+from ..executor import Run
+from ..fabric import Fabric
+from ..weights import Weights
+from .header import Header
+from .step import Batch, Step
+from .withheld import Withheld
+
+
+class Stager(Protocol):
+    """The compiler, as a pipeline's runtime sees it."""
+
+    captures: Captures
+
+    @property
+    def is_cut(self) -> bool: ...
+
+    def cut(self, call: Call) -> None: ...
+
+    def capture(self, call: Call) -> tuple[Capture, Sizes]: ...
+
+    def placement(self) -> Plan: ...
+
+
+@dataclass
+class _Kept:
+    """What forward leaves for backward: gradients for a loss of scale one."""
+
+    plan: Plan
+    fields: list[str]  # of the outputs that autograd knows
+    loss: int  # its position among them
+    trainable: list[str]
+    used: set[str]
+    gradients: dict[Key, Tensor | None] | None
+
+
+def cut_for(example: Call, stager: Stager, watch: Watch, device: torch.device) -> None:
+    """Collective: cut the stages for rank 0's example."""
+    header = Header(device)
+    stager.cut(header.stand_in(watch.share("compile", header.describe(example), [0])[0], example))
+
+
+class PipelineEngine(Engine):
+    def __init__(self, stager: Stager, planner: Planner, fabric: Fabric, weights: Weights, placed: Plan) -> None:
+        super().__init__(stager.captures, planner, fabric, weights, placed)
+        self.stager, self._header = stager, Header(fabric.device)
+        self._ranks = fabric.group(Axis.PIPELINE)
+        self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], Plan]] = WeakKeyDictionary()
+        self._digests: WeakKeyDictionary[Capture, str] = WeakKeyDictionary()
+        self._connected: set[Any] = set()
+        fabric.prepare(COMPUTE, Axis.PIPELINE)
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
+        with self.collectively():
+            batches, refusal = self._prepare(call)
+        if refusal:  # every rank raises, so none waits, and the model stays usable
+            raise refusal
+        own = batches[self._ranks.index(self.fabric.rank)]
+        with self.collectively(), self._guarding_opaque_state(batches):
+            self._connect(own.plan, call)
+            self.refresh()
+            step = Step(batches, self.fabric, self.executor)
+            gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
+            if step.escaped:
+                raise CaptureError(
+                    "A module that runs eagerly keeps a tensor with a gradient in an attribute, which a pipeline "
+                    "cannot carry. Return that tensor from its forward."
+                )
+        self.latest = own.plan
+        if own.plan.trains and own.plan.reduces:
+            self._refresh_plan = own.plan
+        self.captures.succeeded(own.capture)
+        return self._output(own, step, gradients)
+
+    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None]:
+        """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
+        mesh, description = self.fabric.mesh, self._header.describe(call)
+        reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
+        reduces |= not call.mode.grad
+        facts = {
+            "gradients enabled": call.mode.grad,
+            "autocast": str(call.mode.autocast),
+            "training": self.model.training,
+            "outside no_sync": reduces,
+            "requires_grad of each parameter": "".join("01"[flag] for flag in call.trainable),
+        }
+        agreed = self.watch.agree("forward", facts, flags=int(bool(self.gradients.unreduced())))
+        first, *descriptions = self.watch.share("forward", description, [0, *self._ranks])
+        accumulates = call.mode.grad and bool(agreed.result() or not reduces)
+        batches, refusal, found = [], None, dict[str, tuple[Call, Capture, Sizes, Plan]]()
+        try:
+            if not self.stager.is_cut:
+                self.stager.cut(self._header.stand_in(first, call))
+            for rank, text in zip(self._ranks, descriptions):
+                if text not in found:
+                    other = call if text == description else self._header.stand_in(text, call)
+                    capture, sizes = self.stager.capture(other)
+                    found[text] = other, capture, sizes, self._plan(capture, reduces, accumulates)
+                batches.append(Batch(call if rank == self.fabric.rank else found[text][0], *found[text][1:]))
+        except Error as error:
+            refusal = error
+        digests = [self._digests[batch.capture] for batch in batches]
+        reports = self.watch.share("forward", [refusal and str(refusal), hashlib.sha256(str(digests).encode()).hexdigest()[:16]])
+        return batches, refusal or self._disagreement(reports)
+
+    def _disagreement(self, reports: list[Any]) -> Error | None:
+        for rank, (refusal, _) in enumerate(reports):
+            if refusal:
+                return RankError(f"Rank {rank} cannot run this call: {refusal}")
+        for rank, (_, digest) in enumerate(reports):
+            if digest != reports[first := self.fabric.mesh.group(rank, Axis.PIPELINE)[0]][1]:
+                return UsageError(
+                    f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
+                    f"attribute of the model differs between them. Pass what differs as an argument of forward."
+                )
+        return None
+
+    def _plan(self, capture: Capture, reduces: bool, accumulates: bool) -> Plan:
+        plans = self._plans.setdefault(capture, {})
+        if (reduces, accumulates) not in plans:
+            plans[reduces, accumulates] = self.planner.plan(capture, self.planner.own_order(capture), reduces, accumulates)
+            constants = [tensor.tolist() for tensor in capture.constants.values()]
+            described = f"{capture.trace.graph}{capture.trace.operands}{constants}"
+            self._digests[capture] = hashlib.sha256(described.encode()).hexdigest()
+        return plans[reduces, accumulates]
+
+    def _connect(self, plan: Plan, call: Call) -> None:
+        """Parameters that were left whole until the first call are placed now."""
+        assert plan.staging and self.placed.staging
+        if not self.placed.staging.placement:
+            self.placed = self._refresh_plan = self.stager.placement()
+            with torch.inference_mode(False):
+                self.weights.place(self.placed)
+            self.connect(self.placed)
+        if (kind := (plan.trains, plan.reduces, plan.accumulates, call.trainable)) not in self._connected:
+            self._connected.add(kind)
+            for pair, lane in plan.staging.links().items():
+                self.fabric.prepare(lane, Axis.PIPELINE, pair)
+            self.connect(plan)
+
+    @contextlib.contextmanager
+    def _guarding_opaque_state(self, batches: Sequence[Batch]) -> Iterator[None]:
+        """An eager module runs on one rank, for all batches: state that it changes would not be DDP's."""
+        paths = {path for batch in batches for path in batch.capture.opaque}
+        if not paths:
+            yield
+            return
+        modules = {path: m for path, m in self.model.named_modules() if any(within(path, top) for top in paths)}
+        snapshot = Snapshot(modules, Subject.skip)
+        buffers = {f"{path}.{n}": (b, b.clone()) for path, m in modules.items() for n, b in m.named_buffers(recurse=False)}
+        yield
+        changed = [str(min(change.sources)) for change in snapshot.changes()]
+        changed += [name for name, (buffer, before) in buffers.items() if not torch.equal(buffer, before)]
+        if changed:
+            raise CaptureError(
+                f"Forward changes {changed[0]} in a module that runs eagerly. In a pipeline that module sees every "
+                f"rank's batch, so its state would not be DDP's. Keep that state in the training loop, or drop pipeline."
+            )
+
+    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any]) -> Any:
+        capture, trace = own.capture, own.capture.trace
+        for key, tensor in step.returned.items():
+            if key.role is Role.STATE:
+                capture.state[key.name].get().data.copy_(tensor)
+                self.buffers.touched = True
+        fields = [names[0] if names else str(index) for index, names in enumerate(trace.fields)]
+        outputs = {int(key.name): tensor for key, tensor in step.returned.items() if key.role is Role.OUTPUT}
+        if own.plan.trains:
+            (loss,) = (int(value.name) for value in trace.operands if value.role is Role.TANGENT)
+            trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
+            kept = _Kept(own.plan, [fields[i] for i in outputs], list(outputs).index(loss), trainable, step.used, gradients)
+            leaves = [self.weights.parameters[name] for name in trainable]
+            flags = [capture.differentiable[index] for index in outputs]
+            attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
+            outputs = dict(zip(outputs, attached))
+        for key, node in trace.results.items() if len(outputs) < len(fields) else ():
+            if key.role is Role.OUTPUT and (index := int(key.name)) not in outputs:
+                value = describe(key.role, key.name, node.meta["val"])
+                shape = [evaluate(size, own.sizes) for size in value.shape]
+                outputs[index] = Withheld(fields[index], shape, value.dtype, self.fabric.device)
+        assert capture.output
+        return unflatten([outputs[index] for index in range(len(fields))], capture.output, own.sizes)
+
+    def _deliver(self, kept: _Kept, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        plan, given, parameters = kept.plan, kept.gradients, self.weights.parameters
+        with self.collectively():
+            if given is None:
+                raise RuntimeError(
+                    "Trying to backward through the graph a second time, after its saved values were freed. "
+                    "Pass retain_graph=True to the first backward."
+                )
+            pending = set(self.gradients.unreduced()) if plan.accumulates else set()
+            flags = sum(2 << index for index, name in enumerate(kept.trainable) if name in kept.used or name in pending)
+            agreed = self.watch.agree("backward", flags=flags | self.buffers.changed())
+            strays = [field for i, field in enumerate(kept.fields) if i != kept.loss and tangents[i] is not None]
+            scale = 0.0 if (tangent := tangents[kept.loss]) is None else float(tangent)
+            reports = self.watch.share("backward", [strays, repr(scale)])
+            flags = agreed.result()
+        _check_backward(reports)
+        with self.collectively():
+            if keeps_graph():
+                given = {key: None if tensor is None else tensor.clone() for key, tensor in given.items()}
+            else:
+                kept.gradients = None
+            if scale != 1 and (tensors := [tensor for tensor in given.values() if tensor is not None]):
+                torch._foreach_mul_(tensors, scale)
+            if graph := self._program(plan).backward:
+                totals = self.gradients.take(kept.trainable, plan.reduces)
+                given |= {Key(Role.PENDING, n): t if t is not None and t.numel() else None for n, t in totals.items()}
+                given = self.executor.run(graph, Run(given))
+            found = {key.name: tensor for key, tensor in given.items() if tensor is not None}
+            used = [name for index, name in enumerate(kept.trainable) if flags >> index & 2]
+            # A rank that does not hold a parameter has an empty part of its gradient.
+            parts = {name: found[name] if name in found else parameters[name].local.new_empty(0) for name in used}  # type: ignore[attr-defined]
+            gradients = self.gradients.deliver(parts) if plan.reduces else self.gradients.keep(parts)
+            if flags & 1 and plan.reduces:
+                self._sync_buffers(self.watch.agree("the sync of buffers", flags=self.buffers.reshaped()).result())
+        return [gradients.get(name) for name in kept.trainable]
+
+
+def _check_backward(reports: list[Any]) -> None:
+    for rank, (strays, scale) in enumerate(reports):
+        if strays:
+            raise UsageError(
+                f"The loss of rank {rank} uses the output {strays[0]!r}, but a pipeline has run backward for the "
+                f"model's own loss only. Compute the whole loss in autopar.compile(..., loss_fn=...)."
+            )
+        if scale != reports[0][1]:
+            raise UsageError(
+                f"Rank 0 scales its loss by {reports[0][1]} and rank {rank} by {scale}, but a pipeline has summed their "
+                f"gradients already. Apply the scale in autopar.compile(..., loss_fn=...), taking it from the batch."
+            )

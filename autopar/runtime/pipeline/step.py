@@ -1,0 +1,220 @@
+"""Carries out the tasks of one run of a schedule."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...capture import Call, Capture, Frame
+from ...comm.log import logger
+from ...ir import Axis, Plan, Role, Value
+from ...ir.ops import COMPUTE
+from ...ir.pipeline import PHASES, Message, Stage, Task, Verb, body_name, messages_of
+from ...ir.values import Key, Sizes, evaluate
+from ..collectives import Transfer
+from ..executor import Executor, Run
+from ..fabric import Fabric
+
+Bundle = dict[Key, Any]
+
+
+@dataclass
+class Batch:
+    """One rank's call. Another rank's tensors hold values only if this position reads them."""
+
+    call: Call
+    capture: Capture
+    sizes: Sizes
+    plan: Plan
+    #: What the microbatches have returned on this position, and the batch's own copies of the buffers they write.
+    pieces: dict[Key, dict[int, Tensor]] = field(default_factory=lambda: defaultdict(dict))
+
+    def stages_at(self, position: int) -> list[Stage]:
+        assert self.plan.staging
+        return [self.plan.stages[index] for index in self.plan.staging.stages_at(position)]
+
+    def read_at(self, position: int) -> list[int]:
+        return sorted({index for stage in self.stages_at(position) for index in stage.inputs})
+
+    def returned_from(self, position: int) -> list[Value]:
+        return [value for stage in self.stages_at(position) for value in stage.outputs + stage.writes]
+
+
+@dataclass
+class _Microbatch:
+    batch: Batch
+    given: Bundle
+    frame: Frame
+
+
+class Step:
+    """Microbatch `k` comes from the batch of position `k` modulo the pipeline's depth. An empty one is skipped."""
+
+    def __init__(self, batches: Sequence[Batch], fabric: Fabric, executor: Executor) -> None:
+        self.batches, self._fabric, self._executor = batches, fabric, executor
+        self._position = fabric.mesh.coordinate(fabric.rank, Axis.PIPELINE)
+        self._ranks, self._plan = fabric.group(Axis.PIPELINE), batches[self._position].plan
+        assert self._plan.staging
+        self._staging, self._links = self._plan.staging, self._plan.staging.links()
+        self._microbatches: dict[int, _Microbatch] = {}
+        self._sums: dict[str, Tensor | None] = {}
+        #: The parameters that have had a gradient here, and what comes back for this rank's own call.
+        self.used: set[str] = set()
+        self.returned: Bundle = {}
+        self.escaped = False
+
+    def perform(self, task: Task, operands: Sequence[Any]) -> Sequence[Any]:
+        if task.verb in PHASES:
+            return self._compute(task, *operands)
+        if task.verb is Verb.WAIT:
+            return operands[0].wait()
+        if task.message:
+            return [self._post(task.message, *operands)]
+        if task.verb is Verb.PACK:
+            return [{Key(Role.WEIGHT, name): weight for name, weight in zip(task.names, operands)}]
+        if task.verb is Verb.TAKE:
+            sums = [self._sums.pop(name, None) for name in task.names]
+            self.used.update(name for name, total in zip(task.names, sums) if total is not None)
+            return [None if total is None else total.contiguous() for total in sums]
+        self._feed() if task.verb is Verb.FEED else self._collect()
+        return ()
+
+    def _compute(self, task: Task, weights: Bundle, *bundles: Bundle) -> Sequence[Any]:
+        if task.microbatch not in self._microbatches:
+            return {}, {}
+        microbatch = self._microbatches[task.microbatch]
+        plan, given = microbatch.batch.plan, microbatch.given | weights
+        stage = plan.stages[task.stage]
+        for handed in bundles:  # emptied, so that the body's frees are the last references
+            given |= handed
+            handed.clear()
+        if task.verb in (Verb.BACKWARD, Verb.WEIGHT_GRAD):
+            given |= {Key(Role.PENDING, name): self._sums.get(name) for name in stage.gradients}
+        body = plan.programs[self._position].bodies[body_name(task.stage, task.verb)]
+        results = self._executor.run(body, Run(given, microbatch.frame))
+        self.escaped |= bool(microbatch.frame.escapes)
+        for key, result in results.items():
+            if key.role is Role.GRADIENT:
+                self._sums[key.name] = result
+            elif key.role is Role.OUTPUT:
+                microbatch.batch.pieces[key][task.microbatch] = result
+        forward = task.verb is Verb.FORWARD
+        left = [stage.sends(not forward)] if messages_of(task, len(plan.stages))[1] else []
+        kept = stage.saved if forward else stage.deferred if task.verb is Verb.INPUT_GRAD else ()
+        return [{value.key: results[value.key] for value in values} for values in (*left, kept)]
+
+    def _post(self, message: Message, sent: Bundle | None = None) -> Transfer:
+        microbatch = self._microbatches.get(message.microbatch)
+        values = microbatch.batch.plan.stages[message.stage].sends(message.backward) if microbatch else ()
+        if not microbatch or not values:
+            return Transfer([{}])
+        sizes, (sender, receiver) = microbatch.frame.sizes, self._staging.ends(message)
+        pair = min(sender, receiver), max(sender, receiver)
+        ranks, peer = [self._ranks[position] for position in pair], int(self._position == pair[0])
+        if sent is None:
+            received = {value.key: self._empty(value, sizes) for value in values}
+            tensors = list(received.values())
+            return self._exchange(self._links[pair], ranks, {}, {peer: tensors}, f"receive {message}", [received])
+        # An opaque module may give no gradient where the trace has one.
+        tensors = [self._empty(v, sizes).zero_() if sent[v.key] is None else sent[v.key] for v in values]
+        return self._exchange(self._links[pair], ranks, {peer: tensors}, {}, f"send {message}", ())
+
+    def _empty(self, value: Value, sizes: Sizes) -> Tensor:
+        shape = [evaluate(size, sizes) for size in value.shape]
+        return torch.empty(shape, dtype=value.dtype, device=self._fabric.device)
+
+    def _exchange(
+        self,
+        lane: str,
+        ranks: Sequence[int],
+        sends: Mapping[int, Sequence[Tensor]],
+        receives: Mapping[int, Sequence[Tensor]],
+        doing: str,
+        results: Sequence[Any] = (),
+    ) -> Transfer:
+        fabric = self._fabric
+        outgoing = {peer: [t.to(fabric.device).contiguous().view(-1) for t in ts] for peer, ts in sends.items()}
+        incoming = {peer: [tensor.view(-1) for tensor in tensors] for peer, tensors in receives.items()}
+        timer = None
+        if logger.enabled:
+            nbytes = sum(tensor.nbytes for tensors in (outgoing or incoming).values() for tensor in tensors)
+            timer = functools.partial(logger.record, "send" if outgoing else "recv", nbytes, tuple(ranks))
+        event = fabric.streams.launch(lane, fabric.transport.channel(lane, ranks).exchange(outgoing, incoming), timer)
+        return Transfer(results, fabric, event, doing, (outgoing, incoming))
+
+    def _others(self) -> list[tuple[int, Batch]]:
+        return [(position, batch) for position, batch in enumerate(self.batches) if position != self._position]
+
+    def _feed(self) -> None:
+        here, own = self._position, self.batches[self._position]
+        sends = {other: [own.call.tensors[index] for index in own.read_at(other)] for other, _ in self._others()}
+        receives = {
+            other: [
+                torch.empty((t := batch.call.tensors[index]).shape, dtype=t.dtype, device=self._fabric.device)
+                for index in batch.read_at(here)
+            ]
+            for other, batch in self._others()
+        }
+        self._exchange(COMPUTE, self._ranks, sends, receives, "the exchange of inputs").wait()
+        receives[here] = [own.call.tensors[index] for index in own.read_at(here)]
+        for position, batch in enumerate(self.batches):
+            kinds = batch.capture.kinds
+            inputs = {
+                index: tensor.detach().to(kinds[index].device).contiguous(memory_format=kinds[index].layout)
+                for index, tensor in zip(batch.read_at(here), receives[position])
+            }
+            self._split(batch, inputs, range(position, self._plan.microbatches, len(self.batches)))
+
+    def _split(self, batch: Batch, inputs: Mapping[int, Tensor], numbers: range) -> None:
+        trace, call = batch.plan.trace, replace(batch.call, tensors=[])
+        assert trace
+        shared = batch.capture.operands(call, batch.sizes)
+        shared |= {Key(Role.INPUT, f"whole_{index}"): tensor for index, tensor in inputs.items()}
+        for value in (value for stage in batch.stages_at(self._position) for value in stage.writes):
+            shared[value.key] = batch.pieces[value.key][0] = shared[value.key].clone()
+        values = {value.key: value for value in trace.operands}
+        for value in values.values():
+            if value.role is Role.TANGENT:  # gradients are averaged over all ranks; the other axes' reductions divide
+                shared[value.key] = self._empty(value, {}).fill_(1 / len(self.batches))
+        rows, first = batch.sizes[trace.rows] if trace.rows else 1, 0
+        for place, number in enumerate(numbers[:rows]):
+            count, sizes = len(range(place, rows, len(numbers))), dict(batch.sizes)
+            if trace.rows:
+                sizes = {s: count if s in trace.row_counts else n for s, n in sizes.items()}
+                sizes[trace.whole_rows] = rows
+            given = shared | {Key(Role.SIZE, symbol.name): size for symbol, size in sizes.items()}
+            for index, tensor in inputs.items():
+                shape = values[key := Key(Role.INPUT, str(index))].shape
+                if trace.rows in shape:
+                    tensor = tensor.narrow(shape.index(trace.rows), first, count)
+                given[key] = tensor.contiguous(memory_format=batch.capture.kinds[index].layout)
+            self._microbatches[number] = _Microbatch(batch, given, Frame(call, sizes))
+            first += count
+
+    def _collect(self) -> None:
+        here, own = self._position, self.batches[self._position]
+        joined = {
+            position: [_join(batch, value) for value in batch.returned_from(here)]
+            for position, batch in enumerate(self.batches)
+        }
+        receives = {other: [self._empty(v, own.sizes) for v in own.returned_from(other)] for other, _ in self._others()}
+        mine = joined.pop(here)
+        self._exchange(COMPUTE, self._ranks, joined, receives, "the exchange of outputs").wait()
+        for position, tensors in (receives | {here: mine}).items():
+            self.returned |= {value.key: tensor for value, tensor in zip(own.returned_from(position), tensors)}
+
+
+def _join(batch: Batch, value: Value) -> Tensor:
+    """The whole batch's value, from its microbatches'."""
+    trace, pieces = batch.plan.trace, [piece for _, piece in sorted(batch.pieces.pop(value.key).items())]
+    assert trace
+    if len(pieces) > 1 and value.name in trace.summed:
+        return torch.stack(pieces).sum(0)
+    dims = [dim for dim, size in enumerate(value.shape) if not isinstance(size, int) and trace.rows in size.free_symbols]
+    return torch.cat(pieces, dims[0]) if len(pieces) > 1 and dims else pieces[0]

@@ -1,0 +1,47 @@
+"""Stands for an output that a pipeline's training call did not send back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import UsageError
+
+
+class Withheld(Tensor):
+    """It has a shape and a dtype, and may be detached or cast, as libraries do with all of an output."""
+
+    field: str
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, field: str, shape: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.field = field
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        found: list[Withheld] = []
+        torch.fx.node.map_aggregate((args, kwargs), lambda item: found.append(item) if isinstance(item, cls) else None)
+        self, options = found[0], kwargs or {}
+        if func in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):
+            return cls(self.field, self.shape, options.get("dtype") or self.dtype, options.get("device") or self.device)
+        raise self._refusal()
+
+    def _refusal(self) -> UsageError:
+        return UsageError(
+            f"A pipeline's training call does not return {self.field!r}. To read it, pass Strategy(outputs="
+            f"[{self.field!r}]). To compute the loss from it, pass autopar.compile(..., loss_fn=...)."
+        )
+
+    def tolist(self) -> Any:
+        raise self._refusal()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise self._refusal()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Withheld({self.field!r}, shape={tuple(self.shape)})"
