@@ -166,6 +166,21 @@ class Plan:
         return plan
 
 
+def kept_weights(plan: Plan) -> set[str]:
+    """The weights that stay gathered from forward to backward: those that backward would ask for at once.
+
+    Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
+    """
+    first, *later = [turn.reads for turn in plan.order.backward if turn.reads] or [()]
+    kept, room = set(first), plan.order.spare or 0
+    for name in (name for reads in later for name in reads):
+        room -= plan.parameters[name].nbytes
+        if room < 0:
+            break
+        kept.add(name)
+    return kept
+
+
 def copy_graph(graph: fx.Graph) -> fx.Graph:
     result = fx.Graph()
     result.output(result.graph_copy(graph, {}))

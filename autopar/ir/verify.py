@@ -13,7 +13,7 @@ from . import ops
 from .aten import results_of
 from .ops import Collective, Kind, collective_of, value_of
 from .placement import Owned, Partial, Replicate, Shard
-from .plan import Plan, Program, Progress
+from .plan import Plan, Program, Progress, kept_weights
 from .region import Region
 from .rewrite import calls, gathers, placeholders
 from .values import Key, Role, Value
@@ -307,7 +307,8 @@ def _check_program(plan: Plan, program: Program) -> None:
 
 def _check_gathers(plan: Plan, program: Program) -> None:
     """A rank takes part in gathering a weight even if only another rank's graph reads it."""
-    turns = [turn.reads for turn in plan.order.backward[1:]]  # the first turn's weights are kept from forward
+    kept = kept_weights(plan)
+    turns = [[name for name in turn.reads if name not in kept] for turn in plan.order.backward]
     for graph, groups in ((program.forward, plan.order.forward), (program.backward, turns)):
         if graph:
             held = {name for node in gathers(graph) for name in collective_of(node).names}

@@ -9,7 +9,7 @@ from torch import fx
 from ..ir import Axis, Collective, Kind, Owned, Parameter, Placements, Plan, Program, Role, Shard, Step, ops, value_of
 from ..ir.arrange import arrange
 from ..ir.aten import results_of, set_results
-from ..ir.plan import Progress
+from ..ir.plan import Progress, kept_weights
 from ..ir.rewrite import (
     add_handle,
     add_placeholder,
@@ -115,21 +115,6 @@ def _sync_buffers(plan: Plan, program: Program) -> None:
         collective = Collective(steps, operands, results, dtype, in_place=True)
         start = add_start(graph, collective, [add_placeholder(graph, value) for value in operands])
         add_results(graph, {value_of(node).key: node for node in add_wait(graph, start)})
-
-
-def kept_weights(plan: Plan) -> set[str]:
-    """The weights that stay gathered from forward to backward: those that backward would ask for at once.
-
-    Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
-    """
-    first, *later = [turn.reads for turn in plan.order.backward if turn.reads] or [()]
-    kept, room = set(first), plan.order.spare or 0
-    for name in (name for reads in later for name in reads):
-        room -= plan.parameters[name].nbytes
-        if room < 0:
-            break
-        kept.add(name)
-    return kept
 
 
 def _forward(plan: Plan, graph: fx.Graph, backward: fx.Graph | None) -> None:
