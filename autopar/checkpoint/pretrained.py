@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .sources import Piece, Source
-from .tensorfile import MAX_HEADER, damaged, parsing
+from .tensorfile import MAX_HEADER, Spec, TensorFile, damaged, parsing
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -71,25 +73,65 @@ class Pretrained(Source):
 
     def match(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         """Read the headers, and give the tensors the model's names."""
+        found: dict[str, tuple[TensorFile, str]] = {}
+        split = _as_saved(model, weights) if _is_pretrained(model) else {}
+        known = {*weights, *(name for parts in split.values() for name in parts)}
         for path in self._paths:
             file = self.file(path)
-            for stored, entry in file.entries.items():
-                name = _renamed(model, stored, weights)
-                if name in self.specs:
+            for stored in file.entries:
+                if (name := _renamed(model, stored, known)) in found:
                     raise damaged(path, f"{name!r} is stored twice")
-                if name in weights or not _ignored(model, name):
-                    self._pieces[name] = [Piece(file, stored, slice(0, entry.spec.numel))]
-                    self.specs[name] = entry.spec
+                if name in known or not _ignored(model, name):
+                    found[name] = file, stored
+        specs = {name: file.entries[stored].spec for name, (file, stored) in found.items()}
+        for name, parts in split.items():
+            dtypes = {specs[n].dtype if n in found and specs[n].shape == v.shape else None for n, v in parts.items()}
+            if name not in found and len(dtypes) == 1 and (dtype := dtypes.pop()):
+                self._pieces[name] = [Piece(*found.pop(n), _elements(view)) for n, view in parts.items()]
+                self.specs[name] = Spec(dtype, tuple(weights[name].shape))
+        for name, place in found.items():
+            self._pieces[name], self.specs[name] = [Piece(*place, slice(0, specs[name].numel))], specs[name]
         self.weights = {name: name for name in self.specs}
 
     def pieces(self, key: str, elements: slice) -> Iterable[Piece]:
         return self._pieces[key]
 
 
-def _renamed(model: Any, name: str, weights: Mapping[str, Tensor]) -> str:
-    """A file may come from the base model, and the model have a head; or the reverse."""
-    prefix = f"{model.base_model_prefix}." if _is_pretrained(model) else ""
-    return next((option for option in (name, prefix + name, name.removeprefix(prefix)) if option in weights), name)
+class _KeepViews(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.contiguous else func(*args, **(kwargs or {}))
+
+
+def _elements(view: Tensor) -> slice:
+    return slice(view.storage_offset(), view.storage_offset() + view.numel())
+
+
+def _as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """The runs into which `save_pretrained` cuts each weight, such as one for each expert, by their stored names.
+
+    Its conversion runs on meta tensors, and the views that come out say where each run lies. A weight that it
+    transposes or merges is left out.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    wholes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in weights.items()}
+    names = {id(whole): name for name, whole in wholes.items()}
+    with _KeepViews():
+        views = revert_weight_conversion(model, dict(wholes))
+    split: dict[str, dict[str, Tensor]] = {}
+    for stored, view in sorted(views.items(), key=lambda item: item[1].storage_offset()):
+        if (name := names.get(id(view if view._base is None else view._base))) and view.is_contiguous():
+            split.setdefault(name, {})[stored] = view
+    return {n: parts for n, parts in split.items() if sum(v.numel() for v in parts.values()) == wholes[n].numel()}
+
+
+def _renamed(model: Any, name: str, known: Container[str]) -> str:
+    """A file may come from the base model and the model have a head, or the reverse; or it may be very old."""
+    if name in known or not _is_pretrained(model):
+        return name
+    prefix = f"{model.base_model_prefix}."
+    modern = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    return next((option for option in (modern, prefix + modern, modern.removeprefix(prefix)) if option in known), name)
 
 
 def _ignored(model: Any, name: str) -> bool:

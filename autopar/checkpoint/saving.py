@@ -83,17 +83,18 @@ class _BackgroundSave(threading.Thread):
 
     def run(self) -> None:
         try:
-            _store(self._team, self._snapshot)
+            try:
+                _store(self._team, self._snapshot)
+            finally:
+                del self._snapshot
+                if self._team.watch:
+                    self._team.watch.close()
         except Exception as error:
             self.future.set_exception(error)
             if not self._team.rank:  # the script may never ask the future
                 warnings.warn(f"The background save to {self._team.path} failed. {error}", stacklevel=1)
         else:
             self.future.set_result(None)
-        finally:
-            del self._snapshot
-            if self._team.watch:
-                self._team.watch.close()
 
 
 def _agree(team: Team, facts: list[str]) -> None:

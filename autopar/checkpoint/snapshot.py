@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import heapq
 import json
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +25,8 @@ from .manifest import Manifest, SavedOptimizer, Section, Stored
 from .state import ModelState, Optimizers, as_list, innermost, random_state
 from .tensorfile import DTYPE_NAMES, Spec, chunks_of, tensor_of
 from .values import Where, describe, encode
+
+_ALIGNMENT = 64
 
 
 def digest(chunks: Iterable[bytes | memoryview]) -> str:
@@ -87,9 +91,15 @@ class Snapshot:
 
     def detach(self) -> None:
         """Copy to host memory, so that training can go on."""
-        for tensors in (self.parts, *self.sections.values()):
-            for key, tensor in tensors.items():
-                tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        slots = [(tensors, key) for tensors in (self.parts, *self.sections.values()) for key in tensors]
+        sizes = [-(-tensors[key].nbytes // _ALIGNMENT) * _ALIGNMENT for tensors, key in slots]
+        # Touching new memory costs several times what the copy does, unless it comes in huge pages.
+        memory = mmap.mmap(-1, sum(sizes), mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        for (tensors, key), room in zip(slots, torch.frombuffer(memory, dtype=torch.uint8).split(sizes)):
+            tensor = tensors[key].detach()
+            tensors[key] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def digests(self) -> list[str]:
         def chunks(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:

@@ -107,6 +107,6 @@ def decode(tree: Any, fetch: Callable[[str, str], Tensor]) -> Any:
 
             dtype, shape, key = body
             data = bytearray(memory_of(fetch(key, "cpu")))
-            array = numpy.frombuffer(data, dtype) if data else numpy.zeros(1 if shape is None else 0, dtype)
+            array = numpy.frombuffer(data, dtype) if numpy.dtype(dtype).itemsize else numpy.zeros(1, dtype)  # ""
             return array[0] if shape is None else array.reshape(shape)
     raise ValueError(f"{name!r} is no kind of value")

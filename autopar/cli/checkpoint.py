@@ -75,11 +75,11 @@ def _inspect(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(facts))
         return
-    layout = [f"{key}={(manifest.strategy or {}).get(key)}" for key in ("zero", "partition", "pipeline")]
+    layout = ", ".join(f"{key}={value}" for key, value in (manifest.strategy or {}).items()) or "default strategy"
     size = format_bytes(sum(spec.nbytes for spec in weights))
     rows = [
         ("format", f"version {VERSION}, {format_bytes(facts['bytes'])}"),
-        ("ranks", f"{facts['ranks']} ({', '.join(layout) if manifest.strategy else 'not compiled'})"),
+        ("ranks", f"{facts['ranks']} ({'not compiled' if manifest.strategy is None else layout})"),
         ("model", f"{len(weights)} tensors, {facts['elements']:,} elements, {size}"),
         *(("optimizer", f"{o.kind}, state for {len(o.state)} parameters") for o in manifest.optimizers),
         *(("extra", f"{key} = {text}" if key else text) for key, text in facts["extra"].items()),
