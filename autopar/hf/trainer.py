@@ -15,9 +15,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from .. import api
 from ..checkpoint import export, load, save
 from ..errors import CheckpointError, UsageError
-from ..runtime.model import find_forward, forward_of
+from ..runtime.model import CompiledForward, find_forward, forward_of
 from ..runtime.sharded import ShardedTensor
 from ..strategy import StrategyLike, as_strategy
+from ..strategy.options import AutoStrategy
 from .arguments import refuse_unsupported
 
 #: The folder, inside each `checkpoint-N`, that `autopar.save` writes.
@@ -28,7 +29,7 @@ class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with the same arguments and a `strategy`. `docs/huggingface.md` has the details.
 
     The model is compiled in place. Leave `strategy` out for a model that is compiled already. `example` is as in
-    `autopar.compile`; a pipeline takes it from the dataset by default.
+    `autopar.compile`; a pipeline or an automatic strategy takes the dataset's first batch by default.
     """
 
     def __init__(
@@ -45,8 +46,7 @@ class Trainer(transformers.Trainer):
                 "autopar.hf.Trainer needs either a strategy, as in strategy=autopar.Strategy(zero=3), "
                 "or a model that autopar.compile returned, and not both."
             )
-        self._strategy, self._example = strategy, example
-        self._pipelined = strategy is not None and as_strategy(strategy).pipeline > 1
+        self._strategy, self._example = None if strategy is None else as_strategy(strategy), example
         args = args or transformers.TrainingArguments("tmp_trainer")
         refuse_unsupported(args)
         super().__init__(model, args, *others, **options)
@@ -64,15 +64,18 @@ class Trainer(transformers.Trainer):
     def _compiled(self) -> nn.Module:
         """Accelerate adds its autocast to the model, and then regards it as prepared: it will not wrap it in DDP."""
         self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
-        if self._strategy is not None and not find_forward(self.model):
-            example = self._first_batch() if self._example is None and self._pipelined else self._example
-            api.compile(self.model, self._strategy, example=example)
+        if find_forward(self.model):
+            if isinstance(vars(self.model).get("_original_forward"), CompiledForward):
+                del self.model._original_forward  # Accelerate's keepsake would stop copies inside `unsharded`
+        elif strategy := self._strategy:
+            traced = self._example is None and (strategy.pipeline > 1 or isinstance(strategy, AutoStrategy))
+            api.compile(self.model, strategy, example=self._first_batch() if traced else self._example)
         return self.model
 
     def _first_batch(self) -> Any:
         dataset = self.eval_dataset if self.train_dataset is None else self.train_dataset
         if dataset is None or isinstance(dataset, dict):
-            raise UsageError("A pipeline is cut by tracing one batch. Give the Trainer a train_dataset, or example=.")
+            raise UsageError("This strategy is planned on one batch. Give the Trainer a train_dataset, or example=.")
         size = self.args.per_device_train_batch_size
         streamed = isinstance(dataset, torch.utils.data.IterableDataset)
         with torch.random.fork_rng([]):  # a collator may mask at random

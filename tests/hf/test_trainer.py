@@ -87,6 +87,15 @@ def test_accumulation_clipping_schedule_evaluation_and_saved_model_equal_ddp(ran
 
 
 @ranks.on_ranks(2)
+def test_a_pipeline_equals_ddp_and_resumes(rank, tmp_path):
+    arguments = dict(max_steps=3, eval_strategy="steps", eval_steps=3, save_strategy="steps", save_steps=2)
+    whole = assert_equals_stock(tmp_path, [dict(pipeline=2)], **arguments)
+    resumed = trainer_for(tmp_path / "resumed", dict(pipeline=2), max_steps=3)
+    resumed.train(str(tmp_path / "0" / "checkpoint-2"))
+    oracle.assert_close(oracle.whole_state(resumed.model), oracle.whole_state(whole.model))
+
+
+@ranks.on_ranks(2)
 def test_gradient_checkpointing_and_label_smoothing_equal_ddp(rank, tmp_path):
     arguments = dict(activation_checkpointing=True, label_smoothing_factor=0.1, max_steps=2)
     assert_equals_stock(tmp_path, [dict(zero=3)], **arguments)
