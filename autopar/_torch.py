@@ -1,7 +1,8 @@
 """Every import of a private torch module, in one place."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -62,3 +63,32 @@ def allow_foreach(tensor_type: type) -> None:
 def process_groups() -> list[object]:
     """Every process group of this process."""
     return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def has_cpp_compiler() -> bool:
+    """Whether Inductor finds one."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        return bool(get_cpp_compiler())
+    except InvalidCxxCompiler:
+        return False
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, fakes: Sequence[Any], mode: Any, options: Any) -> Any:
+    """Compile for fake operands of this mode. What the code assumes of their sizes joins the mode's guards."""
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx
+
+    with tracing(TracingContext(mode)):
+        return compile_fx(module, fakes, config_patches=options)
+
+
+def abort_together(groups: Sequence[Any], device: torch.device) -> None:
+    """Abort NCCL groups in one call: one at a time, each could wait for another's kernels."""
+    backend = groups[0]._get_backend(device)
+    backend._group_start()
+    for group in groups:
+        group.abort()
+    backend._group_end()

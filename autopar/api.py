@@ -29,6 +29,7 @@ from .runtime import sharded
 from .runtime.agreement import agree_on_placement
 from .runtime.engine import Engine
 from .runtime.fabric import Fabric
+from .runtime.inductor import require_compiler
 from .runtime.initialise import Initialiser, meta_tensors
 from .runtime.pipeline.engine import PipelineEngine, cut_for
 from .runtime.weights import Weights
@@ -83,6 +84,8 @@ def compile(
         if isinstance(strategy, AutoStrategy):
             choice, machine = choose_together(strategy, captures, example, machine, watch)
             strategy = choice.strategy
+        if strategy.backend == "inductor":
+            require_compiler(settings.device)
         mesh = mesh_for(strategy, dist.get_world_size())
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
         compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
@@ -140,8 +143,10 @@ def plan(
     mesh_for(strategy, world_size)  # refuse what cannot work before the slow capture
     call = Call.of_example(example, settings.parameters, settings.device.type)
     traced = functools.cache(lambda: capture(settings, call, symbolic))
-    choice = choose(strategy, settings, traced(), world_size, machine) if isinstance(strategy, AutoStrategy) else None
-    strategy = choice.strategy if choice else strategy
+    choice = None
+    if isinstance(strategy, AutoStrategy):
+        choice = choose(strategy, settings, call, traced(), world_size, machine)
+        strategy = choice.strategy
     mesh = mesh_for(strategy, world_size)
     compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine, choice)
     with contextlib.ExitStack() as stack:

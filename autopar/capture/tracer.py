@@ -19,8 +19,10 @@ from .._torch import pretend_compiling
 from ..errors import CaptureError, Error
 from ..ir.aten import OPAQUE
 from ..ir.values import Key, Role, describe
+from .attention import SimplerMasks
 from .call import Call, Mode
 from .fakes import Fakes
+from .fields import field_names, find_loss
 from .opaque import OpaqueCall, writes_weight
 from .origins import Origins
 from .precision import computing_in
@@ -81,6 +83,7 @@ class Tracer:
         self.output: Structure | None = None
         self.differentiable: list[bool] = []
         self.keys: list[Key] = []
+        self.fields: list[tuple[str, ...]] = []
 
     def trace(self) -> Traced:
         subject, fakes = self.subject, self.fakes
@@ -130,17 +133,20 @@ class Tracer:
         else:
             args, kwargs = unflatten(fakes.inputs, self.call.structure)
             self.watching = True
-            with computing_in(subject.compute_dtype):
+            with SimplerMasks(), computing_in(subject.compute_dtype):
                 output = subject.run(*args, **kwargs)
             self.watching = False
             self._check_host_randomness()
             outputs, self.output = flatten(output)
+            self.fields = field_names(output, outputs)
             self._check_root(args, kwargs, memory)
 
         results = {Key(Role.OUTPUT, str(index)): tensor for index, tensor in enumerate(outputs)}
         self.differentiable = [tensor.requires_grad for tensor in outputs]
         inputs = {value: t for value, t in fakes.operands.items() if isinstance(t, Tensor) and t.requires_grad}
         roots = {key.name: tensor for key, tensor in results.items() if tensor.requires_grad}
+        if subject.settings.pipelined:
+            roots = {str(index): outputs[index] for index in find_loss(outputs, self.fields)}
         contexts = [context for context in self.contexts if context.requires_grad]
         if self.call.mode.grad and inputs and (roots or contexts):
             self.origins.start_backward([*roots.values(), *contexts])

@@ -46,7 +46,7 @@ class _Code:
 
 class Executor:
     def __init__(self, fabric: Fabric, weights: Weights, backend: str) -> None:
-        self._fabric, self._weights, self._regions = fabric, weights, Regions(backend)
+        self._fabric, self._weights, self.regions = fabric, weights, Regions(backend)
         self._code: WeakKeyDictionary[fx.Graph, _Code] = WeakKeyDictionary()
 
     def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
@@ -66,7 +66,7 @@ class Executor:
 
     def _instruction(self, node: fx.Node, slots: Mapping[Any, int]) -> Instruction:
         """A function that does what the node says. It refers to no node, or the graph would never be collected."""
-        own, weights, regions = slots[node], self._weights, self._regions
+        own, weights, regions = slots[node], self._weights, self.regions
         subject: Any = node.args[0] if node.args else None
         sources = [slots[source] for source in ops.operands_of(node) if isinstance(source, fx.Node)]
         takers = [(slots[user], user.args[1]) for user in node.users if user.target is operator.getitem]

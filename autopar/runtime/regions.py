@@ -12,6 +12,8 @@ from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten
 from ..ir.plan import copy_graph
+from .inductor import Fuser
+from .pipeline.accumulate import accumulate_in_place
 
 Function = Callable[..., Sequence[Any]]
 
@@ -20,7 +22,7 @@ class Regions:
     """Builds each region at its first run, once for each set of tangents that turn out to be absent."""
 
     def __init__(self, backend: str) -> None:
-        self._backend = backend
+        self.fuser = Fuser() if backend == "inductor" else None
         self._built: WeakKeyDictionary[Region, dict[tuple[int, ...], Function]] = WeakKeyDictionary()
 
     def run(self, region: Region, operands: Sequence[Any], frame: Frame | None) -> Sequence[Any]:
@@ -39,4 +41,7 @@ class Regions:
             # Real kernels may give other strides than fake ones. In a functional graph a copy is as good as a view.
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
+        if self.fuser:
+            self.fuser.fuse(graph, region.name)
+        accumulate_in_place(graph)
         return fx.GraphModule(nn.Module(), graph).forward
