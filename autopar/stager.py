@@ -19,7 +19,7 @@ class Stager:
     def __init__(self, settings: Settings, compiler: Compiler, symbolic: bool = False) -> None:
         assert compiler.staging
         self.captures, self._compiler = Captures(replace(settings, pipelined=True), symbolic), compiler
-        self._split = Captures(replace(settings, pipelined=True, splits=True), symbolic)
+        self.split_captures = Captures(replace(settings, pipelined=True, splits=True), symbolic)
         self._asked = compiler.staging.microbatches  # None: split only where that is proven
         self._unsplittable: WeakSet[Capture] = WeakSet()
 
@@ -44,7 +44,11 @@ class Stager:
                     "A pipeline runs backward inside the model's call, and this call returns no scalar loss. Pass "
                     "autopar.compile(..., loss_fn=...) to train, or call the model under torch.no_grad() to evaluate."
                 )
-            if torch.float16 in (call.mode.autocast, settings.compute_dtype, *(p.dtype for p in settings.parameters.values())):
+            if torch.float16 in (
+                call.mode.autocast,
+                settings.compute_dtype,
+                *(p.dtype for p in settings.parameters.values()),
+            ):
                 raise StrategyError(
                     "A pipeline computes gradients before a GradScaler can scale the loss, so they would underflow "
                     "in float16. Use bfloat16."
@@ -56,7 +60,7 @@ class Stager:
         staging, ranks = self._compiler.staging, self._compiler.mesh.pipeline
         assert staging
         if call.mode.grad and any(call.trainable) and staging.microbatches != ranks:
-            capture, sizes = self._split.get(call)
+            capture, sizes = self.split_captures.get(call)
             if capture.output is not None and capture not in self._unsplittable:
                 try:
                     self._compiler.own_order(capture)

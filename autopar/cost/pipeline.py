@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import accumulate
 
+from ..errors import ScheduleError
 from ..ir import Plan, Value, calls, ops
 from ..ir.pipeline import PHASES, body_name
 from ..ir.values import Sizes, evaluate
-from ..schedules import Action, Schedule
-from .hardware import Hardware
+from ..schedules import NAMES, Action, Schedule, generate
+from .hardware import Hardware, Link
 from .regions import RegionCosts
-from .schedule import StageCost, peak_activations
+from .schedule import StageCost, time_schedule
+from .schedule_search import search
 
 #: Adam's two moments.
 OPTIMIZER_STATES = 2
@@ -30,12 +34,13 @@ class StageModel:
                 sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type]
                 for body in bodies
             )
-            link = hardware.intra if plan.mesh.pipeline * plan.mesh.shard <= hardware.node_size else hardware.inter
+            link = link_of(plan, hardware)
             sent = sum(evaluate(value.nbytes, sizes) for value in stage.forward_sends)
             seconds = link.latency + sent / link.bandwidth
             self.costs.append(StageCost(forward or 0, input_grad or 0, weight_grad or 0, backward, seconds))
-        #: The bytes that one microbatch leaves on each stage.
-        self.saved = [max(held_bytes(stage.saved, sizes), held_bytes(stage.deferred, sizes)) for stage in plan.stages]
+        #: The bytes that one microbatch leaves on each stage: after its forward, and after its input gradient.
+        self.saved = [held_bytes(stage.saved, sizes) for stage in plan.stages]
+        self.deferred = [held_bytes(stage.deferred, sizes) for stage in plan.stages]
 
     def seconds(self, action: Action) -> float:
         return self.costs[action.stage].seconds(action.kind)
@@ -55,8 +60,34 @@ class StageModel:
         return total
 
     def peak(self, schedule: Schedule, resident: int) -> int:
-        activations = peak_activations(schedule, self.saved)
-        return int(max(peak + self.lasting(position, resident) for position, peak in enumerate(activations)))
+        def change(action: Action) -> int:
+            saved, deferred = self.saved[action.stage], self.deferred[action.stage]
+            changes = {"F": saved, "B": -saved, "I": deferred - saved, "W": -deferred}
+            return changes.get(action.kind, 0)
+
+        return max(
+            self.lasting(position, resident) + max(accumulate(map(change, schedule.actions(position))))
+            for position in range(schedule.ranks)
+        )
+
+    def fastest(self, limit: float, resident: int) -> Schedule:
+        """The fastest schedule found whose peak is within the limit, or else the one that needs least."""
+        ranks, placement, count = self.plan.mesh.pipeline, self.staging.placement, self.plan.microbatches
+        chunks, sizes, found = len(placement) // ranks, list(map(max, self.saved, self.deferred)), list[Schedule]()
+        least = [sum(sizes[stage] for stage in self.staging.stages_at(position)) for position in range(ranks)]
+        room = [max(limit - self.lasting(position, resident), need) for position, need in enumerate(least)]
+        # The search charges every microbatch the larger of its two sizes, so it may pass over a named one that fits.
+        for name in NAMES if limit < math.inf else ():
+            with suppress(ScheduleError):
+                found.append(generate(name, ranks, count, chunks).unpaired())
+        found = [schedule for schedule in found if schedule.trains and schedule.placement == placement]
+        found.append(search(self.costs, sizes, room, ranks, count, chunks, placement=placement))
+        return min(found, key=lambda s: (max(self.peak(s, resident), limit), time_schedule(s, self.costs).makespan))
+
+
+def link_of(plan: Plan, hardware: Hardware) -> Link:
+    """The slowest link between two positions, which sets the pace."""
+    return hardware.intra if plan.mesh.pipeline * plan.mesh.shard <= hardware.node_size else hardware.inter
 
 
 def held_bytes(values: Iterable[Value], sizes: Sizes) -> int:

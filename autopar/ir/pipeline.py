@@ -95,6 +95,9 @@ class Staging:
     placement: tuple[int, ...] = ()  # each stage's position
     blocks: Mapping[Block, int] = field(default_factory=dict)  # each block's stage
     weights: tuple[tuple[Names, ...], ...] = ()  # what each stage may read, grouped by block
+    #: The peak bytes that the schedule was chosen by, and those that this estimate is known to leave out.
+    estimate: int = 0
+    reserve: int = 0
 
     def stages_at(self, position: int) -> list[int]:
         return [stage for stage, home in enumerate(self.placement) if home == position]

@@ -14,6 +14,7 @@ from torch import fx
 from ..strategy.units import format_bytes
 from . import ops
 from .ops import Collective, value_of
+from .pipeline import Directive
 from .placement import Axis, Owned, Partial, Placements, Shard
 from .plan import Plan, Progress
 from .region import Region
@@ -98,6 +99,7 @@ def statements(graph: fx.Graph) -> Iterator[Statement]:
         if isinstance(subject, Region):
             callee = repr(operands.pop(0))
             comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else "eager"
+            comment = "" if isinstance(subject, Directive) else comment
         elif isinstance(subject, Collective):
             options = [f"dtype={_show(subject.dtype)}", f"stream={subject.stream}"] + ["in_place"] * subject.in_place
             comment = format_bytes(subject.nbytes)

@@ -151,7 +151,9 @@ def _ordering(staging: Staging, graphs: list[fx.Graph | None]) -> Faults:
     for (stream, positions), rows in posted.items():  # type: ignore[misc]
         for turn in zip_longest(*(rows[position] for position in positions)):
             if len(set(turn)) > 1:
-                found = ", ".join(f"position {p} posts {m.subject if m else 'nothing'}" for p, m in zip(positions, turn))
+                found = ", ".join(
+                    f"position {p} posts {m.subject if m else 'nothing'}" for p, m in zip(positions, turn)
+                )
                 yield next(filter(None, turn)).subject, "transfers match", f"at the same turn of {stream}, {found}"
     try:
         TopologicalSorter(needs).prepare()

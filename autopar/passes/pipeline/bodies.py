@@ -111,7 +111,10 @@ class _Former:
         self.check_reads(index, [value_of(node) for graph in bodies.values() for node in placeholders(graph).values()])
         outputs = graphs.results_of(bodies[Verb.FORWARD])
         return Stage(
-            *(tuple(map(self.outliner.value, nodes)) for nodes in (self.sends[index, False], back, self.saved[index], deferred)),  # type: ignore[arg-type]
+            *(
+                tuple(map(self.outliner.value, nodes))
+                for nodes in (self.sends[index, False], back, self.saved[index], deferred)
+            ),  # type: ignore[arg-type]
             inputs=frozenset(int(key.name.removeprefix("whole_")) for key in read if key.role is Role.INPUT),
             outputs=tuple(value_of(node) for key, node in outputs.items() if key.role is Role.OUTPUT),
             writes=tuple(value for value, stage in self.writer.items() if stage == index),

@@ -148,7 +148,9 @@ def _terms(node: fx.Node) -> list[fx.Node]:
     sources = node.all_input_nodes
     if node.target is not aten.add.Tensor or node.kwargs or len(sources) != 2 or len(node.users) > 1:
         return [node]
-    alike = all(describe(Role.GRADIENT, "", s.meta["val"]) == describe(Role.GRADIENT, "", node.meta["val"]) for s in sources)
+    alike = all(
+        describe(Role.GRADIENT, "", s.meta["val"]) == describe(Role.GRADIENT, "", node.meta["val"]) for s in sources
+    )
     if not alike or not all(s.op == "call_function" and origin_of(s).backward for s in sources):
         return [node]
     return [term for source in sources for term in _terms(source)]

@@ -59,7 +59,9 @@ def gather_weights(plan: Plan, graph: fx.Graph, gather_of: Callable[[Parameter],
         graph.erase_node(node)
 
 
-def reduce_gradients(plan: Plan, program: Program, reduction_of: Callable[[Plan, Parameter, fx.Node], Collective]) -> None:
+def reduce_gradients(
+    plan: Plan, program: Program, reduction_of: Callable[[Plan, Parameter, fx.Node], Collective]
+) -> None:
     """Within the schedule; but in backward if they join pending ones, as only backward knows the loss's scale."""
     assert program.forward
     graph, results = program.forward, results_of(program.forward)
@@ -113,11 +115,12 @@ def overlap_schedule(plan: Plan) -> None:
                 else:
                     stream = f"param{index % strategy.param_streams}"
                 change_collective(plan, node, stream=stream)
-            _wait_late(graph)
+            _wait_late(graph, frees_gradients=strategy.zero >= 2)
         list_regions(program)
 
 
-def _wait_late(graph: fx.Graph) -> None:
+def _wait_late(graph: fx.Graph, frees_gradients: bool) -> None:
+    """If a reduction lets go of whole gradients, it is waited for before the next stage's begins."""
     placed: dict[fx.Node, None] = dict.fromkeys(graph.find_nodes(op="placeholder"))
 
     def place(node: fx.Node) -> None:
@@ -128,7 +131,12 @@ def _wait_late(graph: fx.Graph) -> None:
         placed.update(dict.fromkeys(user for user in node.users if user.target is operator.getitem))
 
     nodes = [node for node in graph.nodes if node.op == "call_function"]
+    reducing: list[fx.Node] = []
     for node in nodes:
+        if node.target is ops.wait and frees_gradients and collective_of(node.all_input_nodes[0]).reduces:
+            reducing.append(node)
+        while reducing and _verb(node) is Verb.TAKE:
+            place(reducing.pop(0))
         if node.target not in (ops.wait, operator.getitem) and _verb(node) is not Verb.PACK:
             place(node)
     for node in nodes:

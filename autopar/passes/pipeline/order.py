@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,14 +12,11 @@ from torch import fx
 from ... import schedules
 from ...cost.hardware import default_hardware
 from ...cost.pipeline import StageModel
-from ...cost.schedule_search import search
-from ...errors import ScheduleError
 from ...ir import Owned, Placements, Plan, Role, Value, value_of
 from ...ir.pipeline import PHASES, Directive, Message, Staging, Task, Verb, body_name, bundle, messages_of, signature
 from ...ir.rewrite import add_placeholder, add_results, add_run, new_graph
 from ...ir.values import Key
 from ...schedules import Action, Kind, Schedule
-from ...strategy.units import format_bytes
 from ..registry import register_pass
 from .bodies import list_regions
 from .request import default_schedule, is_auto, schedule_name
@@ -36,7 +34,7 @@ def order_schedule(plan: Plan) -> None:
     if not plan.staging or not plan.stages:
         return
     if plan.trains and not plan.staging.settled:
-        plan.staging = replace(plan.staging, schedule=_choose(plan, plan.staging), settled=True)
+        plan.staging = _settle(plan, plan.staging)
     schedule = schedule_of(plan)
     for position, program in enumerate(plan.programs):
         row = _Row(plan, plan.staging, position)
@@ -53,34 +51,24 @@ def schedule_of(plan: Plan) -> Schedule:
     return schedules.lower(schedules.forward_only(plan.staging.placement, plan.microbatches))
 
 
-def _choose(plan: Plan, staging: Staging) -> Schedule:
+def _settle(plan: Plan, staging: Staging) -> Staging:
     """Under ZeRO-3 a position keeps all its stages gathered through the step, or as many as fit `memory_limit`."""
-    strategy, ranks, limit = plan.strategy, plan.mesh.pipeline, plan.strategy.memory_limit
+    strategy, ranks = plan.strategy, plan.mesh.pipeline
+    limit = int(strategy.memory_limit) - staging.reserve if strategy.memory_limit else math.inf
     model, chunks = StageModel(plan, plan.hardware or default_hardware()), len(staging.placement) // ranks
     most = max(len(staging.stages_at(position)) for position in range(ranks))
     gathers = strategy.zero == 3 and plan.mesh.shard > 1 and not (staging.schedule and staging.schedule.lowered)
     for resident in range(most, 0, -1) if gathers else [most]:
         schedule = staging.schedule
         if is_auto(strategy):
-            room = [int(limit) - model.lasting(position, resident) for position in range(ranks)] if limit else None
-            try:
-                schedule = search(
-                    model.costs, model.saved, room, ranks, plan.microbatches, chunks, placement=staging.placement
-                )
-            except ScheduleError:
-                if gathers and resident > 1:
-                    continue
-                raise
+            schedule = model.fastest(limit, resident)
         elif schedule is None:
             name = schedule_name(strategy) or default_schedule(chunks)
             schedule = schedules.generate(name, ranks, plan.microbatches, chunks)
-        peak = model.peak(schedule, resident)
-        if not limit or peak <= int(limit):
-            return schedules.lower(schedule, resident if gathers else None, seconds=model.seconds)
-    raise ScheduleError(
-        f"The schedule {schedule.name} needs at least {format_bytes(peak)} on a rank, more than memory_limit="
-        f'{format_bytes(int(limit or 0))}.\nRaise microbatches, turn on recompute, or use schedule="auto".'
-    )
+        if (estimate := model.peak(schedule, resident)) <= limit:
+            break
+    lowered = schedules.lower(schedule, resident if gathers else None, seconds=model.seconds)
+    return replace(staging, schedule=lowered, settled=True, estimate=estimate)
 
 
 class _Row:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from ...ir import Role
-from ...ir.aten import OPAQUE, arguments, is_number, is_random, origin_of, written
-from ...ir.values import size_of
+from ...ir.aten import OPAQUE, arguments, is_number, is_random, origin_of, results_of, written
+from ...ir.values import Key, size_of
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,10 @@ class RowAnalysis:
         #: Values that mix rows but come from the inputs alone. Computed on the whole batch, they are constants.
         self.whole: dict[fx.Node, None] = {}
         self.learned: set[fx.Node] = set()  # what depends on a trainable weight
+        trained = {Key(Role.WEIGHT, key.name) for key in results_of(graph) if key.role is Role.GRADIENT}
         for node in graph.nodes:
             if node.op == "placeholder":
-                self.learned.update([node] if getattr(node.meta["val"], "requires_grad", False) else [])
+                self.learned.update([node] if node.meta["value"].key in trained else [])
                 self.forms[node] = self._along(node, node.meta["val"], 1) if self.dims(node) else Constant()
             elif node.op == "call_function" and not origin_of(node).backward:
                 self.learned.update([] if self.learned.isdisjoint(node.all_input_nodes) else [node])
@@ -112,7 +113,9 @@ class RowAnalysis:
     def dims(self, tensor: Any) -> list[int]:
         """The dimensions whose size depends on the number of rows."""
         fake = tensor.meta["val"] if isinstance(tensor, fx.Node) else tensor
-        return [dim for dim, size in enumerate(fake.shape if isinstance(fake, Tensor) else ()) if self.counts_rows(size)]
+        return [
+            dim for dim, size in enumerate(fake.shape if isinstance(fake, Tensor) else ()) if self.counts_rows(size)
+        ]
 
     def _along(self, node: fx.Node, fake: Any, inner: Any) -> Form:
         """Rows, if exactly one dimension is a multiple of their number."""
@@ -232,7 +235,9 @@ class RowAnalysis:
         if name == "constant_pad_nd":
             place = 2 * (first.meta["val"].ndim - 1 - forms[first].dim)
             return not any(given["pad"][place : place + 2])
-        inner = 2 if name in ("tril", "triu") or "scaled_dot_product" in name else len(given.get("normalized_shape", ()))
+        inner = (
+            2 if name in ("tril", "triu") or "scaled_dot_product" in name else len(given.get("normalized_shape", ()))
+        )
         if inner:
             return all(form.dim < source.meta["val"].ndim - inner for source, form in forms.items())
         dims = given.get("dim", given.get("dims", given.get("dimension")))

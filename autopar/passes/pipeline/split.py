@@ -45,7 +45,7 @@ def split_batches(plan: Plan) -> None:
         splits = microbatches_for(plan) // plan.mesh.pipeline
         _Splitter(trace, plan.mesh.pipeline).run()
         rows = trace.symbols[trace.rows]
-        trace.symbols[trace.rows] = replace(rows, example=-(-rows.example // splits))
+        trace.symbols[trace.rows] = replace(rows, name="microbatch", example=-(-rows.example // splits))
 
 
 def _keep_returned(trace: Trace, wanted: Any) -> None:
@@ -95,11 +95,6 @@ class _Splitter:
         if size_of(self.count.meta["val"]) != trace.rows:
             raise self.refuse("the model's code fixes the number of rows, or ties it to another dimension")
         analysis = RowAnalysis(self.graph, trace.rows)
-        for node in self.graph.nodes:
-            if node.target is graphs.OPAQUE or graphs.updates_statistics(node):
-                raise self.blame(node)
-            for target in graphs.written(node):
-                raise self.refuse(f"{node.target} writes to {value_of(graphs.owner(target)).name}, once for each batch")
         losses = {key.name for key in placeholders(self.graph, Role.TANGENT)}
         for key, node in trace.results.items():
             form = analysis.forms[node] if key.role is Role.OUTPUT else None
@@ -113,6 +108,11 @@ class _Splitter:
                 raise self.refuse("the loss is not a sum over rows")
             if form == Sum():
                 trace.summed |= {key.name}
+        for node in self.graph.nodes:
+            if node.target is graphs.OPAQUE or graphs.updates_statistics(node):
+                raise self.blame(node)
+            for target in graphs.written(node):
+                raise self.refuse(f"{node.target} writes to {value_of(graphs.owner(target)).name}, once for each batch")
         return analysis
 
     def run(self) -> None:
@@ -193,7 +193,7 @@ class _Splitter:
             node.target, node.args = aten.squeeze.dims, (source, [dim for dim in dims if size_of(shape[dim]) == 1])
             node.kwargs = {}
         averages = given.get("reduction") == _MEAN and bool(analysis.dims(given["self"]))
-        if form == Sum() and (name in LOSSES and averages or (name == "mean" and analysis.dims(given["self"]))):
+        if form == Sum() and ((name in LOSSES and averages) or (name == "mean" and analysis.dims(given["self"]))):
             self.follow(node, aten.mul.Tensor, self.share(node))
         elif name.removesuffix("_backward") in LOSSES and "grad_output" in given and averages:
             tangent = given["grad_output"]
@@ -213,7 +213,9 @@ class _Splitter:
         weights = counted = add(aten.ne.Scalar, targets, given["ignore_index"])
         if given["weight"] is not None:
             classes = add(aten.mul.Tensor, targets, counted)
-            weights = add(aten.mul.Tensor, add(aten.index.Tensor, self.whole(given["weight"], node), [classes]), counted)
+            weights = add(
+                aten.mul.Tensor, add(aten.index.Tensor, self.whole(given["weight"], node), [classes]), counted
+            )
         total = add(aten._to_copy.default, add(aten.sum.default, weights), dtype=given["self"].meta["val"].dtype)
         _update(node, 3, "reduction", _SUM)
         for part in list(node.users):
@@ -227,7 +229,9 @@ class _Splitter:
         forms = self.analysis.forms
         for place, term in enumerate(node.args[:2]):
             # A node that this pass made stands for a sum, unless it is a whole value.
-            is_sum = isinstance(term, fx.Node) and forms.get(term, Constant() if term in self.copies else Sum()) == Sum()
+            is_sum = (
+                isinstance(term, fx.Node) and forms.get(term, Constant() if term in self.copies else Sum()) == Sum()
+            )
             if is_sum or term == 0:
                 continue
             if isinstance(term, fx.Node) and not graphs.is_number(term):

@@ -20,7 +20,8 @@ def accumulate_in_place(graph: fx.Graph) -> None:
         while path[-1].target is aten.t.default:
             path.append(path[-1].args[0])
         term, transposed = path[-1], len(path) % 2 == 0
-        private = all(len(node.users) == 1 for node in path) and term.meta["val"].dtype == total.meta["val"].dtype
+        alike = "val" in term.meta and term.meta["val"].dtype == total.meta["val"].dtype
+        private = alike and all(len(node.users) == 1 for node in path)
         if private and term.target is aten.mm.default:
             add.target, add.args = _add_product, (total, *term.args, transposed)
         elif private and not transposed and _is_plain_lookup(term):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -14,9 +13,7 @@ from torch import Tensor
 
 from ..._torch import keeps_graph
 from ...capture import Call, Capture, Captures
-from ...capture.state import Snapshot
 from ...capture.structure import unflatten
-from ...capture.subject import Subject, within
 from ...comm.watch import Watch
 from ...errors import CaptureError, Error, RankError, UsageError
 from ...ir import Axis, Plan, Role
@@ -28,6 +25,7 @@ from ..engine import Engine
 from ..executor import Run
 from ..fabric import Fabric
 from ..weights import Weights
+from .eager import EagerModules
 from .header import Header
 from .step import Batch, Step
 from .withheld import Withheld
@@ -79,27 +77,26 @@ class PipelineEngine(Engine):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
         with self.collectively():
-            batches, refusal = self._prepare(call)
+            batches, refusal, any_eager = self._prepare(call)
         if refusal:  # every rank raises, so none waits, and the model stays usable
             raise refusal
         own = batches[self._ranks.index(self.fabric.rank)]
-        with self.collectively(), self._guarding_opaque_state(batches):
+        with self.collectively():
+            eager = EagerModules(self.model, {path for batch in batches for path in batch.capture.opaque})
             self._connect(own.plan, call)
             self.refresh()
             step = Step(batches, self.fabric, self.executor)
             gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
-            if step.escaped:
-                raise CaptureError(
-                    "A module that runs eagerly keeps a tensor with a gradient in an attribute, which a pipeline "
-                    "cannot carry. Return that tensor from its forward."
-                )
+            complaints = self.watch.share("forward", eager.complaint(step.escaped)) if any_eager else []
+        for complaint in filter(None, complaints):
+            raise CaptureError(complaint)
         self.latest = own.plan
         if own.plan.trains and own.plan.reduces:
             self._refresh_plan = own.plan
         self.captures.succeeded(own.capture)
         return self._output(own, step, gradients)
 
-    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None]:
+    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, bool]:
         """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
         mesh, description = self.fabric.mesh, self._header.describe(call)
         reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
@@ -126,9 +123,10 @@ class PipelineEngine(Engine):
                 batches.append(Batch(call if rank == self.fabric.rank else found[text][0], *found[text][1:]))
         except Error as error:
             refusal = error
-        digests = [self._digests[batch.capture] for batch in batches]
-        reports = self.watch.share("forward", [refusal and str(refusal), hashlib.sha256(str(digests).encode()).hexdigest()[:16]])
-        return batches, refusal or self._disagreement(reports)
+        digest = _digest([self._digests[batch.capture] for batch in batches])
+        eager = self.watch.agree("forward", flags=int(any(batch.capture.opaque for batch in batches)))
+        reports = self.watch.share("forward", [refusal and str(refusal), digest])
+        return batches, refusal or self._disagreement(reports), bool(eager.result())
 
     def _disagreement(self, reports: list[Any]) -> Error | None:
         for rank, (refusal, _) in enumerate(reports):
@@ -145,10 +143,11 @@ class PipelineEngine(Engine):
     def _plan(self, capture: Capture, reduces: bool, accumulates: bool) -> Plan:
         plans = self._plans.setdefault(capture, {})
         if (reduces, accumulates) not in plans:
-            plans[reduces, accumulates] = self.planner.plan(capture, self.planner.own_order(capture), reduces, accumulates)
+            plans[reduces, accumulates] = self.planner.plan(
+                capture, self.planner.own_order(capture), reduces, accumulates
+            )
             constants = [tensor.tolist() for tensor in capture.constants.values()]
-            described = f"{capture.trace.graph}{capture.trace.operands}{constants}"
-            self._digests[capture] = hashlib.sha256(described.encode()).hexdigest()
+            self._digests[capture] = _digest(f"{capture.trace.graph}{capture.trace.operands}{constants}")
         return plans[reduces, accumulates]
 
     def _connect(self, plan: Plan, call: Call) -> None:
@@ -165,25 +164,6 @@ class PipelineEngine(Engine):
                 self.fabric.prepare(lane, Axis.PIPELINE, pair)
             self.connect(plan)
 
-    @contextlib.contextmanager
-    def _guarding_opaque_state(self, batches: Sequence[Batch]) -> Iterator[None]:
-        """An eager module runs on one rank, for all batches: state that it changes would not be DDP's."""
-        paths = {path for batch in batches for path in batch.capture.opaque}
-        if not paths:
-            yield
-            return
-        modules = {path: m for path, m in self.model.named_modules() if any(within(path, top) for top in paths)}
-        snapshot = Snapshot(modules, Subject.skip)
-        buffers = {f"{path}.{n}": (b, b.clone()) for path, m in modules.items() for n, b in m.named_buffers(recurse=False)}
-        yield
-        changed = [str(min(change.sources)) for change in snapshot.changes()]
-        changed += [name for name, (buffer, before) in buffers.items() if not torch.equal(buffer, before)]
-        if changed:
-            raise CaptureError(
-                f"Forward changes {changed[0]} in a module that runs eagerly. In a pipeline that module sees every "
-                f"rank's batch, so its state would not be DDP's. Keep that state in the training loop, or drop pipeline."
-            )
-
     def _output(self, own: Batch, step: Step, gradients: dict[Key, Any]) -> Any:
         capture, trace = own.capture, own.capture.trace
         for key, tensor in step.returned.items():
@@ -195,7 +175,9 @@ class PipelineEngine(Engine):
         if own.plan.trains:
             (loss,) = (int(value.name) for value in trace.operands if value.role is Role.TANGENT)
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
-            kept = _Kept(own.plan, [fields[i] for i in outputs], list(outputs).index(loss), trainable, step.used, gradients)
+            kept = _Kept(
+                own.plan, [fields[i] for i in outputs], list(outputs).index(loss), trainable, step.used, gradients
+            )
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
@@ -243,6 +225,10 @@ class PipelineEngine(Engine):
             if flags & 1 and plan.reduces:
                 self._sync_buffers(self.watch.agree("the sync of buffers", flags=self.buffers.reshaped()).result())
         return [gradients.get(name) for name in kept.trainable]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(str(value).encode()).hexdigest()[:16]
 
 
 def _check_backward(reports: list[Any]) -> None:

@@ -216,5 +216,7 @@ def _join(batch: Batch, value: Value) -> Tensor:
     assert trace
     if len(pieces) > 1 and value.name in trace.summed:
         return torch.stack(pieces).sum(0)
-    dims = [dim for dim, size in enumerate(value.shape) if not isinstance(size, int) and trace.rows in size.free_symbols]
+    dims = [
+        dim for dim, size in enumerate(value.shape) if not isinstance(size, int) and trace.rows in size.free_symbols
+    ]
     return torch.cat(pieces, dims[0]) if len(pieces) > 1 and dims else pieces[0]
