@@ -22,7 +22,7 @@ from .compiler import Compiler, mesh_for, node_size_for, settings_for
 from .cost.hardware import HardwareLike, as_hardware, default_hardware
 from .errors import UsageError
 from .ir import Plan
-from .planning import check_request
+from .planning import check_request, collecting_rarely
 from .report.dump import dumps_to
 from .runtime import model as compiled
 from .runtime import sharded
@@ -120,6 +120,7 @@ def compile(
     return model
 
 
+@collecting_rarely()
 def plan(
     model: nn.Module,
     strategy: StrategyLike,

@@ -15,18 +15,25 @@ from .cost.calibrate import calibrate
 from .cost.hardware import Hardware
 from .cost.regions import RegionCosts
 from .cost.search import Search
-from .errors import StrategyError
+from .errors import Error, StrategyError
 from .ir import Plan
+from .passes.pipeline.balance import balance
+from .passes.pipeline.split import CannotSplit
+from .planning import collecting_rarely
 from .report.choice import Choice
+from .stager import Stager
 from .strategy.options import AutoStrategy, Strategy
 
 log = logging.getLogger("autopar")
 
 
-def choose(auto: AutoStrategy, settings: Settings, capture: Capture, world_size: int, hardware: Hardware) -> Choice:
+@collecting_rarely()
+def choose(
+    auto: AutoStrategy, settings: Settings, call: Call, capture: Capture, world_size: int, hardware: Hardware
+) -> Choice:
     """A pure function of its arguments: it needs no process group and no device."""
     costs = RegionCosts(capture.trace.example_sizes, hardware)
-    return Choice.of(Search(auto, world_size, _Sketcher(settings, capture, hardware), costs).run())
+    return Choice.of(Search(auto, world_size, _Sketcher(settings, call, capture, hardware), costs).run())
 
 
 def choose_together(
@@ -41,10 +48,10 @@ def choose_together(
     leader, answer = sizes.index(max(sizes)), None
     if leader == dist.get_rank():
         try:
-            choice = choose(auto, settings, capture, len(sizes), hardware)
+            choice = choose(auto, settings, call, capture, len(sizes), hardware)
             log.info("chose %r. %s", choice.strategy, choice)
             answer = choice.to_dict()
-        except StrategyError as error:
+        except Error as error:
             answer = {"error": str(error)}
     (answer,) = watch.share("the search", answer, [leader])
     if "error" in answer:
@@ -55,8 +62,10 @@ def choose_together(
 class _Sketcher:
     """Strategies that recompute alike share their regions, which take longest to form."""
 
-    def __init__(self, settings: Settings, capture: Capture, hardware: Hardware) -> None:
-        self._settings, self._capture, self._hardware = settings, capture, hardware
+    def __init__(self, settings: Settings, call: Call, capture: Capture, hardware: Hardware) -> None:
+        self._settings, self._call, self._capture, self._hardware = settings, call, capture, hardware
+        self.rows = min((shape[0] for shape in call.shapes[:1] if shape), default=1)
+        self._stager: Stager | None = None
         self._fronts: dict[Any, Plan] = {}
         self._compiler: Compiler | None = None
 
@@ -76,3 +85,23 @@ class _Sketcher:
     def finish(self, front: Plan) -> Plan:
         assert self._compiler
         return self._compiler.sketch(front)
+
+    def pipelined(self, strategy: Strategy, world_size: int) -> Plan:
+        mesh = mesh_for(strategy, world_size)
+        node_size = node_size_for(strategy, mesh, self._hardware.node_size)
+        compiler = Compiler(self._settings, strategy, mesh, node_size, self._hardware)
+        stager, earlier = Stager(self._settings, compiler), self._stager
+        if earlier:
+            stager.captures, stager.split_captures = earlier.captures, earlier.split_captures
+        self._stager = stager
+        plan = compiler.sketch(compiler.outline(stager.capture(self._call)[0]))
+        assert plan.staging
+        starts = {stage: block for block, stage in reversed(list(plan.staging.blocks.items())) if stage}
+        if not strategy.cuts and not any(block.occurrence for block in starts.values()):
+            plan.strategy = replace(strategy, cuts=[starts[stage].label for stage in sorted(starts)])
+        return plan
+
+    def forbids_splitting(self, error: Error) -> bool:
+        return isinstance(error, CannotSplit)
+
+    balance = staticmethod(balance)

@@ -118,3 +118,16 @@ def test_ranks_with_different_examples_get_one_answer_and_train_as_one_process_w
     assert hardware.node_size == 2 and hardware.intra != PRESETS["cpu"].intra
     assert (loose.recompute, loose.memory_limit) == ("none", hardware.memory)
     assert tight.recompute != "none"
+
+
+def test_a_pipeline_is_chosen_only_when_allowed_and_mentioned_when_it_would_have_won():
+    slow = replace(PRESETS["h100"], intra=Link(1e9, 1e-5))  # weights take far longer to send than activations
+    request = dict(world_size=2, hardware=slow, count=512)
+    without, allowed = planned("auto", **request), planned(Strategy.auto(pipeline="auto"), **request)
+    assert (without.mesh.pipeline, allowed.mesh.pipeline) == (1, 2)
+    assert "a pipeline of 2 ranks would have won" in str(autopar.explain(without))
+    assert predict(allowed).step_seconds < predict(without).step_seconds / 2
+    assert allowed.strategy.cuts
+
+    fast = planned(Strategy.auto(pipeline="auto"), world_size=2)
+    assert fast.mesh.pipeline == 1 and "would have won" not in str(autopar.explain(fast))

@@ -134,9 +134,7 @@ def judge(results: list[Result]) -> list[str]:
         best = min((r for r in results if not r.limit and r.peak[0] <= result.limit), key=lambda r: r.seconds[0])
         ratio = result.seconds[0] / best.seconds[0]
         print(f"{result.name}: {result.strategy}")
-        print(
-            f"  {ratio:.3f} of the grid's best ({best.name}); {result.peak[0] / result.limit:.1%} of the limit"
-        )
+        print(f"  {ratio:.3f} of the grid's best ({best.name}); {result.peak[0] / result.limit:.1%} of the limit")
         misses += [f"{result.name}: slower than the grid"] * (ratio > 1 + TARGETS["choice"])
         misses += [f"{result.name}: over the limit"] * (result.peak[0] > result.limit)
     return misses

@@ -83,7 +83,10 @@ def flatten(value: Any) -> tuple[list[Tensor], Structure]:
             return Container(type(value), (visit(dict(vars(value)), inner), visit(items, inner)))
         return Constant(value)
 
-    return tensors, visit(value, ())
+    try:
+        return tensors, visit(value, ())
+    finally:
+        visit = None  # type: ignore[assignment]  # a cycle, which would keep the tensors until the next collection
 
 
 def unflatten(tensors: Sequence[Any], structure: Structure, sizes: Sizes | None = None) -> Any:
@@ -109,7 +112,10 @@ def unflatten(tensors: Sequence[Any], structure: Structure, sizes: Sizes | None 
             result[key] = item
         return result
 
-    return build(structure)
+    try:
+        return build(structure)
+    finally:
+        build = None  # type: ignore[assignment]  # as in `flatten`
 
 
 def leaves(structure: Structure) -> Iterator[Leaf | Computed | Constant]:

@@ -22,7 +22,7 @@ __all__ = ["calibrate"]
 
 _DOING = "calibration"
 _SECONDS = 0.08  # for each kernel in each round
-_ROUNDS = 3
+_ROUNDS = 5
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's waste and the libraries' workspaces
 _MESSAGE_BYTES = 2**20
 _MOST_MESSAGES = 32

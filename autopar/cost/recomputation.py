@@ -7,31 +7,44 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ..ir import Plan, Role, calls, ops
+from ..ir import Plan, Role, calls, ops, value_of
 from ..ir.rewrite import placeholders
+from ..ir.values import evaluate
 from .regions import RegionCosts
 
 __all__ = ["LayerCost", "cheapest_layers", "layer_costs"]
 
 
 class LayerCost(NamedTuple):
-    seconds: float
-    saved: int  # bytes
+    """Sizes are in bytes."""
+
+    seconds: float = 0  # of forward and backward
+    saved: int = 0  # the activations that forward leaves for backward
+    passed: int = 0  # the largest that it hands on
+    weights: int = 0
+    ops: int = 0
 
 
 def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
-    """Each layer's time in both directions, and the activations that its forward leaves for backward."""
+    """By label, in the order in which the layers first run. Opaque regions are left out."""
     (program,) = front.programs
     wanted = placeholders(program.backward, Role.ACTIVATION) if program.backward else {}
     layers: dict[str, LayerCost] = {}
-    for node in (node for graph in front.graphs() for node in calls(graph, ops.run)):
-        region: Any = node.args[0]
-        if isinstance(region.body, fx.Graph):
+    for graph in front.graphs():
+        for node in calls(graph, ops.run):
+            region: Any = node.args[0]
+            if not isinstance(region.body, fx.Graph):
+                continue
             cost = costs.of(region)
-            blocks = {kept for value, kept in zip(region.results, cost.results) if kept and value.key in wanted}
             name = next(origin.label for op in reversed(region.body.nodes) if (origin := op.meta.get("origin")))
-            seconds, saved = layers.get(name, (0, 0))
-            layers[name] = LayerCost(seconds + cost.seconds, saved + sum(block.nbytes for block in blocks))
+            seconds, saved, passed, weights, count = layers.get(name, LayerCost())
+            if graph is program.forward:
+                blocks = {kept for value, kept in zip(region.results, cost.results) if kept and value.key in wanted}
+                saved += sum(block.nbytes for block in blocks)
+                weights += sum(int(value.nbytes) for value in region.operands if value.role is Role.WEIGHT)
+                onward = [result for result in node.users if any(user.target is ops.run for user in result.users)]
+                passed = max((evaluate(value_of(result).nbytes, costs.sizes) for result in onward), default=0)
+            layers[name] = LayerCost(seconds + cost.seconds, saved, passed, weights, count + cost.ops)
     return layers
 
 

@@ -75,6 +75,7 @@ class RegionCost:
     #: What the region has allocated when that is most: weights' gradients, and all else.
     peak_gradients: int
     peak_activations: int
+    ops: int = 1
 
 
 class _Tensor(NamedTuple):
@@ -140,8 +141,8 @@ class RegionCosts:
         key = _describe(region), absent
         if key not in self._bodies:
             body = _describe(region.without(absent)) if absent else key[0]
-            seconds = float(_work(body.ops).at(self.sizes).seconds(self.hardware))
-            self._bodies[key] = RegionCost(seconds, *_memory(body, self.sizes))
+            work = _work(body.ops).at(self.sizes)
+            self._bodies[key] = RegionCost(work.seconds(self.hardware), *_memory(body, self.sizes), work.ops)
         return self._bodies[key]
 
     def _opaque(self, region: Region) -> RegionCost:

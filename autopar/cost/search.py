@@ -18,6 +18,7 @@ from ..strategy.units import MIB, format_bytes
 from .budget import spend
 from .hardware import Hardware
 from .memory import OPTIMIZERS
+from .pipeline_search import mention_pipeline, try_pipelines
 from .recomputation import LayerCost, cheapest_layers, layer_costs
 from .regions import RegionCosts
 from .step import Prediction, predict_with
@@ -37,12 +38,21 @@ _FRUGAL: tuple[dict[str, Any], ...] = (
 
 
 class Sketcher(Protocol):
-    """The passes, as the search sees them. Both methods raise an `autopar.Error` for what cannot take effect."""
+    """The passes, as the search sees them. They raise an `autopar.Error` for what cannot take effect."""
+
+    rows: int  # of the example
 
     def front(self, strategy: Strategy, world_size: int) -> Plan:
         """The plan as far as its regions."""
 
     def finish(self, front: Plan) -> Plan: ...
+
+    def pipelined(self, strategy: Strategy, world_size: int) -> Plan:
+        """A pipeline's whole plan. Its strategy names the cuts that were chosen."""
+
+    def forbids_splitting(self, error: Error) -> bool: ...
+
+    def balance(self, seconds: Sequence[float], placement: Sequence[int], microbatches: int) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True)
@@ -70,16 +80,22 @@ class Search:
         self.tried: dict[Strategy, Candidate] = {}
         self.notes: list[str] = []
         self._unspent: dict[Strategy, Candidate | None] = {}
-        self._refusal: Error | None = None
+        self.refusal: Error | None = None
 
     def run(self) -> Outcome:
-        finalists = self._layouts()
-        for finalist in finalists[:2]:
+        for finalist in self._layouts()[:2] if self.auto.pipeline == 1 else ():
             self._spend_memory(self._tune(finalist))
-        fitting = [candidate for candidate in self.tried.values() if candidate.peak <= self.limit]
-        if not fitting:
+        if self.auto.any_pipeline or self.auto.pipeline > 1:
+            try_pipelines(self)
+        elif "pipeline" not in self.auto.pinned:
+            mention_pipeline(self)
+        if (best := self.best()) is None:
             raise self._nothing_fits()
-        return Outcome(_fastest(fitting), tuple(self.tried.values()), tuple(dict.fromkeys(self.notes)))
+        return Outcome(best, tuple(self.tried.values()), tuple(dict.fromkeys(self.notes)))
+
+    def best(self) -> Candidate | None:
+        fitting = [candidate for candidate in self.tried.values() if self.fits(candidate)]
+        return _fastest(fitting) if fitting else None
 
     def make(self, base: Strategy | None = None, **choices: Any) -> Strategy | None:
         """`base` with these choices, as far as the user's own leave room for them. None if that is no strategy."""
@@ -99,7 +115,7 @@ class Search:
         if strategy is not None and strategy not in self._unspent:
             self._unspent[strategy] = None
             with self._refusals():
-                self._unspent[strategy] = self._record(strategy, self.predict(self._front(strategy)))
+                self._unspent[strategy] = self.record(strategy, self.predict(self._front(strategy)))
         return strategy and self._unspent[strategy]
 
     def fits(self, candidate: Candidate | None) -> bool:
@@ -108,7 +124,7 @@ class Search:
     def _front(self, strategy: Strategy) -> Plan:
         return self.sketcher.front(strategy, self.world_size)
 
-    def _record(self, strategy: Strategy, found: Prediction) -> Candidate:
+    def record(self, strategy: Strategy, found: Prediction) -> Candidate:
         candidate = Candidate(strategy, found.step_seconds, found.peak_bound, found.exposed_seconds, found.bubble)
         self.tried[strategy] = candidate
         return candidate
@@ -118,7 +134,7 @@ class Search:
         try:
             yield
         except StrategyError as error:
-            self._refusal = self._refusal or error
+            self.refusal = self.refusal or error
 
     def _degrees(self, ranks: int) -> list[int | None]:
         """All ranks, then ever smaller groups that lie within a node or fill whole ones."""
@@ -168,16 +184,16 @@ class Search:
             gradients += front.parameters[name].nbytes / (shards if strategy.zero >= 2 or strategy.compute_dtype else 1)
         if state + gradients > self.limit:
             return state + gradients
-        return state + max(gradients, sum(layer.saved for layer in self._layers(strategy).values()))
+        return state + max(gradients, sum(layer.saved for layer in self.layers(strategy).values()))
 
-    def _layers(self, strategy: Strategy) -> dict[str, LayerCost]:
+    def layers(self, strategy: Strategy) -> dict[str, LayerCost]:
         return layer_costs(self._front(strategy), self.costs)
 
     def _savings(self, strategy: Strategy) -> dict[str, LayerCost]:
         """For each layer, the time that this recomputation adds and the bytes that it saves."""
         if strategy.recompute == "none" or {"recompute", "recompute_layers"} & self.auto.pinned:
             return {}
-        kept, dropped = self._layers(replace(strategy, recompute="none")), self._layers(strategy)
+        kept, dropped = self.layers(replace(strategy, recompute="none")), self.layers(strategy)
         return {
             name: LayerCost(max(0, dropped[name].seconds - layer.seconds), layer.saved - dropped[name].saved)
             for name, layer in kept.items()
@@ -226,7 +242,7 @@ class Search:
         """On recomputing fewer layers, or on keeping gathered weights."""
         for strategy in filter(None, (candidate.strategy, self._recompute_less(candidate))):
             if strategy.zero == 3:
-                self._record(strategy, spend(self._front(strategy), self.predict)[1])
+                self.record(strategy, spend(self._front(strategy), self.predict)[1])
 
     def _recompute_less(self, candidate: Candidate) -> Strategy | None:
         savings = self._savings(candidate.strategy)
@@ -250,8 +266,9 @@ class Search:
 
     def _nothing_fits(self) -> Error:
         choices = ({"zero": zero, "recompute": "full", **_FRUGAL[-1]} for zero in (3, 2, 1, 0))
-        if not (leanest := next(filter(None, (self.cost(self.make(**choice)) for choice in choices)), None)):
-            return self._refusal or StrategyError(f"No strategy agrees with {self.auto!r}.")
+        tries = (self.cost(self.make(**choice)) for choice in choices if self.auto.pipeline == 1)
+        if not (leanest := next(filter(None, tries), None)):
+            return self.refusal or StrategyError(f"No strategy agrees with {self.auto!r}.")
         least = min(self.tried.values(), key=lambda candidate: candidate.peak)
 
         def peak(ranks: int) -> float:
@@ -264,7 +281,7 @@ class Search:
         return StrategyError(
             f"No strategy fits in {format_bytes(self.limit)} on {self.world_size:,} ranks. The least memory reachable "
             f"is {format_bytes(least.peak)} ({least.peak:,} bytes), with "
-            f"{replace(least.strategy, memory_limit=None)!r}. {way_out}"
+            f"{replace(least.strategy, memory_limit=None)!r}. {' '.join([way_out, *self.notes])}"
         )
 
 

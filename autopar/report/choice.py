@@ -37,7 +37,9 @@ class Choice:
         limit: Any = best.strategy.memory_limit
         for candidate in sorted(outcome.tried, key=lambda c: (max(c.peak, limit), c.seconds)):
             s = candidate.strategy
-            kinds.setdefault((s.zero, s.shard_degree, s.recompute, bool(s.recompute_layers), s.pipeline), candidate)
+            kinds.setdefault(
+                (s.zero, s.shard_degree, s.recompute, bool(s.recompute_layers), s.pipeline, s.microbatches), candidate
+            )
         others = sorted((c for c in kinds.values() if c is not best), key=lambda candidate: candidate.seconds)
         fitting = [candidate for candidate in others if candidate.peak <= limit]
         shown = [c for c in others if c.peak > limit][: max(_SHOWN // 2, _SHOWN - len(fitting))]
@@ -60,7 +62,7 @@ class Choice:
         return "\n".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
 
     def __str__(self) -> str:
-        lines = [f"It is the fastest that fits, of {self.simulated} simulated strategies. The runners-up:"]
+        lines = [f"It is the fastest that fits, of {self.simulated} simulated." + " The runners-up:" * bool(self.runners_up)]
         for other in self.runners_up:
             figures = f"{format_seconds(other.step_seconds):>10} {format_bytes(other.peak_bytes):>11}"
             lines += [f"{figures}  {self._brief(other.strategy)}", f"{'':24}{other.reason}"]

@@ -1,6 +1,8 @@
 import copy
 import functools
+import gc
 import itertools
+import weakref
 
 import pytest
 import sympy
@@ -151,3 +153,16 @@ def test_real_runs_send_and_hold_what_was_predicted(world_size, strategies):
         sent, peak, predicted_sent, predicted_peak = map(max, zip(*by_rank))
         assert predicted_sent == pytest.approx(sent, rel=0.02), strategy
         assert predicted_peak == pytest.approx(peak, rel=0.10), strategy
+
+
+def _logits_outlive_the_output(rank, world_size):
+    model = autopar.compile(models.llama(), {})
+    gc.disable()
+    output = model(**models.tokens(0, rank))
+    loss, logits = output.loss, weakref.ref(output.logits)
+    del output
+    return loss.requires_grad and logits() is not None
+
+
+def test_outputs_that_the_script_drops_are_freed_without_the_garbage_collector():
+    assert ranks.run(1, _logits_outlive_the_output) == [False]
