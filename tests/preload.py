@@ -16,5 +16,10 @@ from transformers import (  # noqa: F401
     ViTForImageClassification,
 )
 
+import autopar
+
 torch.set_num_threads(1)
+if torch.version.cuda is None:  # with CUDA, a backward would start threads, and forbid forking
+    # A first trace fills torch's and sympy's caches, which takes over a second.
+    autopar.plan(torch.nn.Linear(2, 2), {}, torch.ones(3, 2), 2, symbolic=True)
 gc.freeze()

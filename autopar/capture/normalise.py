@@ -167,7 +167,7 @@ def _compute_sizes_from_symbols(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if graphs.is_number(node) and not all(map(graphs.is_number, node.all_input_nodes)):
             with graph.inserting_before(node):
-                size = size_node(graph, node.meta["val"])
+                size = size_node(graph, node.meta["val"], like=node)
             for user in list(node.users):
                 user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: size if n is node else n)  # noqa: B023
             graph.erase_node(node)

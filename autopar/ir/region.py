@@ -81,7 +81,7 @@ def _layout(node: fx.Node) -> tuple[Any, ...]:
     return fake.dtype, *map(size_of, fake.shape)
 
 
-def size_node(graph: fx.Graph, size: Any) -> Any:
+def size_node(graph: fx.Graph, size: Any, like: fx.Node | None = None) -> Any:
     """A traced size as an argument: a number, or nodes that compute it from the graph's `SIZE` placeholders."""
     expression = size_of(size)
     if isinstance(expression, int):
@@ -111,7 +111,9 @@ def size_node(graph: fx.Graph, size: Any) -> Any:
             return symbols[part.name]
         result, *rest = map(build, part.args)
         for operand in rest:
-            result = add_node(graph, operators[type(part).__name__], result, operand, like=symbols[min(symbols)])
+            result = add_node(
+                graph, operators[type(part).__name__], result, operand, like=like or symbols[min(symbols)]
+            )
         return result
 
     return build(expression)

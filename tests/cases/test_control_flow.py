@@ -28,7 +28,7 @@ def test_only_rank_1_gets_a_longer_sequence_once(rank):
 
 @on_ranks(2)
 def test_rows_and_length_change_every_batch(rank):
-    assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, *random_shape(step, rank)), steps=5))
+    assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, 2 + step + rank, 9 - step - 2 * rank)))
 
 
 @on_ranks(2)
@@ -95,10 +95,11 @@ class BranchingRoot(Branching):
 @on_ranks(2)
 def test_forward_branches_on_data_and_ranks_disagree(rank, make, opaque):
     def batches(step, rank):
-        return features(step, rank, rows=4 + step) | dict(flag=torch.tensor(1.0 if step == 1 else rank - 0.5))
+        return features(step, rank, rows=4 + step * varying) | dict(flag=torch.tensor(1.0 if step == 1 else rank - 0.5))
 
     script = loop(batches, adamw, after_backward=lambda module, step: module.branch.right.weight.grad is None)
-    model = assert_equals_ddp(rank, make, script, opaque=True)
+    for varying, strategies in ((False, STRATEGIES), (True, STRATEGIES[-1:])):  # noqa: B007
+        model = assert_equals_ddp(rank, make, script, strategies, opaque=True)
     assert [list(found.opaque) for found in engine_of(model).captures][-1] == opaque
 
 

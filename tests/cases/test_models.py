@@ -99,7 +99,7 @@ class Normalised(nn.Module):
 
     def forward(self, x):
         if self.training:
-            self.seen.lerp_(x.mean(0), 0.5)
+            self.seen.lerp_(x.mean(0).float(), 0.5)
         return self.net((x + self.seen).view(-1, 1, 2, 4)).square().mean()
 
 

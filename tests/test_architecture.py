@@ -1,0 +1,48 @@
+"""The package is laid out, and imports, as docs/architecture.md says."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "autopar"
+EVERYWHERE = {"errors", "_torch"}
+ROWS = re.findall(r"^\| `(\w+)` \|[^|]*\|([^|]*)\|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+ALLOWED = {name: None if imports.strip() == "any" else set(re.findall(r"`(\w+)`", imports)) for name, imports in ROWS}
+
+
+def _imports():
+    """For each import: the part of the package that makes it, and the dotted names that it takes."""
+    for file in PACKAGE.rglob("*.py"):
+        parts = file.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                base = [*(parts[: -node.level] if node.level else ()), *filter(None, (node.module or "").split("."))]
+                yield from ((parts[1], [*base, alias.name]) for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((parts[1], alias.name.split(".")) for alias in node.names)
+
+
+def test_the_table_lists_every_part():
+    parts = {file.relative_to(PACKAGE).with_suffix("").parts[0] for file in PACKAGE.rglob("*.py")}
+    assert parts - EVERYWHERE - {"__init__", "__main__"} == set(ALLOWED)
+
+
+def test_each_part_imports_what_the_table_says():
+    found = {part: set() for part, allowed in ALLOWED.items() if allowed is not None}
+    for part, names in _imports():
+        if names[0] == "autopar" and part in found and names[1] not in {part, *EVERYWHERE}:
+            found[part].add(names[1])
+    assert found == {part: ALLOWED[part] for part in found}
+    assert found["ir"] == {"strategy"} and "runtime" not in found["passes"] and "passes" not in found["runtime"]
+
+
+def test_private_torch_modules_are_imported_in_one_place():
+    private = {part for part, names in _imports() if names[0] == "torch" and any(n.startswith("_") for n in names)}
+    assert private == {"_torch"}
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

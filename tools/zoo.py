@@ -1,0 +1,225 @@
+"""Train every causal-LM architecture of transformers, shrunk, under ZeRO-3 on two ranks, against one plain process.
+
+Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong, or under 97% are right.
+"""
+
+import argparse
+import copy
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import transformers as hf
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import autopar
+
+RANKS, STEPS, TOLERANCE, MAX_PARAMETERS, TIMEOUT_SECONDS = 2, 2, 2e-5, 20_000_000, 600
+VOCABULARY = 128
+OTHERS = ("resnet", "whisper-seq2seq")
+
+_SIZES = {
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks depth "
+    "num_experts_per_tok moe_k moe_topk top_k_experts num_selected_experts",
+    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
+    4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads encoder_attention_heads "
+    "num_decoder_attention_heads num_local_experts num_experts n_routed_experts moe_num_experts zero_expert_num "
+    "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads num_kv_heads",
+    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size "
+    "mamba_n_heads mamba_num_heads hidden_size_per_layer_input",
+    16: "head_dim d_head d_kv v_head_dim kv_channels qk_head_dim kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim "
+    "linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim global_head_dim",
+    64: "hidden_size n_embd d_model embed_dim emb_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size "
+    "input_embedding_size output_embedding_size embedding_dim",
+    96: "intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
+    "expert_ffn_hidden_size dense_intermediate_size",
+    128: "mamba_d_ssm max_position_embeddings n_positions",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+}
+SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+#: Settings that only fit together, which the general rule cannot know.
+FITTING: dict[str, dict[str, Any]] = {
+    "mamba2": dict(num_heads=8),
+    "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
+    "reformer": dict(axial_pos_embds=False, attn_layers=["local", "local"], local_attn_chunk_length=4),
+    "xmod": dict(default_language="en_XX"),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "bamba": dict(attn_layer_indices=[1]),
+    "recurrent_gemma": dict(block_types=["recurrent", "attention"]),
+}
+
+
+@dataclass
+class Result:
+    name: str
+    verdict: str  # right, error, wrong, or skipped: it does not train eagerly once shrunk
+    detail: str = ""
+    opaque: int = 0
+
+
+def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+    layers = settings.get("num_hidden_layers")
+    small = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and not name.startswith(("id2", "label2", "rope")):
+            value = shrunk(value)
+        elif name in SMALL and type(value) is int and value > 0:
+            value = min(value, SMALL[name])
+        elif name in ("num_experts_per_tok", "n_routed_experts", "num_key_value_heads") and value is None:
+            value = SMALL[name]
+        elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep two kinds, if there are two
+            value = [value[0], next((entry for entry in value if entry != value[0]), value[0])]
+        elif isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
+            value = 0.0
+        elif name.endswith("_token_id") and type(value) is int:
+            value = min(value, 2)
+        small[name] = True if name == "is_decoder" else value
+    return small
+
+
+def build(name: str) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.Tensor]]]:
+    def tokens(seed: int) -> dict[str, torch.Tensor]:
+        ids = torch.randint(3, VOCABULARY - 1, (2, 8), generator=torch.Generator().manual_seed(seed))
+        return dict(input_ids=ids, labels=ids)
+
+    def noise(seed: int, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+    torch.manual_seed(0)
+    if name == "resnet":
+        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
+        return hf.ResNetForImageClassification(config), lambda seed: dict(
+            pixel_values=noise(seed, 4, 3, 32, 32), labels=torch.arange(4)
+        )
+    family = name.removesuffix("-seq2seq")
+    default = hf.AutoConfig.for_model(family)
+    config = type(default).from_dict(shrunk(default.to_dict()) | FITTING.get(family, {}))
+    if name == "whisper-seq2seq":
+        config.max_source_positions = 8
+        return hf.WhisperForConditionalGeneration(config), lambda seed: dict(
+            input_features=noise(seed, 2, config.num_mel_bins, 16), labels=tokens(seed)["labels"]
+        )
+    with torch.device("meta"):
+        count = sum(p.numel() for p in hf.AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters())
+    if count > MAX_PARAMETERS:
+        raise ValueError(f"it still has {count} parameters")
+    return hf.AutoModelForCausalLM.from_config(config).float(), tokens
+
+
+def train(model: torch.nn.Module, batches: Callable[[int], Any], ranks: list[int]) -> dict[tuple[int, int], float]:
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), lr=0.01, momentum=0.9), {}
+    for step in range(STEPS):
+        for rank in ranks:
+            torch.manual_seed(step * RANKS + rank)  # a few models draw noise whatever their config says
+            loss = model(**batches(step * RANKS + rank)).loss
+            (loss / len(ranks)).backward()
+            losses[step, rank] = loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses
+
+
+def trial(name: str, rank: int, store: str) -> Result:
+    try:
+        model, batches = build(name)
+        plain = copy.deepcopy(model)
+        expected = train(plain, batches, list(range(RANKS)))
+        if not all(parameter.isfinite().all() for parameter in plain.parameters()):
+            raise ValueError("its weights do not stay finite")
+    except Exception as error:
+        return Result(name, "skipped", _brief(error))
+    try:
+        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+        autopar.compile(model, autopar.Strategy(zero=3))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", autopar.OpaqueWarning)
+            losses = train(model, batches, [rank])
+        with autopar.unsharded(model):
+            gaps = {
+                n: (p - plain.get_parameter(n)).abs().max().item() for n, p in model.named_parameters() if p.numel()
+            }
+    except Exception as error:
+        traceback.print_exc()
+        return Result(name, "error", _brief(error))
+    gaps |= {f"loss of step {key[0]}": abs(loss - expected[key]) for key, loss in losses.items()}
+    notes = [str(warning.message) for warning in caught if warning.category is autopar.OpaqueWarning]
+    if wrong := [f"{what} is off by {gap:.1e}" for what, gap in gaps.items() if not gap <= TOLERANCE]:
+        return Result(name, "wrong", wrong[0], len(notes))
+    return Result(name, "right", " ".join(notes), len(notes))
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+
+
+def _rank(name: str, rank: int, store: str, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity_error()
+    pipe.send(trial(name, rank, store))
+    pipe.poll(None)
+
+
+def run(names: list[str]) -> Iterator[Result]:
+    """Each model gets processes of its own, forked from this one, which has imported everything and run nothing."""
+    context = multiprocessing.get_context("fork")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            pipes = [context.Pipe() for _ in range(RANKS)]
+            processes = [
+                context.Process(target=_rank, args=(name, rank, f"{folder}/store", pipes[rank][1]))
+                for rank in range(RANKS)
+            ]
+            results = []
+            try:
+                for process in processes:
+                    process.start()
+                for process, (pipe, _) in zip(processes, pipes):
+                    answered = pipe in wait([pipe, process.sentinel], TIMEOUT_SECONDS)
+                    results.append(pipe.recv() if answered else Result(name, "error", "a rank died or hung"))
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.join()
+        yield min(results, key=lambda result: ("wrong", "error", "skipped", "right").index(result.verdict))
+
+
+def main() -> int:
+    known = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="model types; by default, all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="append one line for each model")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+    verdicts, opaque = Counter[str](), 0
+    for result in run(args.names or known):
+        print(f"{result.name:28}{result.verdict:9}{result.detail}", flush=True)
+        verdicts[result.verdict] += 1
+        opaque += result.opaque > 0
+        if args.json:
+            with args.json.open("a") as file:
+                print(json.dumps(asdict(result)), file=file)
+    tried = verdicts.total() - verdicts["skipped"]
+    print(f"{verdicts['right']} of {tried} right, {verdicts['wrong']} silently wrong, {verdicts['error']} errors.")
+    print(f"{opaque} have opaque regions. {verdicts['skipped']} do not train eagerly once shrunk.")
+    return int(verdicts["wrong"] > 0 or verdicts["right"] < 0.97 * tried)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
