@@ -10,16 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .transport import Channel, Job, Messages, Spread, Transport
+from .._torch import abort_together
+from .transport import Channel, Job, Messages, Spread, Transport, drive
 
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+#: NCCL's fastest copies need each member's row to start at a multiple of this.
+_ALIGNMENT_BYTES = 16
+
 
 class Native(Transport):
-    def __init__(self, backend: str, timeout: float) -> None:
-        self._backend, self._timeout = backend, datetime.timedelta(seconds=timeout)
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        self._device, self._backend = device, dist.get_default_backend_for_device(device)
+        # NCCL's watchdog kills the process. Ours must come first, since it names the rank at fault.
+        self._timeout = datetime.timedelta(seconds=2 * timeout + 60)
         self._rank = dist.get_rank()
         self._prepared: set[tuple[str, tuple[int, ...]]] = set()
         self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
@@ -28,19 +34,47 @@ class Native(Transport):
         for ranks in map(tuple, groups):
             if (lane, ranks) not in self._prepared:
                 self._prepared.add((lane, ranks))
-                options = (
-                    dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self._backend == "nccl" else None
-                )
-                group = dist.new_group(list(ranks), self._timeout, self._backend, options)
+                self._finish_queued_work()
+                group = dist.new_group(list(ranks), self._timeout, self._backend, self._options())
                 if self._rank in ranks:
                     self._groups[lane, ranks] = group
+                    self._open(_Channel(ranks, self._rank, group))
+
+    def _options(self) -> Any:
+        if self._backend != "nccl":
+            return None
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = self._timeout  # torch warns if the two differ
+        return options
+
+    def _finish_queued_work(self) -> None:
+        """Making a communicator while another's kernels run can deadlock."""
+        torch.get_device_module(self._device).synchronize(self._device)
+
+    def _open(self, channel: _Channel) -> None:
+        """Make now the connections that NCCL would make at first use, when it holds the host until the peers come.
+
+        The first call on a group must also involve all its members, which a later exchange need not. The two ends of
+        a pipeline's link reach their first message at different times; larger groups exchange all at once.
+        """
+        if not channel.others:
+            return
+        mine, theirs = torch.zeros(2, 1, device=self._device)
+        drive(channel.all_reduce([mine], 1))
+        if len(channel.others) == 1:
+            drive(channel.exchange({channel.others[0]: [mine]}, {channel.others[0]: [theirs]}))
+        self._finish_queued_work()
 
     def channel(self, lane: str, ranks: Sequence[int]) -> Channel:
         return _Channel(ranks, self._rank, self._groups[lane, tuple(ranks)])
 
     def abort(self) -> None:
-        for group in list(self._groups.values()):
-            group.abort()
+        groups = list(self._groups.values())
+        if groups and self._backend == "nccl":
+            abort_together(groups, self._device)
+        else:
+            for group in groups:
+                group.abort()
 
 
 class _Channel(Channel):
@@ -52,7 +86,7 @@ class _Channel(Channel):
 
     def exchange(self, sends: Messages, receives: Messages) -> Job:
         operations = [
-            dist.P2POp(operation, tensor, self.ranks[peer], self._group)
+            dist.P2POp(operation, _bytes(tensor), self.ranks[peer], self._group)
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensors in messages.items()
             for tensor in tensors
@@ -65,18 +99,18 @@ class _Channel(Channel):
         if not rows:
             for member, parts in self._by_owner(tensors):
                 flat = _joined(parts, fill=member == self.me)
-                dist.broadcast(flat, self.ranks[member], self._group)
+                dist.broadcast(_bytes(flat), self.ranks[member], self._group)
                 if member != self.me:
                     _share_out(flat, parts)
             return
         if len(tensors) == 1 and self._is_even(tensors[0]):
-            _all_gather(tensors[0].whole, tensors[0].part(self.me), self._group)
+            _all_gather(_bytes(tensors[0].whole), _bytes(tensors[0].part(self.me)), self._group)
             return
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             mine = tensor.part(self.me)
             column[self.me, : len(mine)] = mine
-        _all_gather(table.view(-1), table[self.me], self._group)
+        _all_gather(_bytes(table.view(-1)), _bytes(table[self.me]), self._group)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
                 whole.copy_(cells)
@@ -86,18 +120,19 @@ class _Channel(Channel):
         if not rows:
             for member, parts in self._by_owner(tensors):
                 flat = _joined(parts, fill=True)
-                dist.reduce(flat, self.ranks[member], self._averaging(flat, divisor), self._group)
+                dist.reduce(_real(flat), self.ranks[member], self._averaging(flat, divisor), self._group)
                 if member == self.me:
                     _share_out(flat, [result for result in results if result.numel()])
             return
         if len(tensors) == 1 and self._is_even(tensors[0]) and results[0].dtype == tensors[0].whole.dtype:
-            _reduce_scatter(results[0], tensors[0].whole, self._averaging(tensors[0].whole, divisor), self._group)
+            whole = tensors[0].whole
+            _reduce_scatter(_real(results[0]), _real(whole), self._averaging(whole, divisor), self._group)
             return
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
                 cells.copy_(whole)
-        _reduce_scatter(table[self.me], table.view(-1), self._averaging(table, divisor), self._group)
+        _reduce_scatter(_real(table[self.me]), _real(table.view(-1)), self._averaging(table, divisor), self._group)
         for result, column in zip(results, columns):
             result.copy_(column[self.me, : len(result)])
 
@@ -133,8 +168,19 @@ class _Channel(Channel):
     def _table(self, tensors: Sequence[Spread]) -> tuple[Tensor, Sequence[Tensor]]:
         """A buffer with a row for each member, and each tensor's columns in it. Short spans leave padding."""
         widths = [tensor.spans[0].stop for tensor in tensors]
-        table = tensors[0].whole.new_empty(len(self.ranks), sum(widths))
-        return table, table.split(widths, dim=1)
+        padding = -sum(widths) % max(1, _ALIGNMENT_BYTES // tensors[0].whole.itemsize)
+        table = tensors[0].whole.new_empty(len(self.ranks), sum(widths) + padding)
+        return table, table.split([*widths, padding], dim=1)[:-1]
+
+
+def _bytes(flat: Tensor) -> Tensor:
+    """NCCL knows no int16, among others. What is only moved needs no type."""
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single element may have any stride
+
+
+def _real(flat: Tensor) -> Tensor:
+    """Nor does it know complex numbers."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
 def _matching(whole: Tensor, column: Tensor) -> list[tuple[Tensor, Tensor]]:

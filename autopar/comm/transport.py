@@ -29,6 +29,15 @@ class Spread:
         return self.whole[self.spans[member]]
 
 
+def drive(job: Job, posted: Sequence[Any] = ()) -> None:
+    """Run a job to its end. `posted` is what it has yielded already."""
+    for work in posted:
+        work.wait()
+    for works in job:
+        for work in works:
+            work.wait()
+
+
 def even_spans(size: int, members: int) -> list[slice]:
     chunk = -(-size // members)
     return [slice(min(member * chunk, size), min((member + 1) * chunk, size)) for member in range(members)]

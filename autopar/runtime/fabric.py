@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from ..ir import Axis, Mesh, Shard
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout
 from .allocator import keep_freed_memory
+from .recorder import Recorder, Traffic
 from .streams import DeviceStreams, HostStreams, Streams
 
 
@@ -34,6 +36,8 @@ class Fabric:
         #: The ranks that hold one copy of the model between them.
         self.ranks = self._replicas[self.rank // size]
         self._prepared: set[tuple[str, Axis, tuple[int, ...] | None]] = set()
+        self.recorder = Recorder()
+        watch.waiting = functools.partial(self.recorder.span, "wait for the header of")
         self.streams: Streams
         self.transport: Transport
         if device.type == "cpu":
@@ -41,7 +45,8 @@ class Fabric:
             self.streams = HostStreams(watch)
             keep_freed_memory()
         else:
-            self.transport = Native(dist.get_default_backend_for_device(device), timeout)
+            torch.accelerator.set_device_index(device)  # NCCL, and the replay of dropout, use the current device
+            self.transport = Native(device, timeout)
             self.streams = DeviceStreams(device, watch)
         watch.on_fault(self.transport.abort)
         if mesh.world_size > 1:
@@ -75,20 +80,31 @@ class Fabric:
         ranks = self.mesh.group(self.rank if rank is None else rank, axis)
         return ranks if members is None else tuple(ranks[member] for member in members)
 
-    def _run(self, doing: str, ranks: Sequence[int], operation: Callable[[Channel], Job]) -> None:
-        if len(ranks) > 1:
+    def launch(self, lane: str, job: Job, doing: str, traffic: Traffic) -> Any:
+        """Start a transfer, and return the event to `wait` for."""
+        with self.recorder.span("start", doing):
+            return self.streams.launch(lane, job, self.recorder.timer(doing, lane, traffic))
+
+    def wait(self, event: Any, doing: str) -> None:
+        with self.recorder.span("wait for", doing):
+            self.streams.wait(event, doing)
+
+    def _run(self, doing: str, traffic: Traffic, operation: Callable[[Channel], Job]) -> None:
+        if len(traffic.ranks) > 1:
+            # The script decides when these happen. One that a rank makes alone must not meet another transfer.
+            self.watch.agree(doing, {"its size in bytes": traffic.nbytes}).result()
             with torch.no_grad():
-                job = operation(self.transport.channel(COMPUTE, ranks))
-                self.streams.wait(self.streams.launch(COMPUTE, job), doing)
+                job = operation(self.transport.channel(COMPUTE, traffic.ranks))
+                self.wait(self.launch(COMPUTE, job, doing, traffic), doing)
 
     def _in_place(
-        self, doing: str, ranks: Sequence[int], tensor: Tensor, job: Callable[[Channel, Tensor], Job]
+        self, doing: str, kind: str, ranks: Sequence[int], tensor: Tensor, job: Callable[[Channel, Tensor], Job]
     ) -> None:
         # Another thread may not write to a tensor that was made in inference mode.
         with torch.inference_mode(False):
-            usable = tensor.is_contiguous() and not tensor.is_inference()
-            flat = tensor.detach().view(-1) if usable else tensor.detach().flatten().clone()
-            self._run(doing, ranks, lambda channel: job(channel, flat))
+            usable = tensor.is_contiguous() and not tensor.is_inference() and tensor.device == self.device
+            flat = tensor.detach().view(-1) if usable else tensor.detach().flatten().to(self.device, copy=True)
+            self._run(doing, Traffic(kind, flat.nbytes, ranks), lambda channel: job(channel, flat))
         if not usable:
             tensor.detach().copy_(flat.view(tensor.shape))
 
@@ -98,7 +114,7 @@ class Fabric:
         def job(channel: Channel, flat: Tensor) -> Job:
             return channel.all_reduce([flat], 1) if op == "sum" else channel.extreme(flat, op == "max")
 
-        self._in_place("a reduction over sharded tensors", self.ranks, tensor, job)
+        self._in_place("a reduction over sharded tensors (such as clipping)", "all_reduce", self.ranks, tensor, job)
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
         whole = local.new_empty(layout.shape)
@@ -109,17 +125,17 @@ class Fabric:
         def job(channel: Channel, flat: Tensor) -> Job:
             return channel.gather([Spread(flat, spans)], rows=rows)
 
-        self._in_place("a gather of a sharded tensor", self.ranks, whole, job)
+        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, whole, job)
         return whole
 
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0 to all ranks."""
         spans = [slice(0, 0 if rank else tensor.numel()) for rank in range(self.mesh.world_size)]
         self._in_place(
-            "compile", range(len(spans)), tensor, lambda channel, flat: channel.gather([Spread(flat, spans)])
+            "compile", "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([Spread(flat, spans)])
         )
 
     def average(self, tensor: Tensor) -> None:
         """Over all ranks."""
         size = self.mesh.world_size
-        self._in_place("backward", range(size), tensor, lambda channel, flat: channel.all_reduce([flat], size))
+        self._in_place("backward", "all_reduce", range(size), tensor, lambda to, flat: to.all_reduce([flat], size))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import multiprocessing.util
 import threading
 import time
 import weakref
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..comm.transport import Job
+from ..comm.transport import Job, drive
 from ..comm.watch import Watch
 from ..errors import Error
 from ..ir.ops import COMPUTE
@@ -67,8 +67,9 @@ class _Lane:
         self._watch = watch
         self._last: Future[None] | None = None
         self._thread = threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True)
+        # Unlike atexit, this runs in multiprocessing's children too, and before the watch says farewell.
+        self._exit_hook = multiprocessing.util.Finalize(None, self._drain, exitpriority=1)
         self._thread.start()
-        atexit.register(self._drain)
 
     def put(self, job: Job, works: Sequence[Any], done: Future[None]) -> None:
         self._last = done
@@ -77,7 +78,7 @@ class _Lane:
     def _work(self) -> None:
         while self._finish(self.queue.get()):
             pass
-        atexit.unregister(self._drain)
+        self._exit_hook.cancel()
 
     @staticmethod
     def _finish(item: tuple[Job, Sequence[Any], Future[None]] | None) -> bool:
@@ -101,14 +102,6 @@ class _Lane:
         self._thread.join(5)
 
 
-def drive(job: Job, posted: Sequence[Any] = ()) -> None:
-    for work in posted:
-        work.wait()
-    for works in job:
-        for work in works:
-            work.wait()
-
-
 class DeviceStreams(Streams):
     """Ordered by events alone; the host never waits.
 
@@ -116,12 +109,13 @@ class DeviceStreams(Streams):
     job. A job's scratch memory is allocated and used on its lane alone. So nothing needs `record_stream`.
     """
 
-    def __init__(self, device: torch.device, watch: Watch) -> None:
+    def __init__(self, device: torch.device, watch: Watch, api: Any = None) -> None:
+        """`api` is the device's module, such as `torch.cuda`."""
         self._device, self._watch = device, watch
-        self._api = torch.get_device_module(device)
+        self._api = api or torch.get_device_module(device)
         self._lanes: dict[str, Any] = {}
 
-    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Any:
+    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> _Ticket:
         stream = compute = self._api.current_stream(self._device)
         if lane != COMPUTE:
             if lane not in self._lanes:
@@ -139,8 +133,18 @@ class DeviceStreams(Streams):
                 return float(started.elapsed_time(done)) / 1000
 
             timer(seconds)
-        return done
+        return _Ticket(done, compute)
 
-    def wait(self, event: Any, doing: str) -> None:
+    def wait(self, event: _Ticket, doing: str) -> None:
         self._watch.check()
-        self._api.current_stream(self._device).wait_event(event)
+        self._api.current_stream(self._device).wait_event(event.done)
+        event.if_abandoned.detach()
+
+
+class _Ticket:
+    """An error, or deleting the model, can release a job's tensors with no wait. Their next user must still follow."""
+
+    def __init__(self, done: Any, compute: Any) -> None:
+        self.done = done
+        self.if_abandoned = weakref.finalize(self, compute.wait_event, done)
+        self.if_abandoned.atexit = False
