@@ -22,6 +22,7 @@ from .errors import (
 from .passes import register_pass
 from .planning import explain
 from .strategy import Strategy
+from .tracing import trace
 
 __all__ = [
     "CaptureError",
@@ -50,5 +51,6 @@ __all__ = [
     "plan",
     "register_pass",
     "save",
+    "trace",
     "unsharded",
 ]

@@ -92,3 +92,7 @@ def abort_together(groups: Sequence[Any], device: torch.device) -> None:
     for group in groups:
         group.abort()
     backend._group_end()
+
+
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()

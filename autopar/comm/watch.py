@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import re
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .log import Key, logger
 from .monitor import Monitor
 from .protocol import Call
 from .verdict import Cause
@@ -37,9 +39,13 @@ class Pending:
 
     def result(self) -> int:
         """Wait until every rank has made this call, and return the OR of their flags."""
-        call, monitor = self._call, self._watch._monitor
-        if monitor and not call.done:
-            monitor.block(lambda: call.done, call.doing, SimpleQueue())
+        call, watch, began = self._call, self._watch, time.perf_counter()
+        if watch._monitor and not call.done:
+            with watch.waiting(call.doing):
+                watch._monitor.block(lambda: call.done, call.doing, SimpleQueue())
+        # Ranks meet here before they transfer anything, so this is where a straggler shows.
+        if watch._monitor and logger.wants("header"):
+            logger.add(Key(f"header of {call.doing}", "header", 0, watch._ranks), time.perf_counter() - began)
         return call.flags
 
 
@@ -51,6 +57,9 @@ class Watch:
 
     def __init__(self, timeout: float) -> None:
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._ranks = tuple(range(self._size))
+        #: Entered around each wait for a header, with what the call is doing.
+        self.waiting: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._monitor: Monitor | None = None
         self._callbacks: list[Callable[[], object]] = []
         if self._size > 1:

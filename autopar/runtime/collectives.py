@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.log import logger
 from ..comm.transport import Channel, Job, Nested, Spread
 from ..ir import Axis, Collective, Kind, Mesh, Placements, Step, Value
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout, Placement
 from .fabric import Fabric
+from .recorder import Traffic
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Transfer:
 
     def wait(self) -> Sequence[Any]:
         if self.fabric is not None:
-            self.fabric.streams.wait(self.event, self.doing)
+            self.fabric.wait(self.event, self.doing)
             self.fabric = self.event = self.held = None
         return self.results
 
@@ -47,7 +47,7 @@ class Bucket:
     def __init__(self, collective: Collective, fabric: Fabric) -> None:
         self.collective, self._fabric = collective, fabric
         self._groups = [fabric.group(step.axis, step.members) for step in collective.steps]
-        self._nbytes = collective.nbytes
+        self._traffic = Traffic(str(collective.steps[0].kind), collective.nbytes, self._groups[0])
         spread = collective.results if collective.reduces else collective.operands
         self._layouts = [Layout(fabric.mesh, value.placements or Placements(), _shape(value)) for value in spread]
         self._mine = [layout.elements(fabric.rank) for layout in self._layouts]
@@ -110,10 +110,7 @@ class Bucket:
         for step, ranks in zip(collective.steps, self._groups):
             channel = fabric.transport.channel(collective.stream, ranks)
             channels.append(Nested(channel, step.node_size) if step.node_size else channel)
-        timer = None
-        if logger.enabled:
-            timer = functools.partial(logger.record, str(collective.steps[0].kind), self._nbytes, self._groups[0])
-        event = fabric.streams.launch(collective.stream, job(channels), timer)
+        event = fabric.launch(collective.stream, job(channels), self.doing, self._traffic)
         transfer = Transfer(results, fabric, event, self.doing, held)
         if collective.stream == COMPUTE:
             transfer.wait()

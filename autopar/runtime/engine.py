@@ -57,6 +57,7 @@ class Engine:
         self.agreement = Agreement(planner, self.watch)
         self.syncing = True
         self.unsharded = False
+        self._stepped = False  # since the last backward that reduced
         self._refresh_plan = placed  # the latest that all ranks are known to share
         self._gathers = self.strategy.zero == 3 and fabric.mesh.shard > 1
 
@@ -100,7 +101,7 @@ class Engine:
             capture, sizes = self.captures.get(call)
             self.refresh()
             if self._gathers:
-                facts = {"gradients enabled": call.mode.grad, "training": self.model.training}
+                facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}
                 order = self.agreement.negotiate("forward", capture, facts, self.connect)
             else:
                 order = self.agreement.order_for(capture)
@@ -132,6 +133,10 @@ class Engine:
             escaped = escaped[len(escape.tensors) :]
         output, frame.output = frame.output, None
         return output if capture.output is None else unflatten(outputs, capture.output, sizes)
+
+    def _progress(self) -> dict[str, bool]:
+        """A rank that skips a step would otherwise train on with other weights than the rest."""
+        return {"whether optimizer.step() ran since the last backward": self._stepped}
 
     def _versions(self, prepared: Prepared, saved: dict[Key, Any]) -> list[int]:
         tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key.role is not Role.STATE]
@@ -165,7 +170,8 @@ class Engine:
                 given |= {Key(Role.PENDING, name): t for name, t in self.gradients.take(trainable, reduces).items()}
             run = Run(given, invocation.frame)
             if reduces:
-                facts = {"collectives": prepared.sequence, "training": capture.training}
+                facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
+                self._stepped = False
                 run.before_communicating = self.watch.agree("backward", facts).result
                 self.latest = self._refresh_plan = prepared.plan
             results = self.executor.run(prepared.backward, run)
@@ -222,6 +228,7 @@ class Engine:
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
+            self._stepped = True
             self.refresh()
 
 

@@ -14,9 +14,11 @@ from torch import fx
 from ..capture import Frame
 from ..ir import Role, collective_of, ops, value_of
 from ..ir.aten import results_of
+from ..ir.pipeline import Directive
 from ..ir.values import Key
 from .collectives import Bucket, Transfer
 from .fabric import Fabric
+from .recorder import Activity, Recorder
 from .regions import Regions
 from .weights import Weights
 
@@ -40,6 +42,7 @@ Instruction = Callable[[Run], None]
 @dataclass(frozen=True)
 class _Code:
     instructions: list[Instruction]
+    named: list[Instruction]  # the same, for when a trace or the profiler is on
     results: Mapping[Key, int]
     size: int
 
@@ -54,12 +57,14 @@ class Executor:
             slots = {node: index for index, node in enumerate(graph.nodes)}
             nodes = [node for node in graph.nodes if node.op != "output" and node.target is not operator.getitem]
             results = {key: slots[node] for key, node in results_of(graph).items()}
-            self._code[graph] = _Code([self._instruction(node, slots) for node in nodes], results, len(slots))
+            plain = [self._instruction(node, slots) for node in nodes]
+            named = [_named(instruction, node, self._fabric.recorder) for instruction, node in zip(plain, nodes)]
+            self._code[graph] = _Code(plain, named, results, len(slots))
         code = self._code[graph]
         run.slots = [None] * code.size
         # Autocast and gradients are part of the graph.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._fabric.device.type, enabled=False):
-            for instruction in code.instructions:
+            for instruction in code.named if self._fabric.recorder.observed else code.instructions:
                 instruction(run)
         slots_, run.slots = run.slots, []
         return {key: slots_[slot] for key, slot in code.results.items()}
@@ -126,6 +131,19 @@ class Executor:
 
         is_source = self._fabric.rank == 0
         return start
+
+
+def _named(instruction: Instruction, node: fx.Node, recorder: Recorder) -> Instruction:
+    if node.target is not ops.run:
+        return instruction
+    region: Any = node.args[0]
+    name, activity = region.name, Activity.TASK if isinstance(region, Directive) else Activity.COMPUTATION
+
+    def named(run: Run) -> None:
+        with recorder.span("", name, activity):
+            instruction(run)
+
+    return named
 
 
 def _accumulate(total: Any, term: Any, dtype: torch.dtype | None) -> Any:

@@ -14,6 +14,7 @@ from torch import nn
 from ..capture.state import Slot, substituted
 from ..errors import UsageError
 from .engine import Engine
+from .recorder import Activity
 from .sharded import ShardedTensor
 
 
@@ -33,7 +34,8 @@ class CompiledForward:
             return self.engine.captures.settings.forward(*args, **kwargs)
         self.running = True
         try:
-            return self.engine.forward(args, kwargs)
+            with self.engine.fabric.recorder.span("call", "the model", Activity.CALL):
+                return self.engine.forward(args, kwargs)
         finally:
             self.running = False
 

@@ -107,6 +107,7 @@ class PipelineEngine(Engine):
             "training": self.model.training,
             "outside no_sync": reduces,
             "requires_grad of each parameter": "".join("01"[flag] for flag in call.trainable),
+            **self._progress(),
         }
         agreed = self.watch.agree("forward", facts, flags=int(bool(self.gradients.unreduced())))
         first, *descriptions = self.watch.share("forward", description, [0, *self._ranks])
@@ -200,7 +201,8 @@ class PipelineEngine(Engine):
                 )
             pending = set(self.gradients.unreduced()) if plan.accumulates else set()
             flags = sum(2 << index for index, name in enumerate(kept.trainable) if name in kept.used or name in pending)
-            agreed = self.watch.agree("backward", flags=flags | self.buffers.changed())
+            agreed = self.watch.agree("backward", self._progress(), flags | self.buffers.changed())
+            self._stepped = False
             strays = [field for i, field in enumerate(kept.fields) if i != kept.loss and tangents[i] is not None]
             scale = 0.0 if (tangent := tangents[kept.loss]) is None else float(tangent)
             reports = self.watch.share("backward", [strays, repr(scale)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ...capture import Call, Capture, Frame
-from ...comm.log import logger
 from ...ir import Axis, Plan, Role, Value
 from ...ir.ops import COMPUTE
 from ...ir.pipeline import PHASES, Message, Stage, Task, Verb, body_name, messages_of
@@ -20,6 +18,7 @@ from ...ir.values import Key, Sizes, evaluate
 from ..collectives import Transfer
 from ..executor import Executor, Run
 from ..fabric import Fabric
+from ..recorder import Traffic
 
 Bundle = dict[Key, Any]
 
@@ -141,11 +140,9 @@ class Step:
         fabric = self._fabric
         outgoing = {peer: [t.to(fabric.device).contiguous().view(-1) for t in ts] for peer, ts in sends.items()}
         incoming = {peer: [tensor.view(-1) for tensor in tensors] for peer, tensors in receives.items()}
-        timer = None
-        if logger.enabled:
-            nbytes = sum(tensor.nbytes for tensors in (outgoing or incoming).values() for tensor in tensors)
-            timer = functools.partial(logger.record, "send" if outgoing else "recv", nbytes, tuple(ranks))
-        event = fabric.streams.launch(lane, fabric.transport.channel(lane, ranks).exchange(outgoing, incoming), timer)
+        nbytes = sum(tensor.nbytes for tensors in (*outgoing.values(), *incoming.values()) for tensor in tensors)
+        traffic = Traffic("exchange" if outgoing and incoming else "send" if outgoing else "recv", nbytes, ranks)
+        event = fabric.launch(lane, fabric.transport.channel(lane, ranks).exchange(outgoing, incoming), doing, traffic)
         return Transfer(results, fabric, event, doing, (outgoing, incoming))
 
     def _others(self) -> list[tuple[int, Batch]]:
