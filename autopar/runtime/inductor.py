@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -159,11 +160,13 @@ class _Variant:
         self._shapes, self._kinds = ShapeEnv(), list(map(_kind, operands))
         mode = _torch.FakeTensorMode(shape_env=self._shapes)
         fakes = [self._fake(mode, *each) for each in zip(itertools.count(), operands, symbolic)]
-        graph = fx.Graph()
+        self._lifted, graph = _symbols_in(fakes), fx.Graph()
+        for position in range(len(self._lifted)):
+            graph.placeholder(f"size_{position}")
         graph.output(graph.graph_copy(body, {}))
         # On a CPU, torch's own random kernels are the faster ones.
         options = {"fallback_random": all(x.is_cpu for x in operands if isinstance(x, Tensor))}
-        self._function = _torch.compile_with_inductor(fx.GraphModule({}, graph), fakes, mode, options)
+        self._function = _torch.compile_with_inductor(fx.GraphModule({}, graph), self._arguments(fakes), mode, options)
         self._guards = self._shapes.produce_guards_expression(list(filter(_is_sized, fakes)), ignore_static=False)
         #: The results that Inductor's simplifications have made share memory. The first run shows them.
         self._shared: list[int] | None = None
@@ -185,6 +188,10 @@ class _Variant:
         with mode:
             return torch.empty_strided(shape, strides, dtype=operand.dtype, device=operand.device)
 
+    def _arguments(self, operands: Sequence[Any]) -> list[Any]:
+        """Each symbol goes in as a number too: Inductor's cache on disk keeps the guards of those alone."""
+        return [*(read(operands[position], dim) for position, read, dim in self._lifted), *operands]
+
     def accepts(self, operands: Sequence[Any]) -> bool:
         if list(map(_kind, operands)) != self._kinds:
             return False
@@ -192,12 +199,23 @@ class _Variant:
         return not self._guards or self._shapes.evaluate_guards_expression(self._guards, sized)
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
-        results = list(self._function(*operands))
+        results = list(self._function(*self._arguments(operands)))
         if self._shared is None:
             self._shared = _sharing(operands, results)
         for position in self._shared:
             results[position] = results[position].clone()
         return results
+
+
+def _symbols_in(fakes: Sequence[Any]) -> list[tuple[int, Any, int]]:
+    """For each symbol in the tensors' sizes and strides, a place where it can be read."""
+    places = {}
+    for position, fake in enumerate(fakes):
+        for read in (Tensor.size, Tensor.stride) if isinstance(fake, Tensor) else ():
+            for dim, size in enumerate(read(fake)):
+                if isinstance(expression := size_of(size), sympy.Symbol) and expression not in places:
+                    places[expression] = position, read, dim
+    return list(places.values())
 
 
 def _is_sized(operand: Any) -> bool:

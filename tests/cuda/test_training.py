@@ -1,0 +1,87 @@
+"""Training on GPUs. Each case also runs on the CPU, so that it cannot rot where there is no GPU."""
+
+import functools
+
+import pytest
+import torch
+
+import autopar
+from tests import models
+from tests.cuda.machines import on_devices
+from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
+from tests.runtime.stack import Stack, batches
+
+SMALL = dict(grad_bucket_mb=0.004, param_bucket_mb=0.004)
+
+
+def assert_trains(place, make, batches, strategies, **options):
+    return assert_equals_plain(
+        place.rank, place.world_size, place.model(make), place.batches(batches), strategies, steps=2, **options
+    )
+
+
+@on_devices(2, 1, 4)
+def test_a_llama_equals_one_process(place):
+    strategies = [dict(zero=0), dict(zero=2, partition="greedy_even", **SMALL), dict(zero=3, **SMALL)]
+    assert_trains(place, functools.partial(models.llama, num_hidden_layers=1), models.tokens, strategies)
+
+
+@on_devices(2, 4)
+def test_a_pipeline_equals_one_process(place):
+    strategies = [dict(pipeline=2, schedule=name, microbatches=4) for name in ("1F1B", "DualPipeV")]
+    assert_trains(place, functools.partial(Stack, 4), batches, strategies)
+
+
+@on_devices(2, 1)
+def test_a_steady_step_does_not_synchronise(place):
+    data = [place.batches(batches)(step, place.rank) for step in range(3)]
+    for strategy in dict(zero=0), dict(zero=2), dict(zero=3, compute_dtype="bfloat16", recompute="full"):
+        model = autopar.compile(place.model(functools.partial(Stack, dropout=0.1))(), strategy)
+        optimizer = adamw(model.parameters())
+
+        def step(batch, model=model, optimizer=optimizer):
+            loss = model(**batch)["loss"]
+            loss.backward()
+            autopar.clip_grad_norm_(model, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        step(data[0])
+        with place.forbidding_synchronisation():
+            losses = [step(batch) for batch in data[1:]]
+        with pytest.raises(RuntimeError, match="synchronizing"), place.forbidding_synchronisation():
+            losses[0].item()
+        assert torch.stack(losses).isfinite().all()
+
+
+@on_devices(2)
+def test_recomputation_replays_dropout(place):
+    def trained(recompute):
+        torch.manual_seed(place.rank)
+        model = autopar.compile(Stack(3, dropout=0.5).to(place.device), dict(zero=3, recompute=recompute))
+        return train(model, place.batches(batches), place.rank, steps=2), whole_state(model)
+
+    assert_close(trained("full"), trained("none"))
+
+
+@on_devices(2)
+def test_a_buffer_on_the_host_follows_rank_0(place):
+    model = Stack().to(place.device)
+    model.register_buffer("seen", torch.tensor([place.rank + 5]))
+    train(autopar.compile(model, dict(zero=3)), place.batches(batches), place.rank, steps=1)
+    assert model.seen.is_cpu and model.seen.tolist() == [5]
+
+
+@on_devices(1)
+def test_a_causal_mask_does_not_cost_the_fused_attention_kernel(place):
+    model = autopar.compile(models.llama(num_hidden_layers=1).to(place.device), dict(compute_dtype="bfloat16"))
+    train(model, place.batches(models.tokens), place.rank, steps=1)
+    called = {str(node.target) for node in engine_of(model).latest.trace.graph.nodes}
+    assert any("flash_attention" in name or "cudnn_attention" in name for name in called)
+
+
+@on_devices(2, imitated=False)
+def test_inductor_equals_one_process(place):
+    model = assert_trains(place, functools.partial(Stack, 3), batches, [dict(zero=3, backend="inductor")])
+    assert engine_of(model).executor.regions.fuser.compilations
