@@ -30,8 +30,8 @@ def _main(rank, environment, pipe, function, args):
     pipe.send((result, time.monotonic() - start))
 
 
-def outcomes(size, function, *args, without=()):
-    """Return what each rank returned, or its RankError's text. All but `without` must then exit cleanly, in 10 s."""
+def outcomes(size, function, *args, without=(), limit=10):
+    """Return what each rank returned, or its RankError's text. All but `without` must exit cleanly in `limit` s."""
     port, pipes = free_port(), [context.Pipe() for _ in range(size)]
     processes = [
         context.Process(target=_main, args=(rank, variables(rank, size, port), pipes[rank][1], function, args))
@@ -46,7 +46,7 @@ def outcomes(size, function, *args, without=()):
             assert pipes[rank][0].poll(60), f"rank {rank} hangs"
             result, seconds = pipes[rank][0].recv()
             processes[rank].join(20)
-            assert (processes[rank].exitcode, seconds < 10) == (0, True), (rank, seconds, result)
+            assert (processes[rank].exitcode, seconds < limit) == (0, True), (rank, seconds, result)
             results.append(result)
         return results
     finally:
