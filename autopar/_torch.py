@@ -12,6 +12,7 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "enable_python_dispatcher", "pytree", "run_and_save_rng_state", "run_with_rng_state"]
 
@@ -40,6 +41,10 @@ def outside_tracing() -> Iterator[None]:
         yield
 
 
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def keeps_graph() -> bool:
     """Whether the running backward was asked to `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -48,6 +53,34 @@ def keeps_graph() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward has accumulated all its gradients."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def passed_over() -> set[int]:
+    """The ids of the running node's leaves whose `.grad` stays as it is, as under `autograd.grad` or `inputs=`."""
+    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
+        return set()
+
+    def accumulates(node: Any) -> bool:
+        try:
+            return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+        except RuntimeError:  # `autograd.grad` returns this leaf's gradient
+            return False
+
+    nodes = [node for node, _ in torch._C._current_autograd_node().next_functions]  # type: ignore[attr-defined]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable") and not accumulates(node)}
+
+
+class RefusingCollectives(TorchDispatchMode):
+    """Raises `error` in place of any call of `torch.distributed` that would communicate."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self.error = error
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise self.error
+        return func(*args, **kwargs or {})
 
 
 def allow_foreach(tensor_type: type) -> None:

@@ -18,7 +18,7 @@ from .fakes import Fakes, ShapeGuard
 from .normalise import normalise
 from .probe import is_foreign
 from .state import HOOKS, Change, Slot, Snapshot, Source, substituted
-from .structure import Constant, Structure, is_sealed, leaves
+from .structure import Constant, Structure, first_positions, is_sealed, leaves
 from .subject import Settings, Subject, within
 from .tracer import Tracer
 from .untraceable import Untraceable, first_line
@@ -48,6 +48,8 @@ class Capture:
     snapshot: Snapshot
     read_outside: set[Source]
     state_types: dict[str, tuple[TensorKind, torch.Size]]
+    repeats: tuple[int, ...] | None  # where each tensor argument first occurs, if the trace knows
+    tensor_slots: set[tuple[int, str]]  # of all buffers and tensor attributes, by the id of their container
     global_hooks: bool = field(default_factory=lambda: _has_global_hooks())
     #: What the first call sets once and for all. The guards hold once that is done.
     effects: list[tuple[Slot, Any]] = field(default_factory=list)
@@ -64,6 +66,8 @@ class Capture:
             return None
         if call.structure != self.structure:
             return "the arguments that are not tensors changed"
+        if self.repeats is not None and first_positions(call.tensors) != self.repeats:
+            return "other arguments are the same tensor"
         if _has_global_hooks() != self.global_hooks:
             return "a global module hook was registered"
         for name, slot in self.state.items():
@@ -81,7 +85,8 @@ class Capture:
         if isinstance(change.before, Tensor) and isinstance(change.after, Tensor):
             if isinstance(change.before, nn.Parameter):
                 return True
-            if all(source.attribute in ("_buffers", change.slot.key) for source in change.sources):
+            alike = (change.before.shape, change.before.dtype) == (change.after.shape, change.after.dtype)
+            if alike and (id(change.slot.container), change.slot.key) in self.tensor_slots:
                 return False  # the graph reads it from its slot at each call
         return any(
             source in self.read_outside or not any(within(source.path, top) for top in self.opaque)
@@ -137,7 +142,7 @@ def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Co
     used = {node.meta["value"].key for node in graph.find_nodes(op="placeholder")}
     state = {name: slot for name, slot in subject.state.items() if Key(Role.STATE, name) in used}
     return Capture(
-        trace=Trace(graph, fakes.symbols, traced.opaque, _notes(tops)),
+        trace=Trace(graph, fakes.symbols, traced.opaque, _notes(tops), tracer.fields, fakes.rows),
         output=traced.output,
         differentiable=traced.differentiable,
         constants=constants,
@@ -154,6 +159,8 @@ def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Co
         snapshot=subject.snapshot,
         read_outside=traced.read_outside,
         state_types={name: _type(slot.get()) for name, slot in state.items()},
+        repeats=tracer.repeats,
+        tensor_slots={(id(slot.container), slot.key) for slot in subject.state.values()},
     )
 
 

@@ -17,7 +17,7 @@ from ..ir.values import Size, Sizes, evaluate
 from .call import Call, Mode
 from .precision import computing_in
 from .state import Slot, Snapshot, Source, substituted
-from .structure import Structure, flatten, unflatten
+from .structure import Structure, first_positions, flatten, unflatten
 
 
 @dataclass
@@ -28,8 +28,14 @@ class Escape:
     """
 
     tensors: list[Tensor]
-    deliver: Callable[[list[Tensor]], None]  # puts the bridge's tensors where the script will find them
+    deliver: Callable[[list[Tensor]], None] | None
     tangents: Sequence[Tensor | None] = ()
+
+    def hand_over(self, outer: list[Tensor]) -> None:
+        """Put the bridge's tensors where the script will find them, and forget that place, which may lead back here."""
+        deliver, self.deliver = self.deliver, None
+        assert deliver
+        deliver(outer)
 
 
 @dataclass
@@ -64,6 +70,7 @@ class OpaqueCall:
     slots: list[list[Slot]]  # for each weight
     differentiable: list[bool]  # for each operand
     arguments: Structure | None  # None for the root, which takes the call's own arguments and may return anything
+    repeats: tuple[int, ...]  # where each tensor argument first occurs
     mode: Mode
     device: torch.device
     compute_dtype: torch.dtype | None
@@ -71,7 +78,6 @@ class OpaqueCall:
     result_types: list[tuple[tuple[Size, ...], torch.dtype]] = field(default_factory=list)
     #: The attributes in here that traced code read, and so froze.
     read_outside: set[Source] = field(default_factory=set)
-    _proven_pure: bool = False
 
     def forward(self, frame: Frame, *operands: Tensor) -> tuple[Any, ...]:
         """Returns a context for backward, then the module's tensors."""
@@ -82,14 +88,16 @@ class OpaqueCall:
         for leaf in weights + inputs:
             if leaf.requires_grad:
                 leaf.register_hook(self._guard_against_side_doors(context))
-        sums = None if self._proven_pure else _checksums(weights)
+        sums = _checksums(weights)
         snapshot = Snapshot(self.modules, self.skip)
         with self._running(weights), _saving_no_weights(weights), self._ambient():
             args, kwargs = self._arguments(frame, inputs)
             output = self.function(*args, **kwargs)
-        if sums is not None and not all(map(torch.equal, sums, _checksums(weights))):
+        if weights and not torch.equal(torch.stack(sums), torch.stack(_checksums(weights))):
             raise CaptureError(writes_weight(self.path or "the model"))
-        self._proven_pure, context.running = True, False
+        if self.mode.grad:
+            refuse_training_inside(self.path or "the model", weights, self.differentiable)
+        context.running = False
 
         tensors, structure = flatten(output)
         if self.arguments is None:
@@ -130,7 +138,9 @@ class OpaqueCall:
                 torch.autograd.backward(roots, tangents, retain_graph=keeps_graph())
         context.running = False
         leaves = [leaf for leaf, flag in zip(context.weights + context.inputs, self.differentiable) if flag]
-        gradients = tuple(None if leaf.grad is None else leaf.grad.to_dense().contiguous() for leaf in leaves)
+        gradients = tuple(
+            None if leaf.grad is None else leaf.grad.to_dense().resolve_conj().contiguous() for leaf in leaves
+        )
         for leaf in leaves:
             leaf.grad = None
         _unload(context.weights)
@@ -147,10 +157,11 @@ class OpaqueCall:
 
     def _arguments(self, frame: Frame, inputs: list[Tensor]) -> Any:
         if self.arguments is not None:
-            return unflatten(inputs, self.arguments, frame.sizes)
+            return unflatten([inputs[index] for index in self.repeats], self.arguments, frame.sizes)
         if not any(self.differentiable[len(self.slots) :]):
             return frame.call.args, frame.call.kwargs  # the objects themselves: the model may fill a cache among them
-        return unflatten([t.clone() if t.requires_grad else t for t in inputs], frame.call.structure)
+        inputs = [t.clone() if t.requires_grad else t for t in inputs]
+        return unflatten([inputs[index] for index in first_positions(frame.call.tensors)], frame.call.structure)
 
     def _check_result(self, tensors: list[Tensor], structure: Structure, sizes: Sizes) -> None:
         expected = [(tuple(evaluate(size, sizes) for size in shape), dtype) for shape, dtype in self.result_types]
@@ -182,6 +193,18 @@ def writes_weight(name: str) -> str:
     )
 
 
+def refuse_training_inside(name: str, weights: Sequence[Tensor], trainable: Sequence[bool]) -> None:
+    """Forward sees copies of the weights, so their flags and gradients would be lost."""
+    if any(weight.requires_grad and not flag for weight, flag in zip(weights, trainable)):
+        raise CaptureError(
+            f"The forward of {name} sets requires_grad on a frozen weight. Do that in the training loop."
+        )
+    if any(weight.grad is not None for weight in weights):
+        raise CaptureError(
+            f"The forward of {name} calls backward(). Return that loss to the script, or use torch.autograd.grad."
+        )
+
+
 def _escape(value: Any, put: Callable[[Any], None]) -> Escape:
     tensors, structure = flatten(value)
     live = [tensor for tensor in tensors if tensor.requires_grad]
@@ -194,7 +217,10 @@ def _escape(value: Any, put: Callable[[Any], None]) -> Escape:
 
 
 def _checksums(weights: list[Tensor]) -> list[Tensor]:
-    return [weight.detach().nansum() for weight in weights]
+    """Sums of the bits, which work for any dtype and lose no small change to rounding."""
+    words = {1: torch.int8, 2: torch.int16}
+    bits = [weight.detach().reshape(-1).view(words.get(weight.itemsize, torch.int32)) for weight in weights]
+    return [each.sum(dtype=each.dtype) for each in bits]
 
 
 def _address(tensor: Tensor) -> int | None:
@@ -215,7 +241,7 @@ def _saving_no_weights(weights: list[Tensor]) -> torch.autograd.graph.saved_tens
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         for weight, first, end in by_address.get(_address(tensor), ()):
-            if first <= tensor.data_ptr() < end and tensor.dtype == weight.dtype:
+            if first <= tensor.data_ptr() < end and tensor.dtype == weight.dtype and not tensor.is_conj():
                 shape, strides, offset = tensor.shape, tensor.stride(), (tensor.data_ptr() - first) // tensor.itemsize
                 return lambda: weight.detach().as_strided(shape, strides, weight.storage_offset() + offset)
         saved, version = tensor.detach(), tensor._version

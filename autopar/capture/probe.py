@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import outside_tracing
+from .._torch import RefusingCollectives, outside_tracing
 from ..ir.values import Size, Sizes, evaluate, size_of
 from .opaque import OpaqueCall
 from .precision import computing_in
@@ -107,8 +107,11 @@ def _run(
         args, kwargs = unflatten(inputs, call.arguments, sizes)
         before = flatten((args, kwargs))[1]
         try:
-            with torch.no_grad(), computing_in(call.compute_dtype):
+            # Ranks capture at different times, so nobody would answer.
+            with torch.no_grad(), computing_in(call.compute_dtype), RefusingCollectives(Unpredictable("communicates")):
                 tensors, structure = flatten(call.function(*args, **kwargs))
+        except Unpredictable:
+            raise
         except Exception as error:
             raise Unpredictable(f"fails on stand-in data ({type(error).__name__})") from error
         after, arguments = flatten((args, kwargs))

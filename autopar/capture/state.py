@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import operator
@@ -235,8 +236,8 @@ class Snapshot:
         elif isinstance(value, types.FunctionType):
             children.append(getattr(value, "__wrapped__", None))
             if not is_library(value.__code__.co_filename):
-                names = _global_names(value.__code__)
-                watch(value.__globals__, value.__globals__, [name for name in names if name in value.__globals__])
+                names, scope = _names(value.__code__), value.__globals__
+                watch(scope, scope, [name for name in _global_names(value.__code__) if name in scope])
                 for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
                     watch(cell, _Cell(cell), [name])
                 for module in [child for child in children if _is_users_module(child)]:
@@ -272,9 +273,17 @@ def _is_users_module(module: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> list[str]:
-    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _global_names(constant))
+def _names(code: types.CodeType) -> list[str]:
+    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names(constant))
     return [*code.co_names, *nested]
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> list[str]:
+    """Without the names of attributes: `output.loss` does not read the script's `loss`."""
+    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _global_names(constant))
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    return [*own, *nested]
 
 
 @contextlib.contextmanager

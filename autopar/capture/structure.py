@@ -75,7 +75,8 @@ def flatten(value: Any) -> tuple[list[Tensor], Structure]:
         inner = (*ancestors, id(value))
         if isinstance(value, torch.Size):
             return Container(torch.Size, (visit(list(value), inner),))
-        children, spec = pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
+        # torch keeps `is_leaf` in a cycle, so it must not hold the value.
+        children, spec = pytree.tree_flatten(value, is_leaf=lambda child: id(child) != inner[-1])
         if not spec.is_leaf():
             return Container(spec, tuple(visit(child, inner) for child in children))
         if hasattr(value, "__dict__") and type(value).__new__ in (object.__new__, dict.__new__):
@@ -116,6 +117,12 @@ def unflatten(tensors: Sequence[Any], structure: Structure, sizes: Sizes | None 
         return build(structure)
     finally:
         build = None  # type: ignore[assignment]  # as in `flatten`
+
+
+def first_positions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Where each tensor first occurs. Code may ask whether two arguments are one object."""
+    found: dict[int, int] = {}
+    return tuple(found.setdefault(id(tensor), index) for index, tensor in enumerate(tensors))
 
 
 def leaves(structure: Structure) -> Iterator[Leaf | Computed | Constant]:

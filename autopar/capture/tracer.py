@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,14 +24,16 @@ from .attention import SimplerMasks
 from .call import Call, Mode
 from .fakes import Fakes
 from .fields import field_names, find_loss
-from .opaque import OpaqueCall, writes_weight
+from .opaque import OpaqueCall, refuse_training_inside, writes_weight
 from .origins import Origins
 from .precision import computing_in
 from .probe import Unpredictable, probe
 from .state import Change, HostRandomness, Snapshot, Source, substituted
-from .structure import Constant, Structure, flatten, is_sealed, leaves, unflatten
+from .structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
 from .subject import Subject, within
 from .untraceable import Untraceable, current_line, line_in
+
+_SEEDING = ("seed", "manual_seed", "manual_seed_all", "set_rng_state")
 
 
 @dataclass
@@ -84,6 +87,9 @@ class Tracer:
         self.differentiable: list[bool] = []
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
+        # A pipeline's ranks know each other's calls by their shapes alone.
+        self.repeats = None if subject.settings.pipelined else first_positions(call.tensors)
+        self.inputs = [fakes.inputs[index] for index in self.repeats] if self.repeats else fakes.inputs
 
     def trace(self) -> Traced:
         subject, fakes = self.subject, self.fakes
@@ -131,7 +137,7 @@ class Tracer:
             self.origins.new_block("model")
             self._place(self._opaque_call("", subject.run, fakes.inputs, None), fakes.inputs, list, [])
         else:
-            args, kwargs = unflatten(fakes.inputs, self.call.structure)
+            args, kwargs = unflatten(self.inputs, self.call.structure)
             self.watching = True
             with SimplerMasks(), computing_in(subject.compute_dtype):
                 output = subject.run(*args, **kwargs)
@@ -170,8 +176,10 @@ class Tracer:
     def _check_root(self, args: Any, kwargs: Any, memory: dict[str, Any]) -> None:
         fakes, line = self.fakes, self.subject.first_line("")
         tensors, structure = flatten((args, kwargs))
-        if structure != self.call.structure or any(a is not b or a._version for a, b in zip(tensors, fakes.inputs)):
+        if structure != self.call.structure or any(a is not b or a._version for a, b in zip(tensors, self.inputs)):
             raise Untraceable([""], "changes its arguments", line)
+        if self.call.mode.grad:
+            refuse_training_inside("the model", list(fakes.weights.values()), self.call.trainable)
         assert self.output is not None
         if any(isinstance(leaf, Constant) and is_sealed(leaf.value) for leaf in leaves(self.output)):
             raise Untraceable([""], "returns an object that cannot be taken apart", line)
@@ -228,6 +236,11 @@ class Tracer:
                 self._read_from_outside(module, name)
             return object.__getattribute__(module, name)
 
+        def reseed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self.watching:
+                raise Untraceable(self._alike(self.origins.current.path), "sets the random generator", current_line())
+            return function(*args, **kwargs)
+
         def no_recomputation(*_: Any, **__: Any) -> Iterator[None]:
             with self.origins.checkpoint():
                 yield
@@ -243,6 +256,9 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(patch.object(nn.Module, "_call_impl", call))
             stack.enter_context(patch.object(nn.Module, "__setattr__", write))
+            for owner, name in itertools.product((torch, torch.random, torch.cuda), _SEEDING):
+                if hasattr(owner, name):
+                    stack.enter_context(patch.object(owner, name, functools.partial(reseed, getattr(owner, name))))
             if self.hidden:
                 stack.enter_context(patch.object(nn.Module, "__getattribute__", read))
             # Traced as it is, a checkpoint would draw new dropout masks. The `recompute` pass does its work.
@@ -281,6 +297,7 @@ class Tracer:
             slots=[subject.slots[name] for name in names],
             differentiable=[t.requires_grad and torch.is_grad_enabled() for t in self._operands(path, inputs)],
             arguments=arguments,
+            repeats=first_positions(inputs),
             mode=Mode.current(subject.device.type),
             device=subject.device,
             compute_dtype=subject.compute_dtype,
@@ -309,9 +326,13 @@ class Tracer:
         if not changed <= self.volatile:
             raise Untraceable([], "", "", changed)
         if self.origins.current.checkpoint is not None:
-            call.function = functools.partial(
-                checkpoint.checkpoint, lambda *a, **k: function(*a, **k), use_reentrant=False
-            )
+            dtype = self.subject.compute_dtype
+
+            def again(*args: Any, **kwargs: Any) -> Any:
+                with computing_in(dtype):  # backward does not inherit it
+                    return function(*args, **kwargs)
+
+            call.function = functools.partial(checkpoint.checkpoint, again, use_reentrant=False)
 
         def like() -> list[Tensor]:
             shapes = [([self.fakes.symbolic(size) for size in shape], dtype) for shape, dtype in call.result_types]

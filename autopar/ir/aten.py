@@ -119,6 +119,8 @@ def is_number(node: fx.Node) -> bool:
 def viewed(node: fx.Node) -> fx.Node | None:
     """The node whose memory this one views, if it has none of its own."""
     source: Any = node.args[0] if node.args else None
+    if not isinstance(source, fx.Node):  # such as the conjugate of a Python number
+        return None
     if node.target is operator.getitem:
         return source if viewed(source) else None
     return source if getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS else None

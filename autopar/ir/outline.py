@@ -50,7 +50,7 @@ class Outliner:
 
     def _shows_weight(self, node: fx.Node) -> bool:
         source: Any = node.args[0] if node.target is aten._to_copy.default else graphs.viewed(node)
-        return source is not None and (source in self._cheap or _role(source) is Role.WEIGHT)
+        return isinstance(source, fx.Node) and (source in self._cheap or _role(source) is Role.WEIGHT)
 
     def _give_results_memory(self) -> None:
         """What leaves the graph, or enters an opaque region, is computed by some region, and views no operand."""

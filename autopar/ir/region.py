@@ -128,7 +128,8 @@ def separate_gradients(graph: fx.Graph, results: tuple[Value, ...]) -> None:
         if node is None or value.role is not Role.GRADIENT:
             continue
         memory = owner(node)
-        if memory.op == "placeholder" or sharers[memory] > 1 or not node.meta["val"].is_contiguous():
+        fake = node.meta["val"]
+        if memory.op == "placeholder" or sharers[memory] > 1 or not fake.is_contiguous() or fake.is_conj():
             sharers[memory] -= 1
             with graph.inserting_before(output):
                 nodes[position] = add_node(

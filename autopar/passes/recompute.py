@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from .._torch import run_and_save_rng_state, run_with_rng_state
-from ..ir import Plan
+from ..ir import Plan, Role
 from ..ir import aten as graphs
 from ..ir.aten import Origin, aten, origin_of
 from ..ir.plan import copy_graph
@@ -46,6 +46,8 @@ class _Recomputer:
         # Backward begins with the last block, so nothing is gained by dropping its activations.
         self.last_block = max(origin_of(node).block for node in self.nodes)
         self.overwritten = {graphs.owner(target) for node in self.nodes for target in graphs.written(node)}
+        if any(node.target is graphs.OPAQUE for node in self.nodes):  # eager code may write any buffer
+            self.overwritten |= {n for n in graph.find_nodes(op="placeholder") if n.meta["value"].role is Role.STATE}
         self.copies: dict[fx.Node, fx.Node] = {}
 
     def group(self, origin: Origin) -> Hashable:

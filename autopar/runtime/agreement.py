@@ -15,7 +15,7 @@ from torch import fx
 from ..capture import Capture
 from ..comm.watch import Watch
 from ..ir import Plan, Role, calls, collective_of, ops
-from ..ir.aten import results_of, updates_statistics
+from ..ir.aten import owner, results_of, updates_statistics, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
 from ..ir.values import Key
@@ -41,6 +41,7 @@ class Prepared:
     differentiable: list[Key]  # the operands, weights aside, that get a gradient
     read_in_backward: list[str]
     touches_buffers: bool
+    written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
 
     @staticmethod
@@ -51,6 +52,7 @@ class Prepared:
         gradients = results_of(program.backward) if program.backward else {}
         fed = (Role.TANGENT, Role.PENDING)
         regions: list[Any] = [node.args[0] for node in calls(program.backward or fx.Graph(), ops.run)]
+        targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
         return Prepared(
             plan,
             program.forward,
@@ -61,6 +63,7 @@ class Prepared:
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
             read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
             touches_buffers=bool(plan.trace.opaque) or any(map(updates_statistics, plan.trace.graph.nodes)),
+            written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
         )
 

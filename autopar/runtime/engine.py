@@ -37,7 +37,7 @@ class _Invocation:
     capture: Capture
     order: Order
     reduces: bool
-    frame: Frame
+    frame: Frame | None  # like `saved`, dropped by backward: a script may keep the loss, and so this object
     saved: dict[Key, Any] | None
     versions: list[int]
     leaves: list[Key]  # the gradients that autograd expects
@@ -129,7 +129,7 @@ class Engine:
             both = attach(outputs + escaped, flags, list(leaves.values()), lambda t: self._backward(invocation, t))
             outputs, escaped = list(both[: len(outputs)]), list(both[len(outputs) :])
         for escape in frame.escapes:
-            escape.deliver(escaped[: len(escape.tensors)])
+            escape.hand_over(escaped[: len(escape.tensors)])
             escaped = escaped[len(escape.tensors) :]
         output, frame.output = frame.output, None
         return output if capture.output is None else unflatten(outputs, capture.output, sizes)
@@ -139,13 +139,14 @@ class Engine:
         return {"whether optimizer.step() ran since the last backward": self._stepped}
 
     def _versions(self, prepared: Prepared, saved: dict[Key, Any]) -> list[int]:
-        tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key.role is not Role.STATE]
+        tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key not in prepared.written]
         return [t._version for t in tensors if not t.is_inference()] + self.weights.versions(prepared.read_in_backward)
 
     def _backward(self, invocation: _Invocation, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         capture, reduces, given = invocation.capture, invocation.reduces, invocation.saved
+        frame = invocation.frame
         with self.collectively(reduces):
-            if given is None:
+            if given is None or frame is None:
                 raise RuntimeError(
                     "Trying to backward through the graph a second time, after its saved values were freed. "
                     "Pass retain_graph=True to the first backward."
@@ -157,18 +158,18 @@ class Engine:
             prepared = self.agreement.prepared(capture, order, reduces, accumulates)
             if self._versions(prepared, given) != invocation.versions:
                 raise UsageError(
-                    "A weight, an input or an output that backward needs was modified in place after forward. "
+                    "A weight, buffer, input or output that backward needs was modified in place after forward. "
                     "Run backward before the optimizer's step, and edit copies of outputs."
                 )
             if keeps_graph():
                 given = dict(given)
             else:
-                invocation.saved = None
-            self._give_tangents(invocation, given, tangents)
+                invocation.saved = invocation.frame = None
+            self._give_tangents(capture, frame, given, tangents)
             trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
             if accumulates:
                 given |= {Key(Role.PENDING, name): t for name, t in self.gradients.take(trainable, reduces).items()}
-            run = Run(given, invocation.frame)
+            run = Run(given, frame)
             if reduces:
                 facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
                 self._stepped = False
@@ -184,11 +185,11 @@ class Engine:
         return [gradients.get(key.name) if key.role is Role.GRADIENT else results[key] for key in invocation.leaves]
 
     @staticmethod
-    def _give_tangents(invocation: _Invocation, given: dict[Key, Any], tangents: Sequence[Tensor | None]) -> None:
-        count = len(invocation.capture.differentiable)
+    def _give_tangents(capture: Capture, frame: Frame, given: dict[Key, Any], tangents: Sequence[Any]) -> None:
+        count = len(capture.differentiable)
         for index, tangent in enumerate(tangents[:count]):
             given[Key(Role.TANGENT, str(index))] = None if tangent is None else tangent.contiguous()
-        for escape in invocation.frame.escapes:
+        for escape in frame.escapes:
             escape.tangents = tangents[count : count + len(escape.tensors)]
             count += len(escape.tensors)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .._torch import after_backward
+from .._torch import after_backward, passed_over
 from ..errors import UsageError
 from .fabric import Fabric
 from .sharded import Mirror, ShardedTensor
@@ -70,7 +70,7 @@ class Gradients:
     def take(self, names: Collection[str], reducing: bool) -> dict[str, Tensor | None]:
         """The totals that a backward adds to. Call `unreduced` first."""
         totals: dict[str, Tensor | None] = dict.fromkeys(names)
-        for name in names:
+        for name in self._accumulated(names):
             if name in self._pending:
                 totals[name] = self._pending.pop(name).total
             elif reducing and name in self._local:
@@ -78,17 +78,23 @@ class Gradients:
                 totals[name], self._parameters[name].grad = self._parameters[name].grad, None
         return totals
 
+    def _accumulated(self, names: Collection[str]) -> list[str]:
+        """Those whose `.grad` the running backward adds to."""
+        skipped = passed_over()
+        return [name for name in names if id(p := self._parameters[name]) not in skipped and p.requires_grad]
+
     def keep(self, totals: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
         """Hold unreduced gradients. Returns those that autograd accumulates."""
-        for name, total in totals.items():
+        gradients = {name: total for name, total in totals.items() if total is not None}
+        for name in self._accumulated(gradients):
             parameter = self._parameters[name]
-            if total is not None and isinstance(parameter, ShardedTensor):
+            if isinstance(parameter, ShardedTensor):
                 if parameter.grad is None:
                     parameter.grad = parameter.like(torch.zeros_like(parameter.local))
                 assert isinstance(parameter.grad, ShardedTensor)
-                self._pending[name] = _Pending(total, weakref.ref(parameter.grad))
+                self._pending[name] = _Pending(gradients.pop(name), weakref.ref(parameter.grad))
         after_backward(self._mark)
-        return {name: total for name, total in totals.items() if total is not None and name not in self._pending}
+        return gradients
 
     def _mark(self) -> None:
         """Only now has autograd added what other terms of the loss contribute to the markers."""

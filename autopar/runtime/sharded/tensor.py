@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..._torch import allow_foreach
-from ...errors import UsageError
+from ..._torch import allow_foreach, is_tracing
+from ...errors import CaptureError, UsageError
 from ...ir.placement import Layout
 
 
@@ -66,6 +66,11 @@ class Spread(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if is_tracing():
+            raise CaptureError(
+                "Forward reaches a sharded weight through a tuple, a global or a closure. "
+                "Read it from its module, or keep it in a list."
+            )
         return _dispatcher()(func, types, args, kwargs or {})
 
     @property
