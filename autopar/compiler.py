@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from .capture import Capture, Settings
 from .capture.origins import find_layers
-from .cost.budget import check_resting, within_limit
+from .cost.budget import check_resting, fit_schedule, within_limit
 from .cost.hardware import Hardware, default_hardware
 from .errors import StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
@@ -152,14 +153,20 @@ class Compiler:
         check_resting(plan)
         return plan
 
+    def _front_plan(self, capture: Capture, staging: Staging | None) -> Plan:
+        plan = self._blank.copy()
+        plan.trace, plan.staging = capture.trace, staging
+        for name, trainable in zip(self._names, capture.trainable):
+            plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
+        run_passes(plan, self._front, self.instruments)
+        return plan
+
     def _through_regions(self, capture: Capture) -> Plan:
         if capture not in self._fronts:
-            plan = self._blank.copy()
-            plan.trace = capture.trace
-            for name, trainable in zip(self._names, capture.trainable):
-                plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
-            run_passes(plan, self._front, self.instruments)
-            if plan.strategy.memory_limit and not plan.staging:  # there, `order_schedule` holds to it
+            plan = self._front_plan(capture, self.staging)
+            if plan.strategy.memory_limit:
+                if self.staging and not self.staging.settled:
+                    plan = fit_schedule(plan, self.staging, partial(self._front_plan, capture), self.sketch)
                 plan.order = within_limit(plan, self.sketch)
             self._fronts[capture] = plan
         return self._fronts[capture]

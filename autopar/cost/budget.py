@@ -9,13 +9,14 @@ from typing import Any
 from ..errors import StrategyError
 from ..ir import Plan
 from ..ir.order import Order
+from ..ir.pipeline import Staging
 from ..strategy import Strategy
 from ..strategy.units import format_bytes
 from .memory import OPTIMIZERS
 from .regions import RegionCosts
 from .step import Prediction, hardware_of, predict, predict_with, sizes_for
 
-__all__ = ["check_resting", "spend", "within_limit"]
+__all__ = ["check_resting", "fit_schedule", "spend", "within_limit"]
 
 _ATTEMPTS = 3
 
@@ -51,6 +52,20 @@ def spend(front: Plan, cost: Callable[[Plan], Prediction]) -> tuple[Order, Predi
         else:
             room = min(room, most - spare) // 2
     return best
+
+
+def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], finish: Callable[[Plan], Plan]) -> Plan:
+    """A pipeline's schedule is chosen by an estimate. Choose again with room for what the estimate left out."""
+    limit: Any = front.strategy.memory_limit
+    reserve = 0
+    for _ in range(2 * _ATTEMPTS):
+        assert front.staging
+        peak = predict(finish(front)).peak_bound
+        if peak <= limit or front.staging.estimate + reserve > limit:
+            break
+        reserve = peak - front.staging.estimate
+        front = redo(replace(asked, reserve=reserve))
+    return front
 
 
 def check_resting(placed: Plan) -> None:

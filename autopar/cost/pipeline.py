@@ -31,7 +31,7 @@ class StageModel:
         for index, (stage, position) in enumerate(zip(plan.stages, self.staging.placement)):
             bodies = [plan.programs[position].bodies.get(body_name(index, verb)) for verb in PHASES]
             forward, backward, input_grad, weight_grad = (
-                sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type]
+                sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type, misc]
                 for body in bodies
             )
             link = link_of(plan, hardware)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..ir.values import Key, Sizes, evaluate
 from ..report.chrome import Span
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .memory import Memory, Optimizer, Use, optimizer_named
+from .pipeline_walk import walk_pipeline
 from .regions import RegionCosts
 from .simulator import simulate
 from .walk import Walk
@@ -57,10 +58,14 @@ def predict(
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
     """For a search, whose plans share their regions' costs."""
+    if plan.staging:
+        walks, idle = walk_pipeline(plan, costs, optimizer)
+        prediction = conclude(walks)
+        return replace(prediction, bubble=idle / prediction.step_seconds if idle else 0.0)
     return conclude([_walk_program(plan, costs, optimizer)])
 
 
-def conclude(walks: Sequence[Walk], bubble: float = 0.0) -> Prediction:
+def conclude(walks: Sequence[Walk]) -> Prediction:
     """Simulate the walks of a plan's programs together."""
     timeline = simulate(task for walk in walks for task in walk.tasks)
     memory, curve = max((walk.ledger.replay(timeline) for walk in walks), key=lambda replayed: sum(replayed[0]))
@@ -68,7 +73,7 @@ def conclude(walks: Sequence[Walk], bubble: float = 0.0) -> Prediction:
         hardware=walks[0].hardware,
         step_seconds=timeline.makespan,
         computation_seconds=sum(walk.computation_seconds for walk in walks) / len(walks),
-        bubble=bubble,
+        bubble=0.0,
         wire_bytes=max(walk.wire_bytes for walk in walks),
         memory=memory,
         peak_bound=max(walk.ledger.bound for walk in walks),
@@ -127,8 +132,10 @@ def _walk_program(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Walk:
 
     tangents = present_tangents(program.backward)
     used = {value.name for value in tangents}
-    for key in [key for key in given if key.role is Role.OUTPUT and key.name not in used]:
-        walk.ledger.release(given.pop(key))
+    unused = [given.pop(key) for key in list(given) if key.role is Role.OUTPUT and key.name not in used]
+    for block in unused:
+        walk.ledger.release(block)
+    droppable = sum(block.nbytes for block in set(unused) if not block.holders)
     given |= dict.fromkeys(placeholders(program.backward, Role.TANGENT))
     given |= {value.key: walk.new(Use.ACTIVATIONS, evaluate(value.nbytes, costs.sizes)) for value in tangents}
     for key, node in placeholders(program.backward, Role.PENDING).items():
@@ -137,4 +144,5 @@ def _walk_program(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Walk:
     walk.update()
     for block in (*results.values(), *given.values()):
         walk.ledger.release(block)
+    walk.ledger.bound += droppable  # a script may as well hold its outputs until the next call returns
     return walk

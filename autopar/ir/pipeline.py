@@ -72,7 +72,7 @@ class Task(NamedTuple):
 class Directive(Region):
     """A task, in the form in which a graph runs it."""
 
-    body: Task
+    body: Any  # its `Task`
 
     def __repr__(self) -> str:
         return self.name

@@ -136,7 +136,7 @@ def _ordering(staging: Staging, graphs: list[fx.Graph | None]) -> Faults:
     """NCCL's rules, which are stricter than gloo's: there are no tags, and a stream runs one operation at a time."""
     everyone = tuple(range(len(graphs)))
     needs: dict[Hashable, list[Hashable]] = defaultdict(list)
-    posted: dict[Hashable, dict[int, list[_Meeting]]] = defaultdict(lambda: defaultdict(list))
+    posted: dict[tuple[str, tuple[int, ...]], dict[int, list[_Meeting]]] = defaultdict(lambda: defaultdict(list))
     for position, graph in enumerate(graphs):
         previous: list[Hashable] = []
         last_on: dict[str, _Meeting] = {}
@@ -148,7 +148,7 @@ def _ordering(staging: Staging, graphs: list[fx.Graph | None]) -> Faults:
                 needs[meeting] += previous + ([last_on[meeting.stream]] if meeting.stream in last_on else [])
                 last_on[meeting.stream] = meeting
                 posted[meeting.stream, meeting.positions][position].append(meeting)
-    for (stream, positions), rows in posted.items():  # type: ignore[misc]
+    for (stream, positions), rows in posted.items():
         for turn in zip_longest(*(rows[position] for position in positions)):
             if len(set(turn)) > 1:
                 found = ", ".join(

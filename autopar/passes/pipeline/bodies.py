@@ -110,14 +110,15 @@ class _Former:
         read = {key for graph in bodies.values() for key in placeholders(graph)}
         self.check_reads(index, [value_of(node) for graph in bodies.values() for node in placeholders(graph).values()])
         outputs = graphs.results_of(bodies[Verb.FORWARD])
+        value = self.outliner.value
         return Stage(
-            *(
-                tuple(map(self.outliner.value, nodes))
-                for nodes in (self.sends[index, False], back, self.saved[index], deferred)
-            ),  # type: ignore[arg-type]
+            forward_sends=tuple(map(value, self.sends[index, False])),
+            backward_sends=tuple(map(value, back)),
+            saved=tuple(map(value, self.saved[index])),
+            deferred=tuple(map(value, deferred)),
             inputs=frozenset(int(key.name.removeprefix("whole_")) for key in read if key.role is Role.INPUT),
             outputs=tuple(value_of(node) for key, node in outputs.items() if key.role is Role.OUTPUT),
-            writes=tuple(value for value, stage in self.writer.items() if stage == index),
+            writes=tuple(buffer for buffer, stage in self.writer.items() if stage == index),
             gradients=tuple(sorted(key.name for key in read if key.role is Role.PENDING)),
         )
 

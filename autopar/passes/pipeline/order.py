@@ -47,7 +47,7 @@ def schedule_of(plan: Plan) -> Schedule:
     """The lowered schedule that a plan follows."""
     assert plan.staging
     if plan.trains:
-        return plan.staging.schedule  # type: ignore[no-any-return]
+        return plan.staging.schedule
     return schedules.lower(schedules.forward_only(plan.staging.placement, plan.microbatches))
 
 
@@ -106,7 +106,7 @@ class _Row:
         return self.graph
 
     def emit(self, task: Task, operands: Iterable[Value] = (), results: Iterable[Value] = ()) -> None:
-        directive = Directive(str(task), tuple(operands), tuple(results), task)
+        directive = Directive(str(task), tuple(operands), tuple(results), task)  # type: ignore[arg-type]
         for node in add_run(self.graph, directive, [self.nodes[value.key] for value in directive.operands]):
             self.nodes[value_of(node).key] = node
 

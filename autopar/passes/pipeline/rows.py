@@ -131,7 +131,8 @@ class RowAnalysis:
         sources = node.all_input_nodes[name.startswith("new_") :]
         if node.target is operator.getitem:
             found = self.forms[sources[0]]
-            form = found[node.args[1]] if isinstance(found, list) else found
+            index: Any = node.args[1]
+            form = found[index] if isinstance(found, list) else found
         elif isinstance(fake, tuple | list):
             return [self._result(node, name, sources, part, index) for index, part in enumerate(fake)]
         else:

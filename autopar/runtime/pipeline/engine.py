@@ -242,6 +242,6 @@ def _check_backward(reports: list[Any]) -> None:
             )
         if scale != reports[0][1]:
             raise UsageError(
-                f"Rank 0 scales its loss by {reports[0][1]} and rank {rank} by {scale}, but a pipeline has summed their "
-                f"gradients already. Apply the scale in autopar.compile(..., loss_fn=...), taking it from the batch."
+                f"Rank 0 scales its loss by {reports[0][1]} and rank {rank} by {scale}, but a pipeline has summed "
+                f"their gradients already. Apply the scale in autopar.compile(..., loss_fn=...), from the batch."
             )

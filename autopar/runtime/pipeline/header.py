@@ -28,11 +28,12 @@ class Header:
             (shape, str(kind.dtype), kind.device.type == "cpu", kind.requires_grad, kind.layout is torch.channels_last)
             for shape, kind in zip(call.shapes, call.kinds)
         ]
-        return json.dumps([self._encode(call.structure), tensors])
+        identities = list(map(id, call.tensors))  # a model may ask whether two arguments are one tensor
+        return json.dumps([self._encode(call.structure), tensors, list(map(identities.index, identities))])
 
     def stand_in(self, description: str, like: Call) -> Call:
         """The described call, with tensors whose values are yet to come."""
-        encoded, kinds = json.loads(description)
+        encoded, kinds, firsts = json.loads(description)
         tensors = [
             torch.empty(
                 shape,
@@ -43,7 +44,7 @@ class Header:
             )
             for shape, dtype, on_host, requires_grad, channels_last in kinds
         ]
-        structure = self._decode(encoded)
+        tensors, structure = [tensors[first] for first in firsts], self._decode(encoded)
         args, kwargs = unflatten(tensors, structure)
         return replace(like, args=args, kwargs=kwargs, tensors=tensors, structure=structure)
 

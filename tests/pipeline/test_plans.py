@@ -1,0 +1,159 @@
+"""A pipeline's plan: where it is cut, what travels, what it costs, and what the verifier holds it to."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import autopar
+from autopar import ir
+from autopar.ir.pipeline import Directive, Verb
+from autopar.passes.pipeline.balance import balance
+from autopar.passes.pipeline.bodies import list_regions
+
+from . import zoo
+
+
+def _plan(world_size=2, **fields):
+    return autopar.plan(zoo.Tokens(3), dict(pipeline=2) | fields, zoo.tokens(0, 0), world_size)
+
+
+@functools.cache
+def _sharded():
+    return _plan(4, microbatches=2, zero=3, schedule="InterleavedZeroBubble", stages_per_rank=1, compute_dtype="bf16")
+
+
+def _tasks(plan, position, verb):
+    runs = ir.calls(plan.programs[position].forward, ir.ops.run)
+    return [node for node in runs if isinstance(node.args[0], Directive) and node.args[0].body.verb is verb]
+
+
+def _wide(layers, head=256):
+    with torch.device("meta"):
+        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(layers)), nn.Linear(256, head))
+
+
+def _wide_plan(model, world_size, rows=1024, **fields):
+    example = torch.empty(rows, 256, device="meta")
+    return autopar.plan(model, fields, example, world_size, loss_fn=lambda output, _: output.sum())
+
+
+def test_a_heavy_head_gets_fewer_layers_beside_it():
+    plan = _wide_plan(_wide(7, head=1280), 2, pipeline=2, microbatches=2, schedule="1F1B")
+    assert [plan.parameters[f"{layer}.weight"].state.pipeline.indices for layer in range(8)] == [(0,)] * 6 + [(1,)] * 2
+
+
+def test_skips_are_relayed_masks_are_not_sent_and_tied_weights_have_two_holders():
+    plan = _plan(4, pipeline=4, microbatches=4, schedule="GPipe", cuts=["layers.1", "layers.2", "head"])
+    assert [[value.dtype for value in stage.forward_sends] for stage in plan.stages[:2]] == [
+        [torch.float32],
+        [torch.float32] * 2,
+    ]
+    assert [stage.inputs for stage in plan.stages] == [{0}, {0}, {0}, {1}]
+    assert plan.parameters["embedding.weight"].state.pipeline == ir.Owned((0, 3))
+
+
+def test_the_halves_of_backward_do_no_product_twice():
+    def products(plan):
+        bodies = [region.body for program in plan.programs for region in program.regions]
+        return sum(node.target is torch.ops.aten.mm.default for b in bodies for node in getattr(b, "nodes", ()))
+
+    assert products(_sharded()) == products(_plan(microbatches=2, schedule="1F1B")) > 0
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 20), min_size=4, max_size=9), st.integers(2, 4))
+def test_no_cut_has_a_much_lighter_slowest_stage(seconds, stages):
+    def slowest(starts):
+        return max(sum(seconds[first:last]) for first, last in itertools.pairwise([*starts, len(seconds)]))
+
+    starts = balance(seconds, range(stages), 8)
+    assert starts == sorted(set(starts)) and len(starts) == stages and starts[0] == 0 and starts[-1] < len(seconds)
+    assert slowest(starts) <= 1.1 * min(
+        slowest([0, *cut]) for cut in itertools.combinations(range(1, len(seconds)), stages - 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (dict(microbatches=1), "Raise microbatches to 2"),
+        (dict(microbatches=3, schedule="DualPipeV"), "Raise microbatches to 4"),
+        (dict(schedule="forward-only"), "cannot train"),
+        (dict(schedule="missing.csv"), "Cannot read"),
+        (dict(schedule="1F1B", cuts=["layers.1", "head"]), "2 stages on 2 ranks need 1"),
+        (dict(microbatches=2, stages_per_rank=4), "too few for 8 stages"),
+        (dict(microbatches=2, outputs=["logit"]), "Did you mean 'logits'"),
+    ],
+)
+def test_an_infeasible_request_names_the_way_out(fields, words):
+    with pytest.raises(autopar.StrategyError, match=words):
+        _plan(**fields)
+
+
+def test_weights_are_gathered_once_a_step_unless_memory_is_short():
+    def gathered(plan):
+        return sum(ir.collective_of(node).nbytes for node in ir.gathers(plan.programs[0].forward))
+
+    fields = dict(rows=2, pipeline=2, microbatches=2, zero=3, schedule="LoopedBFS", stages_per_rank=4)
+    roomy = _wide_plan(_wide(7), 16, **fields)
+    assert gathered(roomy) == sum(parameter.nbytes for parameter in roomy.at(0).parameters.values())
+    limit = autopar.explain(roomy).prediction.peak_bound - 1
+    tight = _wide_plan(_wide(7), 16, **fields, memory_limit=limit)
+    assert gathered(tight) > gathered(roomy) and autopar.explain(tight).peak_bytes <= limit
+
+
+def test_explain_gives_the_known_bubble_and_the_search_holds_to_its_limit():
+    fields = dict(rows=2**15, pipeline=4, microbatches=8)
+    gpipe, steady = (autopar.explain(_wide_plan(_wide(15), 4, **fields, schedule=name)) for name in ("GPipe", "1F1B"))
+    assert gpipe.bubble == pytest.approx(3 / 11, abs=0.03) and steady.bubble == pytest.approx(3 / 11, abs=0.04)
+    assert steady.memory.activations < gpipe.memory.activations
+    limit = (3 * steady.prediction.peak_bound + gpipe.prediction.peak_bound) // 4
+    found = autopar.explain(_wide_plan(_wide(15), 4, **fields, schedule="auto", stages_per_rank=1, memory_limit=limit))
+    assert found.peak_bytes <= limit and found.step_seconds <= steady.step_seconds
+
+
+def test_deleting_any_node_is_caught():
+    plan = _sharded()
+    for graph in plan.graphs():
+        for node in [node for node in graph.nodes if node.op == "call_function"]:
+            after, arguments = node.next, node.args
+            node.args = ()
+            node._remove_from_list()
+            node._erased = True
+            graph._find_nodes_lookup_table.remove(node)
+            with pytest.raises(autopar.VerificationError):
+                ir.verify(plan)
+            node._erased, node.args, node._prev, node._next = False, arguments, node, node
+            graph._find_nodes_lookup_table.insert(node)
+            after.prepend(node)
+    ir.verify(plan)
+
+
+def _move(plan, node, before):
+    for moved in (node, *node.users):
+        before.prepend(moved)
+    for program in plan.programs:
+        list_regions(program)
+
+
+def test_transfers_in_another_order_than_the_peers_are_caught():
+    plan = _sharded().copy()
+    first, second = _tasks(plan, 1, Verb.RECEIVE)
+    _move(plan, second, first)
+    with pytest.raises(autopar.VerificationError, match=r"transfers match.*posts 0F0.*posts 0F1"):
+        ir.verify(plan)
+
+
+def test_a_deadlock_is_shown_as_its_cycle():
+    plan = _sharded().copy()
+    (collect,) = _tasks(plan, 0, Verb.COLLECT)
+    _move(plan, collect, _tasks(plan, 0, Verb.RECEIVE)[0])
+    wait = next(node for node in _tasks(plan, 1, Verb.WAIT) if str(node.args[0]) == "wait_1B1")
+    _move(plan, wait, _tasks(plan, 1, Verb.COLLECT)[0])
+    with pytest.raises(autopar.VerificationError, match=r"no deadlock.*(?=.*collect_outputs)(?=.*wait\(1B1\))"):
+        ir.verify(plan)
