@@ -42,8 +42,7 @@ def export(path: PathLike, model: nn.Module) -> None:
     specs = tensorfile.aligned({name: Spec.of(tensor) for name, tensor in tensors.items()})
 
     def write() -> None:
-        if engine and 0 not in engine.fabric.ranks:
-            return  # one replica has it all
+        # One replica has it all, but a gather begins with a header among all ranks.
         wholes = (t.whole() if isinstance(t := tensors[name], ShardedTensor) else t for name in specs)
         try:
             if team.rank == 0:
