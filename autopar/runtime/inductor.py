@@ -179,7 +179,8 @@ class _Variant:
                 return operand
             symbol = self._shapes.create_symbol(operand, source, DimDynamic.DUCK, positive=operand > 0 or None)
             return self._shapes.create_symintnode(symbol, hint=operand, source=source)
-        shape, strides = operand.shape, operand.stride()
+        shape: Any = operand.shape
+        strides: Any = operand.stride()
         if any(symbolic):
             kinds = [DimDynamic.DUCK if flag else DimDynamic.STATIC for flag in symbolic]
             shape, strides, _ = self._shapes.create_symbolic_sizes_strides_storage_offset(
