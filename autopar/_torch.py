@@ -60,13 +60,15 @@ def passed_over() -> set[int]:
     if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
         return set()
 
+    engine: Any = torch._C
+
     def accumulates(node: Any) -> bool:
         try:
-            return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+            return bool(engine._will_engine_execute_node(node))
         except RuntimeError:  # `autograd.grad` returns this leaf's gradient
             return False
 
-    nodes = [node for node, _ in torch._C._current_autograd_node().next_functions]  # type: ignore[attr-defined]
+    nodes = [node for node, _ in engine._current_autograd_node().next_functions]
     return {id(node.variable) for node in nodes if hasattr(node, "variable") and not accumulates(node)}
 
 

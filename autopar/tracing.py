@@ -95,7 +95,7 @@ def trace(model: nn.Module, path: str | os.PathLike[str], *, hardware: HardwareL
 
 @contextlib.contextmanager
 def _recording(fabric: Fabric) -> Iterator[Recording]:
-    recording, stepping = Recording(fabric.device), []
+    recording, stepping = Recording(fabric.device), list[Any]()
 
     def after_step(*_: Any) -> None:
         if stepping and not recording.is_full:

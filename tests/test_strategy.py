@@ -54,7 +54,8 @@ def test_a_strategy_that_does_not_fit_the_ranks_or_the_model(fields, message):
 def test_every_form_gives_the_same_strategy(tmp_path):
     strategy = Strategy(zero=3, compute_dtype=torch.bfloat16, memory_limit=3 * 2**29, passes=("a",))
     (tmp_path / "s.TOML").write_bytes(
-        b'\xef\xbb\xbf[Strategy]\r\nZero = 3\r\ncompute-dtype = "BF16"\r\nmemory_limit = "1.5 GiB"\r\npasses = ["a"]\r\n'
+        b'\xef\xbb\xbf[Strategy]\r\nZero = 3\r\ncompute-dtype = "BF16"\r\n'
+        b'memory_limit = "1.5 GiB"\r\npasses = ["a"]\r\n'
     )
     assert as_strategy(tmp_path / "s.TOML") == as_strategy(strategy.to_dict()) == strategy
 

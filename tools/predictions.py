@@ -28,11 +28,9 @@ MODELS = {
 GRID = (
     {"zero": 0},
     {"zero": 1},
-    {"zero": 1, "grad_bucket_mb": 2, "param_bucket_mb": 2},
     {"zero": 2},
     {"zero": 3},
     {"zero": 2, "recompute": "selective"},
-    {"zero": 3, "recompute": "selective"},
     {"zero": 2, "recompute": "full"},
     {"zero": 3, "recompute": "full"},
 )

@@ -34,29 +34,36 @@ VOCABULARY = 128
 OTHERS = ("resnet", "whisper-seq2seq")
 
 _SIZES = {
-    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks depth "
-    "num_experts_per_tok moe_k moe_topk top_k_experts num_selected_experts",
-    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
-    4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads encoder_attention_heads "
-    "num_decoder_attention_heads num_local_experts num_experts n_routed_experts moe_num_experts zero_expert_num "
-    "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads num_kv_heads",
-    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size "
-    "mamba_n_heads mamba_num_heads hidden_size_per_layer_input",
+    1: "n_shared_experts n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks "
+    "depth num_experts_per_tok moe_k moe_topk top_k_experts num_selected_experts",
+    4: "num_attention_heads n_head n_heads num_heads num_key_value_heads decoder_attention_heads "
+    "encoder_attention_heads num_decoder_attention_heads num_local_experts num_experts n_routed_experts "
+    "moe_num_experts zero_expert_num linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads "
+    "swa_num_attention_heads num_kv_heads",
+    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size chunk_size "
+    "mamba_chunk_size mamba_n_heads mamba_num_heads hidden_size_per_layer_input",
     16: "head_dim d_head d_kv v_head_dim kv_channels qk_head_dim kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim global_head_dim",
-    64: "hidden_size n_embd d_model embed_dim emb_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size "
-    "input_embedding_size output_embedding_size embedding_dim",
+    64: "hidden_size n_embd d_model embed_dim emb_dim embedding_size word_embed_proj_dim lru_width "
+    "attention_hidden_size input_embedding_size output_embedding_size embedding_dim",
     96: "intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size dense_intermediate_size",
-    128: "mamba_d_ssm max_position_embeddings n_positions",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    128: "mamba_d_ssm max_position_embeddings n_positions vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "num_key_value_heads")  # None by default
 #: Settings that only fit together, which the general rule cannot know.
 FITTING: dict[str, dict[str, Any]] = {
+    "falcon_h1": dict(mamba_d_head=16),
+    "dory": dict(n_input_layers=1, n_recurrent_layers=1, n_output_layers=1, num_hidden_layers=3, layer_types=None),
+    "granitemoehybrid": dict(layer_types=["mamba", "attention"]),
+    "hunyuan_v1_dense": dict(head_dim=16),
+    "hunyuan_v1_moe": dict(head_dim=16),
+    "gemma3n_text": dict(num_kv_shared_layers=0),
     "mamba2": dict(num_heads=8),
-    "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
+    "gpt_neo": dict(attention_types=[[["global", "local"], 1]], attention_layers=["global", "local"]),
     "reformer": dict(axial_pos_embds=False, attn_layers=["local", "local"], local_attn_chunk_length=4),
     "xmod": dict(default_language="en_XX"),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
@@ -77,11 +84,13 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     layers = settings.get("num_hidden_layers")
     small = {}
     for name, value in settings.items():
+        if name == "per_layer_config":
+            continue
         if isinstance(value, dict) and not name.startswith(("id2", "label2", "rope")):
             value = shrunk(value)
         elif name in SMALL and type(value) is int and value > 0:
             value = min(value, SMALL[name])
-        elif name in ("num_experts_per_tok", "n_routed_experts", "num_key_value_heads") and value is None:
+        elif name in UNSET and value is None:
             value = SMALL[name]
         elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep two kinds, if there are two
             value = [value[0], next((entry for entry in value if entry != value[0]), value[0])]
@@ -90,6 +99,8 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         elif name.endswith("_token_id") and type(value) is int:
             value = min(value, 2)
         small[name] = True if name == "is_decoder" else value
+    if small.get("qk_rope_head_dim") and settings.get("head_dim") == settings["qk_rope_head_dim"]:
+        small["head_dim"] = small["qk_rope_head_dim"]
     return small
 
 

@@ -120,13 +120,14 @@ def without_gpus(work: Callable[[], T]) -> T:
         subprocess.run([sys.executable, "-P", "-c", _SERVE, reply], input=request, env=environment, check=False)
         if not reply.exists():
             raise Error("The check's process failed, with the error that it printed above.")
-        error, result = pickle.loads(reply.read_bytes())
-    if error:
-        raise error
+        failure, result = pickle.loads(reply.read_bytes())
+    if failure:
+        raise failure
     return result
 
 
 def serve(reply: str) -> None:
+    outcome: tuple[Error | None, object]
     try:
         outcome = None, pickle.load(sys.stdin.buffer)()
     except Error as error:

@@ -192,7 +192,7 @@ def _from_config(name: str) -> nn.Module:
         classes = [getattr(transformers, c, None) for c in config.architectures or () if not c.endswith("Model")]
         classes += [head[type(config)] for head in heads if type(config) in head]
         for cls in filter(None, classes):
-            return (cls[0] if isinstance(cls, tuple) else cls)(config).float().train()  # type: ignore[no-any-return]
+            return (cls[0] if isinstance(cls, tuple) else cls)(config).float().train()
     raise UsageError(f"hf:{name} has no head that computes a loss. Use a factory that returns (model, example).")
 
 

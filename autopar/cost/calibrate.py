@@ -64,7 +64,8 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
     name = "this machine" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     name = watch.share(_DOING, name, [0])[0]
     least = int(_USABLE * min(memory for memory, _ in measured))
-    return Hardware(f"{name} (calibrated)", device.type, least, node_size=max(map(len, nodes)), **rates, **links)
+    figures: dict[str, Any] = {**rates, **links}
+    return Hardware(f"{name} (calibrated)", device.type, least, node_size=max(map(len, nodes)), **figures)
 
 
 def _free_memory(device: torch.device, neighbours: int) -> int:
@@ -114,9 +115,9 @@ def _rates(device: torch.device) -> dict[str, float]:
     exp = each(lambda x, y: (aten.silu(x), aten.gelu_backward(x, y), aten._log_softmax(x, 1, False)), a, b)
     exp = max(0, exp - 7 * size / bandwidth) / (3 * a[0].numel())
 
-    state = [a, b, tensors(rows, 2 * width), [x.abs() for x in b]]
+    state: Any = [a, b, tensors(rows, 2 * width), [x.abs() for x in b]]
     steps = [torch.ones((), device=device) for _ in a]
-    options = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+    options: Any = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
     update = _seconds(device, lambda: torch._fused_adamw_(*state, [], steps, **options, amsgrad=False, maximize=False))
 
     def flops(dtype: torch.dtype, count: int) -> float:

@@ -131,7 +131,7 @@ def as_hardware(hardware: HardwareLike) -> Hardware:
         if isinstance(fields.get("memory"), str):
             fields["memory"] = parse_bytes(fields["memory"])
         fields |= {key: _build(Link, fields[key]) for key in ("intra", "inter") if isinstance(fields.get(key), dict)}
-        return _build(Hardware, fields)  # type: ignore[no-any-return]
+        return _build(Hardware, fields)
     except (UsageError, ValueError) as error:
         raise UsageError(f"Cannot read the hardware file {str(path)!r}: {error}") from None
 

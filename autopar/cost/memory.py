@@ -27,7 +27,10 @@ class Memory(NamedTuple):
     buffers: int = 0
 
 
-Use = IntEnum("Use", [name.upper() for name in Memory._fields], start=0)  # type: ignore[misc]
+class Use(IntEnum):
+    """The positions of `Memory`'s fields."""
+
+    WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS = range(len(Memory._fields))
 
 
 class Optimizer(NamedTuple):

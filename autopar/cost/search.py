@@ -27,6 +27,8 @@ __all__ = ["Candidate", "Outcome", "Search", "Sketcher"]
 
 #: A smaller gain is within the model's error, and no reason to leave a default.
 _WORTHWHILE = 0.005
+#: With more tensors than this a simulation takes seconds, and only the best layout is refined.
+_MANY_PARAMETERS = 400
 _BUCKETS_MB = (0, 2, 8, 32, 128, 512)
 _PREFETCHES = (0, 1, 2, 4, 8)
 #: What to give up when a layout nearly fits, the least harmful first.
@@ -83,7 +85,7 @@ class Search:
         self.refusal: Error | None = None
 
     def run(self) -> Outcome:
-        for finalist in self._layouts()[:2] if self.auto.pipeline == 1 else ():
+        for finalist in self._layouts() if self.auto.pipeline == 1 else ():
             self._spend_memory(self._tune(finalist))
         if self.auto.any_pipeline or self.auto.pipeline > 1:
             try_pipelines(self)
@@ -99,7 +101,9 @@ class Search:
 
     def make(self, base: Strategy | None = None, **choices: Any) -> Strategy | None:
         """`base` with these choices, as far as the user's own leave room for them. None if that is no strategy."""
-        fields = (base.to_dict() if base else {"memory_limit": self.limit}) | choices | self.auto.fixed()
+        fields: dict[str, Any] = (
+            (base.to_dict() if base else {"memory_limit": self.limit}) | choices | self.auto.fixed()
+        )
         zero, overlap = fields.get("zero", Strategy.zero), fields.get("overlap", True)
         idle = ["param_bucket_mb"] * (zero == 0) + ["prefetch"] * (zero < 3 or not overlap)
         try:
@@ -116,7 +120,7 @@ class Search:
             self._unspent[strategy] = None
             with self._refusals():
                 self._unspent[strategy] = self.record(strategy, self.predict(self._front(strategy)))
-        return strategy and self._unspent[strategy]
+        return self._unspent[strategy] if strategy else None
 
     def fits(self, candidate: Candidate | None) -> bool:
         return candidate is not None and candidate.peak <= self.limit
@@ -149,25 +153,32 @@ class Search:
         """For each ZeRO stage and shard degree, the least recomputation that fits. Returns the promising ones."""
         choices = [{"zero": z, "shard_degree": d} for z in (1, 2, 3) for d in self._degrees(self.world_size)]
         choices.insert(0 if self.world_size == 1 else len(choices), {"zero": 0})
-        layouts = dict.fromkeys(filter(None, (self.make(**choice) for choice in choices)))
+        layouts = dict.fromkeys(filter(None, (self.make(None, **choice) for choice in choices)))
         found: list[tuple[float, Candidate]] = []
+        misses: list[Candidate] = []
         for layout in layouts:
             with self._refusals():
-                for strategy in dict.fromkeys(self.make(layout, recompute=p) for p in CHOICES["recompute"]):
-                    if strategy and (candidate := self._fit(strategy)):
-                        found.append((self._promise(candidate), candidate))
-                        if candidate.strategy == strategy:
+                for strategy in filter(None, (self.make(layout, recompute=policy) for policy in CHOICES["recompute"])):
+                    if self._floor(strategy) <= self.limit and (candidate := self.cost(strategy)):
+                        if self.fits(candidate):
+                            found.append((self._promise(candidate), candidate))
                             break
+                        misses.append(candidate)
+        # Frugal knobs seldom save time, so they are tried only where a layout that does not fit would have won.
+        for tries, miss in enumerate(sorted(misses, key=lambda candidate: candidate.peak)):
+            hopeful = not found or (tries < 4 and miss.seconds < 0.98 * min(promise for promise, _ in found))
+            if hopeful and (candidate := self._economise(miss.strategy)):
+                found.append((self._promise(candidate), candidate))
         found.sort(key=lambda pair: pair[0])
-        near = [candidate for promise, candidate in found if promise <= 1.15 * found[0][0]]
+        near = [candidate for promise, candidate in found if promise <= 1.1 * found[0][0]]
         # Two layouts that differ in their degree alone answer to the knobs alike.
-        return list({(c.strategy.zero, c.strategy.recompute): c for c in reversed(near)}.values())[::-1]
+        kinds: dict[Any, Candidate] = {}
+        for candidate in near:
+            kinds.setdefault((candidate.strategy.zero, candidate.strategy.recompute), candidate)
+        large = near and len(self._front(near[0].strategy).parameters) > _MANY_PARAMETERS
+        return list(kinds.values())[: 1 if large else 2]
 
-    def _fit(self, strategy: Strategy) -> Candidate | None:
-        if self._floor(strategy) > self.limit or (candidate := self.cost(strategy)) is None:
-            return None
-        if self.fits(candidate):
-            return candidate
+    def _economise(self, strategy: Strategy) -> Candidate | None:
         if self.fits(self.cost(self.make(strategy, **_FRUGAL[-1]))):
             return next(c for fields in _FRUGAL if self.fits(c := self.cost(self.make(strategy, **fields))))
         return None
@@ -212,7 +223,7 @@ class Search:
     def _tune(self, best: Candidate) -> Candidate:
         """Move each knob while that helps."""
         window = self._front(best.strategy).window / MIB
-        sizes = [size for size in _BUCKETS_MB if size == Strategy.grad_bucket_mb or window / 32 <= size or not size]
+        sizes = [size for size in _BUCKETS_MB if size == Strategy.grad_bucket_mb or window / 8 <= max(size, 1)]
         knobs: dict[str, Sequence[Any]] = {
             "hierarchical": (False, self.hardware.node_size),
             "grad_bucket_mb": sizes,
@@ -222,7 +233,9 @@ class Search:
         }
         for name, values in knobs.items():
             start = getattr(best.strategy, name)
-            for direction in ([v for v in values if v > start], [v for v in reversed(values) if v < start]):
+            # Less overlap can pay only where communication takes the cores from computation.
+            less = [v for v in reversed(values) if v < start and (self.hardware.device == "cpu" or "bucket" in name)]
+            for direction in ([v for v in values if v > start], less):
                 best = self._climb(best, name, direction)
                 if getattr(best.strategy, name) != start:
                     break
@@ -233,22 +246,24 @@ class Search:
             if best.exposed < _WORTHWHILE * best.seconds:
                 break
             trial = self.cost(self.make(best.strategy, **{name: value}))
-            if trial is None or not self.fits(trial) or trial.seconds > (1 + _WORTHWHILE) * best.seconds:
+            if trial is None or not self.fits(trial) or _fastest([best, trial]) is best:
                 break
-            best = _fastest([best, trial])
+            best = trial
         return best
 
     def _spend_memory(self, candidate: Candidate) -> None:
         """On recomputing fewer layers, or on keeping gathered weights."""
-        for strategy in filter(None, (candidate.strategy, self._recompute_less(candidate))):
-            if strategy.zero == 3:
+        for strategy in filter(None, (self._recompute_less(candidate), candidate.strategy)):
+            best = self.best() or candidate
+            hopeful = strategy is not candidate.strategy or candidate.seconds - candidate.exposed < best.seconds
+            if strategy.zero == 3 and hopeful:
                 self.record(strategy, spend(self._front(strategy), self.predict)[1])
 
     def _recompute_less(self, candidate: Candidate) -> Strategy | None:
         savings = self._savings(candidate.strategy)
         without = self.cost(self.make(candidate.strategy, recompute="none")) if savings else None
         if without is None or self.fits(without):
-            return without and without.strategy
+            return without.strategy if without else None
         needed = without.peak - self.limit
         for _ in range(3):
             try:
@@ -260,7 +275,7 @@ class Search:
                 return None
             trial = self.cost(self.make(candidate.strategy, recompute_layers=layers))
             if trial is None or self.fits(trial):
-                return trial and trial.strategy
+                return trial.strategy if trial else None
             needed = sum(savings[name].saved for name in layers) + trial.peak - self.limit
         return None
 

@@ -65,7 +65,7 @@ class Walk:
             ops.run: self.region,
             ops.start: self.start,
             ops.wait: self.wait,
-            ops.free: lambda *values: [self.ledger.release(value) for value in values],
+            ops.free: lambda *values: list(map(self.ledger.release, values)),
             ops.absent: lambda value: None,
             ops.accumulate: self.accumulate,
             operator.getitem: operator.getitem,

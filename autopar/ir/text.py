@@ -149,7 +149,7 @@ def _list(items: Iterable[Any]) -> list[str]:
     families: dict[object, list[Any]] = {}
     for position, item in enumerate(items):
         families.setdefault(_family(item) or position, []).append(item)
-    words = []
+    words: list[str] = []
     for family, members in families.items():
         if len(members) <= _LONGEST_LIST:
             words += map(_show, members)
@@ -224,7 +224,7 @@ def _type(dtype: torch.dtype, shape: Iterable[object]) -> str:
 
 
 def _placements(placements: Placements) -> str:
-    words = []
+    words: list[str] = []
     for axis, placement in zip(Axis, placements):
         if isinstance(placement, Owned):
             words.append(f"{axis}:owned{list(placement.indices)}")

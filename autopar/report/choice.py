@@ -62,7 +62,9 @@ class Choice:
         return "\n".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
 
     def __str__(self) -> str:
-        lines = [f"It is the fastest that fits, of {self.simulated} simulated." + " The runners-up:" * bool(self.runners_up)]
+        lines = [
+            f"It is the fastest that fits, of {self.simulated} simulated." + " The runners-up:" * bool(self.runners_up)
+        ]
         for other in self.runners_up:
             figures = f"{format_seconds(other.step_seconds):>10} {format_bytes(other.peak_bytes):>11}"
             lines += [f"{figures}  {self._brief(other.strategy)}", f"{'':24}{other.reason}"]

@@ -131,9 +131,9 @@ class AutoStrategy(Strategy):
 
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
-        fixed = {name: getattr(self, name) for name in self.pinned}
+        fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
         widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline and "prefetch" not in fixed else 1}
-        example = Strategy(**widest | fixed)
+        example = from_fields(widest | fixed)
         for name in fixed:
             object.__setattr__(self, name, getattr(example, name))
 
