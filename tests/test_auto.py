@@ -39,9 +39,10 @@ def test_the_choice_fits_and_no_strategy_of_a_grid_beats_it(hardware, limit):
 
 
 def test_only_as_many_layers_are_recomputed_as_memory_demands():
-    limit = predict(planned({"zero": 3})).peak_bound - 11 * GIB // 2  # a layer keeps 2 GiB; selective saves half
-    strategy = planned(Strategy.auto(zero=3, memory_limit=limit)).strategy
-    assert (strategy.recompute, strategy.recompute_layers) == ("full", ("layers.0", "layers.1", "layers.2"))
+    pinned = {"zero": 3, "overlap": False, "grad_bucket_mb": 0, "param_bucket_mb": 0}
+    limit = predict(planned(pinned)).peak_bound - 15 * GIB // 2  # a layer keeps 2 GiB; selective saves half of that
+    strategy = planned(Strategy.auto(**pinned, memory_limit=limit)).strategy
+    assert (strategy.recompute, strategy.recompute_layers) == ("full", tuple(f"layers.{i}" for i in range(4)))
 
 
 def test_the_solver_finds_what_a_greedy_choice_misses():
