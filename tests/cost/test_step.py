@@ -35,13 +35,14 @@ def test_flops_are_an_expression_that_agrees_with_torch_s_counter():
 
 
 def test_a_symbolic_plan_at_other_sizes_costs_what_a_plan_for_them_does():
-    model = models.llama(use_cache=False)
-    small = autopar.plan(model, {"zero": 3}, models.tokens(0, 0, 2, 5), 2, symbolic=True)
-    scaled = autopar.explain(small, sizes={"batch": 12, "length": 60})
-    direct = autopar.explain(autopar.plan(model, {"zero": 3}, models.tokens(0, 0, 12, 60), 2))
-    assert scaled.peak_bytes == pytest.approx(direct.peak_bytes, rel=0.02)
-    assert scaled.step_seconds == pytest.approx(direct.step_seconds, rel=0.05)
-    assert scaled.peak_bytes > 3 * autopar.explain(small).peak_bytes
+    def plan(batch, length, symbolic):
+        example = torch.empty(batch, length, 64, device="meta")
+        return autopar.plan(meta_stack(2), {"zero": 3}, example, 2, symbolic=symbolic)
+
+    small = plan(2, 5, symbolic=True)
+    scaled, direct = autopar.explain(small, sizes={"batch": 12, "length": 60}), autopar.explain(plan(12, 60, False))
+    assert scaled.peak_bytes == direct.peak_bytes > 3 * autopar.explain(small).peak_bytes
+    assert scaled.step_seconds == pytest.approx(direct.step_seconds, rel=0.01)
 
 
 @pytest.mark.parametrize(
