@@ -3,12 +3,15 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-cuda lint install
+.PHONY: demo test test-all test-cuda lint install
 
 demo: $(VENV)/.installed-hf
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: install
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+test-all: install
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-cuda:

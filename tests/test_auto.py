@@ -121,6 +121,7 @@ def test_ranks_with_different_examples_get_one_answer_and_train_as_one_process_w
     assert tight.recompute != "none"
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_chosen_only_when_allowed_and_mentioned_when_it_would_have_won():
     slow = replace(PRESETS["h100"], intra=Link(1e9, 1e-5))  # weights take far longer to send than activations
     request = dict(world_size=2, hardware=slow, count=512)

@@ -176,6 +176,7 @@ with mock.patch("autopar.checking.blame._has_gpu", lambda: True):
 """
 
 
+@pytest.mark.slow
 def test_it_runs_from_a_script_without_a_guard_with_or_without_a_gpu(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=150)

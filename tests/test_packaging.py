@@ -59,6 +59,7 @@ def test_the_installed_package_is_complete_and_trains(route, tmp_path):
     run(sys.executable, "-c", TRAINS, site, cwd=tmp_path, PYTHONPATH=str(site))
 
 
+@pytest.mark.slow
 def test_offline_the_demo_offers_a_small_model_which_learns_and_writes(tmp_path):
     demo = (sys.executable, ROOT / "examples" / "demo.py")
     offline = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "cache"), PYTHONPATH=str(ROOT))

@@ -50,7 +50,7 @@ _SIZES = {
     96: "intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size dense_intermediate_size",
-    128: "mamba_d_ssm max_position_embeddings n_positions vocab_size vocab_size_per_layer_input",
+    128: "mamba_d_ssm max_position_embeddings n_positions vocab_size vocab_size_per_layer_input decoder_vocab_size",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "num_key_value_heads")  # None by default
@@ -62,6 +62,8 @@ FITTING: dict[str, dict[str, Any]] = {
     "hunyuan_v1_dense": dict(head_dim=16),
     "hunyuan_v1_moe": dict(head_dim=16),
     "gemma3n_text": dict(num_kv_shared_layers=0),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"], num_dense_layers=1),
+    "kimi_linear": dict(num_experts_per_token=2),
     "mamba2": dict(num_heads=8),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]], attention_layers=["global", "local"]),
     "reformer": dict(axial_pos_embds=False, attn_layers=["local", "local"], local_attn_chunk_length=4),

@@ -118,7 +118,7 @@ def _rates(device: torch.device) -> dict[str, float]:
     state: Any = [a, b, tensors(rows, 2 * width), [x.abs() for x in b]]
     steps = [torch.ones((), device=device) for _ in a]
     options: Any = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
-    update = _seconds(device, lambda: torch._fused_adamw_(*state, [], steps, **options, amsgrad=False, maximize=False))
+    update = _seconds(device, lambda: aten._fused_adamw_(*state, [], steps, **options, amsgrad=False, maximize=False))
 
     def flops(dtype: torch.dtype, count: int) -> float:
         """A linear layer's three products."""

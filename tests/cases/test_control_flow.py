@@ -31,6 +31,7 @@ def test_rows_and_length_change_every_batch(rank):
     assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, 2 + step + rank, 9 - step - 2 * rank)))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_200_random_shapes_need_three_captures(rank):
     def batches(step, rank):

@@ -1,4 +1,5 @@
 import runpy
+import pytest
 from pathlib import Path
 
 from tests import ranks
@@ -11,6 +12,7 @@ def _uninterrupted(rank, world_size, folder):
     runpy.run_path(str(EXAMPLE))["train"](folder)
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_after_a_killed_rank_and_ends_with_the_uninterrupted_weights(tmp_path):
     options = ["--local-addr=127.0.0.1", f"--master-port={ranks.free_port()}", "--nproc-per-node=2", "--max-restarts=1"]
     command = ["python", "-m", "torch.distributed.run", *options, EXAMPLE]

@@ -174,6 +174,7 @@ def torchrun(*options):
     return started("python", "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options)
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_meet_again_after_a_rank_is_killed(script):
     options = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     with torchrun(*options, script, "crash") as first, torchrun(*options, script, "crash") as second:

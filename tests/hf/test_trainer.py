@@ -86,6 +86,7 @@ def test_accumulation_clipping_schedule_evaluation_and_saved_model_equal_ddp(ran
     oracle.assert_close(reopened.state_dict(), oracle.whole_state(trainer.model))
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_a_pipeline_equals_ddp_and_resumes(rank, tmp_path):
     arguments = dict(max_steps=3, eval_strategy="steps", eval_steps=3, save_strategy="steps", save_steps=2)
@@ -95,6 +96,7 @@ def test_a_pipeline_equals_ddp_and_resumes(rank, tmp_path):
     oracle.assert_close(oracle.whole_state(resumed.model), oracle.whole_state(whole.model))
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_gradient_checkpointing_and_label_smoothing_equal_ddp(rank, tmp_path):
     arguments = dict(activation_checkpointing=True, label_smoothing_factor=0.1, max_steps=2)

@@ -40,6 +40,7 @@ def test_two_pipelines_of_two_under_every_zero_stage():
     ranks.run(4, _train, functools.partial(zoo.Tokens, 2), zoo.tokens, strategies, oracle.adamw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
 def test_unmodified_models_split_into_single_rows(name):
     make, batches = models.MODELS[name]

@@ -46,12 +46,14 @@ class Normed(nn.Module):
         return (self.norm(x * self.scale) * x).mean()
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_buffers_are_written_and_a_transposed_parameter_is_read(rank):
     model = assert_equals_plain(rank, 1, Normed, batches, [dict(zero=0, **INDUCTOR)])
     assert compilations(model) and not model.scale.is_contiguous() and model.norm.num_batches_tracked == 3
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_recomputation_replays_dropout(rank):
     def trained(**strategy):
@@ -71,6 +73,7 @@ class Wave(nn.Module):
         return self.layers(x)[1:].sin().sum() / x.shape[0]
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_changing_shapes_share_their_kernels(rank):
     def ragged(step, rank):
@@ -81,6 +84,7 @@ def test_changing_shapes_share_their_kernels(rank):
     assert counters["aot_autograd"]["autograd_cache_hit"] >= compilations(late)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_pipeline_splits_its_backward(rank):
     strategy = dict(pipeline=2, schedule="ZBVZeroBubble", microbatches=4, **INDUCTOR)

@@ -104,6 +104,7 @@ def _covers(other, wait):
     return at_once and other.clock > wait.clock
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_training_goes_wrong_without_its_waits(rank):
     simulated.DELAY_SECONDS = 0.5  # in this rank's process; far longer than a step

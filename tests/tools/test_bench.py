@@ -17,6 +17,7 @@ from tools.benchmark.workloads import WORKLOADS
 BENCH = Path(__file__).parents[2] / "tools" / "bench.py"
 
 
+@pytest.mark.slow
 def test_two_peers_train_alike_and_send_what_they_should(tmp_path):
     options = "--workload tiny --link loopback --only ddp fsdp2:reshard=false --rounds 2 --steps 2 --json".split()  # noqa: SIM905
     done = subprocess.run([sys.executable, BENCH, *options, tmp_path / "out.json"], capture_output=True, text=True)
