@@ -1,6 +1,7 @@
 import runpy
-import pytest
 from pathlib import Path
+
+import pytest
 
 from tests import ranks
 from tests.comm.processes import started
