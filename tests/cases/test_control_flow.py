@@ -21,6 +21,7 @@ def random_shape(step, rank):
     return generator.randint(1, 6), generator.randint(3, 24)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_only_rank_1_gets_a_longer_sequence_once(rank):
     assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, length=12 if step == rank == 1 else 8)))

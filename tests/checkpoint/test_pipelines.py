@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
@@ -51,6 +52,7 @@ def _resume(rank, world_size, folder, strategy):
     return untrained, saved, contents(model, optimizers)
 
 
+@pytest.mark.slow
 def test_a_pipeline_resumes_bit_for_bit_and_trades_checkpoints_with_one_process(tmp_path):
     plain = functools.partial(build, None, make=Stack)
     model, optimizers = plain(seed=9)

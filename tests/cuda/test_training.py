@@ -11,6 +11,8 @@ from tests.cuda.machines import on_devices
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
 from tests.runtime.stack import Stack, batches
 
+pytestmark = pytest.mark.slow
+
 SMALL = dict(grad_bucket_mb=0.004, param_bucket_mb=0.004)
 
 

@@ -22,6 +22,7 @@ def test_every_schedule_on_two_ranks_keeps_all_five_rows():
     ranks.run(2, _train, functools.partial(zoo.Tokens, 2), zoo.tokens, strategies)
 
 
+@pytest.mark.slow
 def test_every_schedule_on_four_ranks_and_nine_microbatches():
     counts = {"Interleaved1F1B": 9, "DualPipeV": 9}  # whole batches trace faster
     strategies = [dict(pipeline=4, schedule=name, microbatches=counts.get(name, 4)) for name in NAMES]

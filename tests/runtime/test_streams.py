@@ -67,6 +67,7 @@ def test_pipelines_equal_one_process_when_lanes_block_in_order(rank):
         assert_equals_plain(rank, 2, functools.partial(Stack, 4), batches, strategies, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_compute", [True, False], ids=["wait nodes", "starts"])
 @on_ranks(2)
 def test_each_wait_of_a_step_is_needed(rank, on_compute):
