@@ -55,10 +55,7 @@ class CompiledForward:
 
 
 def install(model: nn.Module, engine: Engine) -> None:
-    _put_on(model, CompiledForward(engine, vars(model).get("forward")))
-
-
-def _put_on(model: nn.Module, forward: CompiledForward) -> None:
+    forward = CompiledForward(engine, vars(model).get("forward"))
     vars(model).update(forward=forward, no_sync=forward.no_sync)
 
 
@@ -98,7 +95,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         engine.watch.agree("unsharded").result()
         engine.refresh()
         wholes = {
-            name: nn.Parameter(weights.whole(name), parameter.requires_grad)
+            name: nn.Parameter(parameter.whole(), parameter.requires_grad)
             for name, parameter in weights.parameters.items()
             if isinstance(parameter, ShardedTensor)
         }

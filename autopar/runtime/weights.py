@@ -107,11 +107,6 @@ class Weights:
             if settle := self._mirrors[name].settle:
                 settle()
 
-    def whole(self, name: str) -> Tensor:
-        """Collective: a parameter's exact values, as a plain tensor that may be edited and given to `restore`."""
-        parameter = self.parameters[name]
-        return parameter.whole() if isinstance(parameter, ShardedTensor) else parameter.detach()
-
     def restore(self, name: str, whole: Tensor) -> None:
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
