@@ -120,13 +120,9 @@ def compile_with_inductor(module: torch.fx.GraphModule, fakes: Sequence[Any], mo
         return compile_fx(module, fakes, config_patches=options)
 
 
-def abort_together(groups: Sequence[Any], device: torch.device) -> None:
-    """Abort NCCL groups in one call: one at a time, each could wait for another's kernels."""
-    backend = groups[0]._get_backend(device)
-    backend._group_start()
-    for group in groups:
-        group.abort()
-    backend._group_end()
+def describe_group(group: Any, description: str) -> None:
+    """Change a process group's `group_desc`."""
+    group._set_group_desc(description)
 
 
 def is_profiling() -> bool:

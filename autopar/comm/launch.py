@@ -68,6 +68,8 @@ def init_distributed(
     if config is not None:
         raise LaunchError("init_distributed reads no DeepSpeed config. Set up the timing log with comm.configure().")
     if dist.is_initialized():
+        if device is not None and torch.device(device).type == "cuda" and torch.device(device).index is not None:
+            torch.cuda.set_device(device)  # or tracing and calibration would put every rank's context on GPU 0
         return
     if dist_init_required is False:
         raise LaunchError("dist_init_required=False, but no process group exists. Start one, or drop the argument.")

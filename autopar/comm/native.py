@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Sequence
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch import abort_together
+from .._torch import describe_group, process_groups
 from .transport import Channel, Job, Messages, Spread, Transport, drive
 
 # torch 2.13 renamed both.
@@ -19,6 +23,28 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 #: NCCL's fastest copies need each member's row to start at a multiple of this.
 _ALIGNMENT_BYTES = 16
+#: An abort can hang behind a kernel of the script's own, and must not hold back the error for ever.
+_ABORT_SECONDS = 5
+
+# torch's list of groups outlives a model, so their descriptions say whether one still needs them.
+_IN_USE, _DROPPED = "autopar", "autopar-dropped"
+
+
+def groups_in_use() -> list[str]:
+    """The names of this rank's groups whose model is alive."""
+    if _described(_IN_USE):
+        gc.collect()  # a compiled model refers to itself
+    return [group.group_name for group in _described(_IN_USE)]
+
+
+def _described(description: str) -> list[Any]:
+    groups: list[Any] = process_groups()
+    return [group for group in groups if group.group_desc == description]
+
+
+def _drop(groups: Iterable[Any]) -> None:
+    for group in groups:
+        describe_group(group, _DROPPED)
 
 
 class Native(Transport):
@@ -29,13 +55,24 @@ class Native(Transport):
         self._rank = dist.get_rank()
         self._prepared: set[tuple[str, tuple[int, ...]]] = set()
         self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
+        weakref.finalize(self, _drop, self._groups.values()).atexit = False
+
+    def destroy_dropped(self, in_use: Collection[str]) -> None:
+        """Collective: free the communicators of models that are gone on every rank, oldest first.
+
+        A finaliser cannot do that. Ranks collect their garbage at different times, and NCCL may wait for the peers.
+        """
+        for group in _described(_DROPPED):
+            if group.group_name not in in_use:
+                self._finish_queued_work()
+                dist.destroy_process_group(group)
 
     def prepare(self, lane: str, groups: Sequence[Sequence[int]]) -> None:
         for ranks in map(tuple, groups):
             if (lane, ranks) not in self._prepared:
                 self._prepared.add((lane, ranks))
                 self._finish_queued_work()
-                group = dist.new_group(list(ranks), self._timeout, self._backend, self._options())
+                group = dist.new_group(list(ranks), self._timeout, self._backend, self._options(), group_desc=_IN_USE)
                 if self._rank in ranks:
                     self._groups[lane, ranks] = group
                     self._open(_Channel(ranks, self._rank, group))
@@ -48,7 +85,7 @@ class Native(Transport):
         return options
 
     def _finish_queued_work(self) -> None:
-        """Making a communicator while another's kernels run can deadlock."""
+        """Making or destroying a communicator while another's kernels run can deadlock."""
         torch.get_device_module(self._device).synchronize(self._device)
 
     def _open(self, channel: _Channel) -> None:
@@ -69,12 +106,13 @@ class Native(Transport):
         return _Channel(ranks, self._rank, self._groups[lane, tuple(ranks)])
 
     def abort(self) -> None:
-        groups = list(self._groups.values())
-        if groups and self._backend == "nccl":
-            abort_together(groups, self._device)
-        else:
-            for group in groups:
-                group.abort()
+        """All at once: an abort frees memory, and so waits for the kernels of the communicators not yet aborted."""
+        threads = [threading.Thread(target=group.abort, daemon=True) for group in list(self._groups.values())]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _ABORT_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class _Channel(Channel):
@@ -148,10 +186,11 @@ class _Channel(Channel):
 
     def _averaging(self, operand: Tensor, divisor: int) -> Any:
         """The reduction that divides the sum. Dividing first keeps a float16 sum from overflowing."""
+        if divisor == 1:  # before NCCL 2.29.7, an average over one rank can lose its last elements
+            return dist.ReduceOp.SUM
         if divisor == len(self.ranks) and operand.is_cuda:
             return dist.ReduceOp.AVG
-        if divisor != 1:
-            operand.div_(divisor)
+        operand.div_(divisor)
         return dist.ReduceOp.SUM
 
     def _by_owner(self, tensors: Sequence[Spread]) -> list[tuple[int, list[Tensor]]]:

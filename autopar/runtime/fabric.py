@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..comm.native import Native
+from ..comm.native import Native, groups_in_use
 from ..comm.point_to_point import PointToPoint
 from ..comm.transport import Channel, Job, Spread, Transport
 from ..comm.watch import Watch
@@ -50,6 +50,9 @@ class Fabric:
             self.streams = DeviceStreams(device, watch)
         watch.on_fault(self.transport.abort)
         if mesh.world_size > 1:
+            if isinstance(self.transport, Native):
+                in_use = {name for names in watch.share("compile", groups_in_use()) for name in names}
+                self._connect(functools.partial(self.transport.destroy_dropped, in_use))
             self._connect(lambda: self.transport.prepare(COMPUTE, [range(mesh.world_size)]))
             self._connect(lambda: self.transport.prepare(COMPUTE, self._replicas))
 
@@ -134,6 +137,14 @@ class Fabric:
         self._in_place(
             "compile", "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([Spread(flat, spans)])
         )
+
+    def from_each(self, number: Tensor, doing: str) -> Tensor:
+        """Every rank's number, by rank."""
+        size = self.mesh.world_size
+        table = torch.zeros(size, dtype=number.dtype, device=self.device)
+        table[self.rank] = number
+        self._in_place(doing, "all_reduce", range(size), table, lambda to, flat: to.all_reduce([flat], 1))
+        return table
 
     def average(self, tensor: Tensor) -> None:
         """Over all ranks."""

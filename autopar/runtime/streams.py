@@ -8,12 +8,13 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..comm.transport import Job, drive
 from ..comm.watch import Watch
@@ -114,6 +115,9 @@ class DeviceStreams(Streams):
         self._device, self._watch = device, watch
         self._api = api or torch.get_device_module(device)
         self._lanes: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}  # each lane's last event
+        self._reader = ThreadPoolExecutor(1, "autopar-read")
+        multiprocessing.util.Finalize(None, _drain_device, (self._latest.values(),), exitpriority=1)
 
     def launch(self, lane: str, job: Job, timer: Timer | None = None) -> _Ticket:
         stream = compute = self._api.current_stream(self._device)
@@ -123,9 +127,17 @@ class DeviceStreams(Streams):
             stream = self._lanes[lane]
             stream.wait_event(compute.record_event())
         started = stream.record_event(self._api.Event(enable_timing=True)) if timer else None
-        with self._api.stream(stream):
-            drive(job)
-        done = stream.record_event(self._api.Event(enable_timing=timer is not None))
+        try:
+            with self._api.stream(stream):
+                drive(job)
+        except BaseException as error:
+            compute.wait_event(stream.record_event())  # a part of the job may be queued
+            if isinstance(error, dist.DistError):  # a peer is lost, or the watch has aborted the group: it knows why
+                failed: Future[None] = Future()
+                failed.set_exception(error)
+                self._watch.wait(failed, f"a transfer on {lane}")
+            raise
+        done = self._latest[lane] = stream.record_event(self._api.Event(enable_timing=timer is not None))
         if timer and started:
 
             def seconds() -> float:
@@ -139,6 +151,27 @@ class DeviceStreams(Streams):
         self._watch.check()
         self._api.current_stream(self._device).wait_event(event.done)
         event.if_abandoned.detach()
+
+    def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:
+        """Call `check` with the tensor's values, on a thread, once they exist. What it raises stops all ranks."""
+        copy, watch = tensor.to("cpu", non_blocking=True), self._watch
+        copied = self._api.current_stream(self._device).record_event(self._api.Event(blocking=True))
+
+        def read() -> None:
+            try:
+                copied.synchronize()
+                check(copy.tolist())
+            except Exception as error:
+                watch.fail(error)
+
+        self._reader.submit(read)
+
+
+def _drain_device(events: Iterable[Any]) -> None:
+    """The host runs ahead of the device. Exit would abort the last step's transfers, which peers still need."""
+    with contextlib.suppress(RuntimeError):
+        for event in events:
+            event.synchronize()
 
 
 class _Ticket:

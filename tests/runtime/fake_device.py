@@ -30,7 +30,7 @@ _READS_ON_HOST = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.maske
 
 
 class Event:
-    def __init__(self, enable_timing=False):
+    def __init__(self, enable_timing=False, blocking=False):
         self.timed = enable_timing
 
     def synchronize(self):
@@ -51,7 +51,7 @@ class Stream:
         if self.thread is None:
             result = work()
             return SimpleNamespace(result=lambda: result)
-        due = time.monotonic() + DELAY_SECONDS
+        due = time.monotonic() + (0 if self.device.holds_host else DELAY_SECONDS)
 
         def late():
             time.sleep(max(0, due - time.monotonic()))
@@ -101,6 +101,8 @@ class FakeDevice(TorchDispatchMode):
         self.issued = []
         #: Says which waits to leave out.
         self.skips = lambda stream, event: False
+        #: Whether the host stops until each op has run, as it may when CUDA loads a kernel or frees memory.
+        self.holds_host = False
         self._blocks, self._freed, self._opened = {}, deque(), set()
 
     def Stream(self, device, priority):
@@ -201,7 +203,9 @@ class FakeDevice(TorchDispatchMode):
         with _disable_current_modes():
             self._access(what, (args, kwargs), writes)
             args, kwargs = tree_map_only(torch.Tensor, address, (args, kwargs))
-            self.current.enqueue(lambda: function(*args, **kwargs))
+            queued = self.current.enqueue(lambda: function(*args, **kwargs))
+            if self.holds_host:
+                queued.result()
 
     def collective(self, function):
         """As under NCCL, the call returns at once, and its stream is held until the peers have taken part."""

@@ -1,13 +1,17 @@
 """The transport for GPUs, run over gloo on streams that are late, equals one plain process."""
 
+import threading
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import autopar
+from autopar._torch import process_groups
 from autopar.comm.native import Native
 from autopar.comm.transport import Spread, drive, even_spans
-from tests.oracle import assert_equals_plain, train, whole_state
+from tests.oracle import assert_close, assert_equals_plain, train, whole_state
 from tests.ranks import on_ranks
 from tests.runtime.fake_device import fake_device
 from tests.runtime.stack import Stack, batches
@@ -70,6 +74,40 @@ def test_a_narrow_wire_equals_the_cpu_transport(rank):
         with fake_device():
             found = trained(strategy)
         torch.testing.assert_close(found, expected, rtol=2**-8, atol=1e-6)
+
+
+@on_ranks(2)
+def test_communicators_last_until_every_rank_has_dropped_their_model(rank):
+    def compiled():
+        torch.manual_seed(0)
+        return autopar.compile(Stack(1), dict(zero=1))
+
+    def names():
+        return {group.group_name for group in process_groups() if group is not dist.group.WORLD}
+
+    with fake_device():
+        kept = compiled()
+        of_kept = names()
+        other = compiled()
+        of_other = names() - of_kept
+        if rank:
+            del other
+        compiled()
+        assert of_other and of_other < names()
+        other = None
+        last = compiled()
+        assert of_kept < names() and len(names()) == 2 * len(of_kept) and not of_other & names()
+        assert_close(train(kept, batches, rank, steps=2), train(last, batches, rank, steps=2))
+
+
+@on_ranks(1)
+def test_communicators_are_aborted_all_at_once(rank):
+    """Under NCCL an abort does not return while another communicator's kernel waits for a peer."""
+    transport, together, aborted = Native(torch.device("cpu"), 60), threading.Barrier(3, timeout=10), []
+    groups = {lane: SimpleNamespace(abort=lambda: aborted.append(together.wait())) for lane in "abc"}
+    transport._groups = groups
+    transport.abort()
+    assert sorted(aborted) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("rows", [True, False])

@@ -27,6 +27,7 @@ from ..fabric import Fabric
 from ..weights import Weights
 from .eager import EagerModules
 from .header import Header
+from .scale import LossScale, rescale
 from .step import Batch, Step
 from .withheld import Withheld
 
@@ -72,6 +73,7 @@ class PipelineEngine(Engine):
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], Plan]] = WeakKeyDictionary()
         self._digests: WeakKeyDictionary[Capture, str] = WeakKeyDictionary()
         self._connected: set[Any] = set()
+        self._scale = LossScale(fabric)
         fabric.prepare(COMPUTE, Axis.PIPELINE)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -201,20 +203,19 @@ class PipelineEngine(Engine):
                 )
             pending = set(self.gradients.unreduced()) if plan.accumulates else set()
             flags = sum(2 << index for index, name in enumerate(kept.trainable) if name in kept.used or name in pending)
-            agreed = self.watch.agree("backward", self._progress(), flags | self.buffers.changed())
-            self._stepped = False
             strays = [field for i, field in enumerate(kept.fields) if i != kept.loss and tangents[i] is not None]
-            scale = 0.0 if (tangent := tangents[kept.loss]) is None else float(tangent)
-            reports = self.watch.share("backward", [strays, repr(scale)])
-            flags = agreed.result()
-        _check_backward(reports)
+            flags |= self.buffers.changed() | (2 * bool(strays)) << len(kept.trainable)
+            flags = self.watch.agree("backward", self._progress(), flags).result()
+            self._stepped = False
+        if flags >> len(kept.trainable) & 2:
+            _refuse_strays(self.watch.share("backward", strays))
+        scale = self._scale.agree(tangents[kept.loss])
         with self.collectively():
             if keeps_graph():
                 given = {key: None if tensor is None else tensor.clone() for key, tensor in given.items()}
             else:
                 kept.gradients = None
-            if scale != 1 and (tensors := [tensor for tensor in given.values() if tensor is not None]):
-                torch._foreach_mul_(tensors, scale)
+            rescale([tensor for tensor in given.values() if tensor is not None], scale)
             if graph := self._program(plan).backward:
                 totals = self.gradients.take(kept.trainable, plan.reduces)
                 given |= {Key(Role.PENDING, n): t if t is not None and t.numel() else None for n, t in totals.items()}
@@ -233,15 +234,10 @@ def _digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:16]
 
 
-def _check_backward(reports: list[Any]) -> None:
-    for rank, (strays, scale) in enumerate(reports):
+def _refuse_strays(reports: list[list[str]]) -> None:
+    for rank, strays in enumerate(reports):
         if strays:
             raise UsageError(
                 f"The loss of rank {rank} uses the output {strays[0]!r}, but a pipeline has run backward for the "
                 f"model's own loss only. Compute the whole loss in autopar.compile(..., loss_fn=...)."
-            )
-        if scale != reports[0][1]:
-            raise UsageError(
-                f"Rank 0 scales its loss by {reports[0][1]} and rank {rank} by {scale}, but a pipeline has summed "
-                f"their gradients already. Apply the scale in autopar.compile(..., loss_fn=...), from the batch."
             )

@@ -1,0 +1,50 @@
+"""The factor on a pipeline's loss. Its ranks have summed their gradients by then, so all must use the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...errors import UsageError
+from ..fabric import Fabric
+from ..streams import DeviceStreams
+
+
+class LossScale:
+    """Reading the scale would make the host wait for the device, so there only the first backward does.
+
+    Later ones compare on the device. If scales differ then, gradients become NaN, and the next call raises.
+    """
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric, self._agreed_once = fabric, False
+
+    def agree(self, tangent: Tensor | None) -> float | Tensor:
+        """Collective: the factor for the gradients. A refusal is raised on every rank."""
+        fabric = self._fabric
+        if not (self._agreed_once and isinstance(fabric.streams, DeviceStreams)):
+            scale = 0.0 if tangent is None else float(tangent)
+            _check(fabric.watch.share("backward", scale))
+            self._agreed_once = True
+            return scale
+        own = torch.zeros((), device=fabric.device) if tangent is None else tangent.reshape(())
+        scales = fabric.from_each(own.double(), "backward")
+        fabric.streams.read_later(scales, _check)
+        return own.masked_fill((scales != scales[0]).any(), math.nan)
+
+
+def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
+    if gradients and (isinstance(scale, Tensor) or scale != 1):
+        torch._foreach_mul_(list(gradients), scale)
+
+
+def _check(scales: Sequence[float]) -> None:
+    for rank, scale in enumerate(scales):
+        if repr(scale) != repr(scales[0]):
+            raise UsageError(
+                f"Rank 0 scales its loss by {scales[0]} and rank {rank} by {scale}, but a pipeline has summed "
+                f"their gradients already. Apply the scale in autopar.compile(..., loss_fn=...), from the batch."
+            )
