@@ -16,6 +16,7 @@ from torch.utils import flop_counter
 from .._torch import run_and_save_rng_state, run_with_rng_state
 from ..ir import Region, Role
 from ..ir.aten import arguments, aten, viewed, written
+from ..ir.reuse import reusable
 from ..ir.values import Size, Sizes, evaluate, size_of
 from .hardware import Hardware
 
@@ -96,6 +97,7 @@ class _Op(NamedTuple):
     view_of: int | None = None
     item: int | None = None  # which result of its source it takes
     arguments: Any = None  # for a formula: they hold shapes in place of tensors
+    overwrites: int | None = None
 
 
 class _Body(NamedTuple):
@@ -156,7 +158,7 @@ def _describe(region: Region) -> _Body:
     assert isinstance(region.body, fx.Graph)
     *nodes, output = region.body.nodes
     position = {node: index for index, node in enumerate(nodes)}
-    ops = []
+    ops, reused = [], {node: position[operand] for node, operand in reusable(region.body).items()}
     for node in nodes:
         fake = node.meta.get("val")
         results = tuple(map(_tensor, fake if isinstance(fake, list | tuple) else [fake]))
@@ -176,7 +178,7 @@ def _describe(region: Region) -> _Body:
         elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
             formula = _shapes(args)
         sources = tuple(position[source] for source in node.all_input_nodes)
-        ops.append(_Op(target, sources, results, position[view] if view else None, item, formula))
+        ops.append(_Op(target, sources, results, position[view] if view else None, item, formula, reused.get(node)))
     returned = tuple(None if node is None else position[node] for node in output.args[0])
     return _Body(tuple(ops), returned, tuple(value.role is Role.GRADIENT for value in region.results))
 
@@ -241,8 +243,8 @@ def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], in
     Block = tuple[int, int]  # the op that made it, and which of its results it is
     blocks: list[list[Block]] = []
     for index, op in enumerate(body.ops):
-        if op.view_of is not None:
-            blocks.append(blocks[op.view_of])
+        if (same := op.overwrites if op.view_of is None else op.view_of) is not None:
+            blocks.append(blocks[same])
         elif op.item is not None:
             blocks.append(blocks[op.sources[0]][op.item : op.item + 1])
         else:

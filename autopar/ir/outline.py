@@ -17,6 +17,7 @@ from .aten import Trace, aten, origin_of
 from .placement import Placements
 from .plan import copy_graph
 from .region import Region, separate_gradients
+from .simplify import simplify
 from .values import Key, Role, Storage, Value, describe, size_of
 
 
@@ -135,6 +136,7 @@ class Outliner:
         else:
             operands = list(dict.fromkeys([*self._sizes, *self.sources(nodes)]))
             body = self._body(operands, nodes, [node for node, _ in results])
+            simplify(body)
             separate_gradients(body, values)
         tangents = frozenset(position for position, node in enumerate(operands) if node in self.flowing)
         return Region(name, tuple(map(self.value, operands)), values, body, tangents)

@@ -6,16 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten
 from ..ir.plan import copy_graph
+from ..ir.reuse import reuse_memory
 from .inductor import Fuser
 from .pipeline.accumulate import accumulate_in_place
 
 Function = Callable[..., Sequence[Any]]
+
+#: The commonest ops. A tensor's methods of these names take the same arguments, and read them in a third of the time.
+_METHODS = {
+    *(aten.reshape.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default, aten.permute.default),
+    *(aten.mm.default, aten.bmm.default, aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor),
+}
 
 
 class Regions:
@@ -44,4 +51,16 @@ class Regions:
         if self.fuser:
             self.fuser.fuse(graph, region.name)
         accumulate_in_place(graph)
+        reuse_memory(graph)
+        _call_methods(graph)
         return fx.GraphModule(nn.Module(), graph).forward
+
+
+def _call_methods(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        subject = node.args[0] if node.target in _METHODS else None
+        if isinstance(subject, fx.Node) and isinstance(subject.meta.get("val"), Tensor):
+            with graph.inserting_before(node):
+                call = graph.call_method(node.target.overloadpacket.__name__, node.args, node.kwargs)
+            node.replace_all_uses_with(call, propagate_meta=True)
+            graph.erase_node(node)
