@@ -32,6 +32,7 @@ class Origins:
         self._graph, self._layers = graph, layers
         self.current = Origin("", 0, "inputs")
         self._checkpoints = 0
+        self._parts: set[str] = set()
         self._sequence_numbers, self._history = [0], [self.current]
 
     def switch(self, origin: Origin) -> None:
@@ -46,7 +47,7 @@ class Origins:
             self._history.append(origin)
 
     def new_block(self, label: str) -> None:
-        self.switch(replace(self.current, block=self.current.block + 1, label=label))
+        self.switch(replace(self.current, block=self.current.block + 1, label=label, part=(0, "")))
 
     @contextlib.contextmanager
     def module(self, path: str) -> Iterator[None]:
@@ -54,6 +55,9 @@ class Origins:
         outer = self.current.path
         if path in self._layers:
             self.new_block(path)
+        elif path.rpartition(".")[0] == self.current.label and path not in self._parts:
+            self._parts.add(path)
+            self.switch(replace(self.current, part=(len(self._parts), path)))
         self.switch(replace(self.current, path=path))
         yield
         self.switch(replace(self.current, path=outer))

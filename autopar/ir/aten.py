@@ -40,6 +40,7 @@ class Origin:
     label: str  # the name of the block's layer
     checkpoint: int | None = None  # counts the model's own calls of `torch.utils.checkpoint`
     backward: bool = False
+    part: tuple[int, str] = (0, "")  # the latest of the layer's own modules to have started: a count, and its path
 
 
 @dataclass(frozen=True)

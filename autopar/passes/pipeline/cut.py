@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import bisect
 import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
-from ...cost.hardware import default_hardware
-from ...cost.regions import region_seconds
-from ...errors import StrategyError
 from ...ir import Axis, Owned, Plan, Role, value_of
 from ...ir import aten as graphs
 from ...ir.aten import Trace, add_node, aten, origin_of
 from ...ir.order import Order
-from ...ir.outline import Outliner, runs
+from ...ir.outline import Outliner
 from ...ir.pipeline import Block, Staging
 from ...ir.plan import copy_graph
 from ...ir.values import Key, describe
 from ..registry import register_pass
-from .balance import balance
-from .request import microbatches_for, placement_for
+from .places import blocks_of, choose_cuts, place_of
 from .rows import from_inputs_alone
 
 
 @register_pass("cut_stages")
 def cut_stages(plan: Plan) -> None:
-    """Share the layers out among a pipeline's stages, by modelled cost or as `cuts` says. The first cut stays.
+    """Share the model out among a pipeline's stages, by modelled cost or as `cuts` says. The first cut stays.
 
     Needs: the trace, or the cut of an earlier one.
     Leaves: each op's stage in `meta["stage"]`, and each parameter owned by the positions that read it. A stage
@@ -40,7 +35,7 @@ def cut_stages(plan: Plan) -> None:
     if plan.trace:
         trace = plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
         if not plan.staging.placement:
-            plan.staging = _choose(plan, plan.staging, trace)
+            plan.staging = choose_cuts(plan, plan.staging, trace)
         mark_stages(trace.graph, plan.staging)
         _repeat_local_values(trace.graph)
         _add_to_sums(plan, trace.graph)
@@ -56,52 +51,12 @@ def cut_stages(plan: Plan) -> None:
     plan.order = Order(tuple(group for groups in plan.staging.weights for group in groups))
 
 
-def _blocks(graph: fx.Graph) -> dict[int, Block]:
-    labels = {origin_of(node).block: origin_of(node).label for node in graph.nodes if node.op == "call_function"}
-    blocks, seen = {}, Counter[str]()
-    for number in sorted(labels):
-        blocks[number] = Block(labels[number], seen[labels[number]])
-        seen[labels[number]] += 1
-    return blocks
-
-
-def _choose(plan: Plan, staging: Staging, trace: Trace) -> Staging:
-    blocks, microbatches = _blocks(trace.graph), microbatches_for(plan)
-    # What comes before the first layer joins it, and so does a layer that shares a checkpoint with the one before.
-    spans = defaultdict(set)
-    for node in trace.graph.nodes:
-        if node.op == "call_function" and origin_of(node).checkpoint and not origin_of(node).backward:
-            spans[origin_of(node).checkpoint].add(origin_of(node).block)
-    joined = {number for span in spans.values() for number in sorted(span)[2:]}
-    units = [number for number in blocks if number and number not in joined] or [0]
-    placement = placement_for(plan.strategy, staging, len(units))
-    if plan.strategy.cuts:
-        numbers = {block.label: number for number, block in blocks.items() if not block.occurrence}
-        for name in plan.strategy.cuts:
-            if name not in numbers:
-                raise StrategyError(f"cuts names {name!r}, which computes nothing in this call of the model.")
-        starts = sorted(numbers[name] for name in plan.strategy.cuts)
-    elif len(units) < len(placement):
-        raise StrategyError(
-            f"The model runs {len(units)} layers, too few for {len(placement)} stages. Use a shorter pipeline or a "
-            f'schedule with one stage for each rank, such as "1F1B", or name smaller modules in cuts.'
-        )
-    else:
-        seconds = [0.0] * len(units)
-        outliner, hardware = Outliner(trace, plan.unreduced), plan.hardware or default_hardware()
-        for run in runs(outliner.nodes):
-            unit = max(bisect.bisect_right(units, origin_of(run[0]).block) - 1, 0)
-            seconds[unit] += region_seconds(outliner.region("", run), trace.example_sizes, hardware)
-        starts = [units[unit] for unit in balance(seconds, placement, microbatches)[1:]]
-    stages = {block: bisect.bisect_right(starts, number) for number, block in blocks.items()}
-    return replace(staging, microbatches=microbatches, placement=placement, blocks=stages)
-
-
 def mark_stages(graph: fx.Graph, staging: Staging) -> None:
     """Give a stage to each op that has none. A block that the cut has not seen stays with the one before it."""
-    stages, stage = {}, 0
-    for number, block in _blocks(graph).items():
-        stage = stages[number] = max(stage, staging.blocks.get(block, 0))
+    blocks, stages, stage = blocks_of(graph), {}, 0
+    for place in sorted({place_of(node) for node in graph.nodes if node.op == "call_function"}):
+        named = blocks[place.block], Block(place.module, 0)
+        stage = stages[place] = max(stage, *(staging.blocks.get(block, 0) for block in named))
     for node in graph.nodes:
         if node.op == "call_function" and "stage" not in node.meta:
             origin = origin_of(node)
@@ -110,7 +65,7 @@ def mark_stages(graph: fx.Graph, staging: Staging) -> None:
             if node.target is operator.getitem:
                 node.meta["stage"] = sources[0].meta["stage"]
             else:
-                node.meta["stage"] = (min if origin.backward else max)([stages[origin.block], *same])
+                node.meta["stage"] = (min if origin.backward else max)([stages[place_of(node)], *same])
 
 
 def _travels(node: fx.Node) -> bool:
