@@ -1,4 +1,4 @@
-"""Time `autopar plan` for a model of Llama 3 70B's shape: by layers, by ranks, and with the search.
+"""Time `autopar plan` for a model of Llama 3 70B's shape: by layers, by ranks, with the search, as a pipeline.
 
 Each case is a fresh process, imports included. The plans are simulated for H100s; nothing here needs a GPU.
 """
@@ -21,14 +21,17 @@ CONFIG = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
-FIXED = "--zero 3 --recompute full"
+BATCH = "--batch 1 --length 4096 --compute-dtype bf16"
+FIXED = f"{BATCH} --zero 3 --recompute full"
+PIPELINE = "--batch 8 --length 2048 --pipeline 16 --microbatches 128 --schedule DualPipeV"
 #: Layers, ranks, flags, and the most seconds allowed.
 CASES = {
     "20-layers": (20, 1024, FIXED, 60),
     "40-layers": (40, 1024, FIXED, 60),
     "70b": (80, 1024, FIXED, 60),
     "20-layers-2-ranks": (20, 2, FIXED, 60),
-    "70b-search": (80, 1024, "--auto", 120),
+    "70b-search": (80, 1024, f"{BATCH} --auto", 120),
+    "70b-pipeline": (80, 16, PIPELINE, 90),
 }
 MOST_GIB = 2
 
@@ -41,7 +44,7 @@ def main() -> int:
         layers, ranks, flags, most = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
-            options = f"--ranks {ranks} --batch 1 --length 4096 --compute-dtype bf16 --hardware h100 --json {flags}"
+            options = f"--ranks {ranks} --hardware h100 --json {flags}"
             started = time.perf_counter()
             command = [sys.executable, "-m", "autopar", "plan", f"hf:{folder}", *options.split()]
             with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
@@ -70,7 +71,7 @@ class Value:
     def key(self) -> Key:
         return Key(self.role, self.name)
 
-    @property
+    @cached_property
     def nbytes(self) -> Size:
         return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
 
@@ -86,6 +87,8 @@ def size_of(size: Any) -> Size:
 def evaluate(size: Size, sizes: Sizes) -> int:
     if isinstance(size, int):
         return size
+    if size in sizes:  # a bare symbol, as most are
+        return int(sizes[size])
     return int(size.xreplace({symbol: sympy.Integer(value) for symbol, value in sizes.items()}))
 
 

@@ -1,339 +1,64 @@
-"""The rules that a plan obeys after every pass."""
+"""Holds a plan to its rules after every pass."""
 
 from __future__ import annotations
-
-import operator
-from collections import Counter
-from typing import Any, NoReturn
 
 from torch import fx
 
 from ..errors import VerificationError
-from . import ops
-from .aten import results_of
-from .ops import Collective, Kind, collective_of, value_of
-from .placement import Owned, Partial, Replicate, Shard
-from .plan import Plan, Program, Progress, kept_weights
-from .region import Region
-from .rewrite import calls, gathers, placeholders
-from .values import Key, Role, Value
-from .verify_pipeline import pipeline_faults
-
-#: For each kind of step, the placements that it takes and those that it leaves.
-_TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
-    Kind.ALL_GATHER: (Shard, Replicate),
-    Kind.BROADCAST: (Owned, Replicate),
-    Kind.REDUCE_SCATTER: (Partial, Shard),
-    Kind.REDUCE: (Partial, Owned),
-    Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
-}
-
-
-class Broken(Exception):
-    """A broken rule, before the pass at fault is known."""
-
-    def __init__(self, node: fx.Node | str, rule: str, detail: str) -> None:
-        self.node, self.rule, self.detail = str(node), rule, detail
+from .plan import Plan, Progress
+from .verify_graph import Broken, check_graph, check_trace
+from .verify_pipeline import PipelineCheck
+from .verify_program import check_program
 
 
 def verify(plan: Plan, pass_name: str = "(none)") -> None:
     """Raise `VerificationError`, charged to `pass_name`, if the plan breaks a rule."""
-    where = "trace"
-    try:
-        if Progress.REGIONS not in plan.progress:
-            if plan.trace:
-                _defined_before_use(plan.trace.graph)
-                _check_trace(plan.trace.graph)
-            return
-        for position, program in enumerate(plan.programs):
-            prefix = f"position {position}, " if len(plan.programs) > 1 else ""
-            for name, graph in program.entries().items():
-                where = prefix + name
-                _defined_before_use(graph)
-                _GraphCheck(plan, graph).run()
-            where = prefix + "program"
-            _check_program(plan.at(position) if plan.staging else plan, program)
-            if plan.trains and program.forward and not program.backward and Progress.COLLECTIVES in plan.progress:
-                _check_gradients(plan.at(position), program.forward)
-        where = "pipeline"
-        for fault in pipeline_faults(plan) if plan.staging else ():
-            raise Broken(*fault)
-    except Broken as broken:
-        raise VerificationError(pass_name, broken.node, broken.rule, f"{broken.detail} (in {where})") from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # a pass can put anything anywhere
-        raise VerificationError(pass_name, where, "only known ops", f"it is malformed: {error!r}") from error
+    Verifier().verify(plan, pass_name)
 
 
-def _check_trace(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if node.op not in ("placeholder", "output") and "origin" not in node.meta:
-            raise Broken(node, "only known ops", "it has no origin and no type; add ATen ops with ir.add_node")
+class Verifier:
+    """For a run of passes. A rule that has held is not checked again while all that it reads stays the same."""
 
+    def __init__(self) -> None:
+        self._graphs: dict[fx.Graph, list[object]] = {}
+        self._pipeline = PipelineCheck()
+        self._pipeline_read: list[object] = []
 
-def _defined_before_use(graph: fx.Graph) -> None:
-    seen = set()
-    for node in graph.nodes:
-        for source in node.all_input_nodes:
-            if source not in seen:
-                waited = source.target is ops.wait or any(n.target is ops.wait for n in source.all_input_nodes)
-                rule = "no use before wait" if waited else "no use before definition"
-                raise Broken(node, rule, f"it reads {source}, which does not come before it")
-        seen.add(node)
-    if not graph.find_nodes(op="output") or next(iter(reversed(graph.nodes))).op != "output":
-        raise Broken("output", "results are delivered", "the graph does not end with its output")
-
-
-class _GraphCheck:
-    """Follows one graph from its placeholders to its output, tracking what is live."""
-
-    def __init__(self, plan: Plan, graph: fx.Graph) -> None:
-        self.plan, self.graph = plan, graph
-        self.values: dict[fx.Node, Value] = {}
-        self.freed: set[fx.Node] = set()
-        self.in_flight: dict[fx.Node, None] = {}
-        self.lent: dict[fx.Node, fx.Node] = {}  # an operand, and the start that may still be reading it
-
-    def run(self) -> None:
-        checks = {
-            ops.run: self.region,
-            ops.start: self.start,
-            ops.wait: self.wait,
-            ops.free: self.free,
-            ops.apply: self.apply,
-            ops.accumulate: self.accumulate,
-            ops.absent: lambda node: None,
-            operator.getitem: self.getitem,
-        }
-        for node in self.graph.nodes:
-            if node.op == "output":
-                self.output(node)
-                continue
-            if node.op == "placeholder":
-                if not isinstance(node.meta.get("value"), Value):
-                    raise Broken(node, "only known ops", "a placeholder needs a Value")
-            elif node.op == "call_function" and node.target in checks:
-                checks[node.target](node)
-            else:
-                raise Broken(node, "only known ops", f"{node.target} is not an op of the IR; use ir.apply_to")
-            if node.target not in (ops.run, ops.wait, ops.free):
-                self.values[node] = value = value_of(node)
-                if value.role is Role.HANDLE:
-                    self.in_flight[node] = None
-
-    def read(self, node: fx.Node, operand: Any, expected: Value | None = None) -> Value:
-        """The value of one operand, which must be live and, if one is expected, equal to that."""
-        wanted = f" in place of {expected.key}" if expected else ""
-        if not isinstance(operand, fx.Node) or operand not in self.values:
-            raise Broken(node, "operands agree", f"it is given {operand!r}{wanted}, which is not a tensor")
-        value = self.values[operand]
-        if value.role is Role.HANDLE:
-            raise Broken(node, "no use before wait", f"it reads the handle {operand}, not the result of its wait")
-        if operand in self.freed:
-            raise Broken(node, "no use after free", f"{value.key} has been freed")
-        if operand in self.lent and (node.target is ops.free or collective_of(self.lent[operand]).reduces):
-            raise Broken(node, "no use before wait", f"{self.lent[operand]} is still working on {value.key}")
-        if expected is not None:
-            self.compare(node, value, expected)
-        return value
-
-    def compare(self, node: fx.Node, value: Value, expected: Value) -> None:
-        def differ(rule: str, found: object, wanted: object) -> NoReturn:
-            raise Broken(node, rule, f"{value.key} has {found}, where {wanted} is needed")
-
-        if value.key != expected.key:
-            raise Broken(node, "operands agree", f"it is given {value.key} in place of {expected.key}")
-        if value.shape != expected.shape:
-            differ("shapes agree", f"shape {value.shape}", expected.shape)
-        if value.dtype != expected.dtype:
-            differ("dtypes agree", value.dtype, expected.dtype)
-        if value.placements != expected.placements:
-            differ("placements agree", value.placements, expected.placements)
-
-    def read_all(self, node: fx.Node, expected: tuple[Value, ...]) -> None:
-        operands = ops.operands_of(node)
-        if len(operands) != len(expected):
-            raise Broken(node, "operands agree", f"it has {len(operands)} operands, not {len(expected)}")
-        for operand, value in zip(operands, expected):
-            self.read(node, operand, value)
-
-    def region(self, node: fx.Node) -> None:
-        region = node.args[0] if node.args else None
-        if not isinstance(region, Region):
-            raise Broken(node, "only known ops", f"{region!r} is not a region")
-        self.read_all(node, region.operands)
-
-    def start(self, node: fx.Node) -> None:
-        collective = node.args[0] if node.args else None
-        if not isinstance(collective, Collective) or not collective.steps or not collective.operands:
-            raise Broken(node, "only known ops", "it starts no collective")
-        for operand in ops.operands_of(node):
-            if collective.reduces and isinstance(operand, fx.Node) and operand in self.values:
-                value = self.values[operand]
-                if operand in self.lent or (value.placements and Partial() not in value.placements):
-                    raise Broken(node, "each gradient is reduced once", f"{value.key} is reduced a second time")
-        self.read_all(node, collective.operands)
-        _check_steps(node, collective)
-        self.lent.update(dict.fromkeys(node.all_input_nodes, node))
-
-    def wait(self, node: fx.Node) -> None:
-        handle = node.args[0] if node.args else None
-        if not isinstance(handle, fx.Node) or handle not in self.in_flight:
-            raise Broken(node, "each start is waited for once", f"{handle} is not a collective in flight")
-        del self.in_flight[handle]
-        for operand in handle.all_input_nodes:
-            self.lent.pop(operand, None)
-
-    def getitem(self, node: fx.Node) -> None:
-        source, index = node.args
-        if not isinstance(source, fx.Node) or source.target not in (ops.run, ops.wait):
-            rule = "no use before wait" if source in self.in_flight else "operands agree"
-            raise Broken(node, rule, f"{source} is neither a region's run nor a wait")
-        if index not in range(len(ops.yielded_by(source))):
-            raise Broken(node, "operands agree", f"{source} has no result {index}")
-
-    def free(self, node: fx.Node) -> None:
-        for operand in node.args:
-            self.read(node, operand)
-            self.freed.add(operand)  # type: ignore[arg-type]
-
-    def apply(self, node: fx.Node) -> None:
-        if len(node.args) != 2 or not callable(node.args[0]):
-            raise Broken(node, "operands agree", "apply takes a function and one value")
-        self.read(node, node.args[1])
+    def verify(self, plan: Plan, pass_name: str) -> None:
+        where, frees = "trace", Progress.FREES in plan.progress
         try:
-            value_of(node)
-        except Exception as error:
-            raise Broken(node, "dtypes agree", f"its function fails on an empty meta tensor: {error!r}") from None
-
-    def accumulate(self, node: fx.Node) -> None:
-        total, term = (self.read(node, operand) for operand in node.args)
-        if (total.role, term.role, total.name) != (Role.PENDING, Role.GRADIENT, term.name):
-            raise Broken(node, "operands agree", f"it adds {term.key} to {total.key}")
-
-    def output(self, node: fx.Node) -> None:
-        results = results_of(self.graph)
-        for key, result in results.items():
-            if key.role is Role.HANDLE and result in self.in_flight and self.values[result].key == key:
-                del self.in_flight[result]
-                continue
-            found = self.read(node, result).key
-            if found != key and (key.role, found) != (Role.PENDING, Key(Role.GRADIENT, key.name)):
-                raise Broken(node, "results are delivered", f"it returns {found} as {key}")
-        for handle in self.in_flight:
-            raise Broken(handle, "each start is waited for once", f"nothing waits for {collective_of(handle)!r}")
-        for source in calls(self.graph, ops.run) + calls(self.graph, ops.wait):
-            taken = Counter(user.args[1] for user in source.users)
-            if taken != Counter(range(len(ops.yielded_by(source)))):
-                raise Broken(source, "no buffer leaks", "each of its results must be taken exactly once")
-        for source, value in self.values.items():
-            if value.role is Role.GRADIENT and all(user.target is ops.free for user in source.users):
-                raise Broken(source, "each gradient is delivered", f"{value.key} is computed and dropped")
-        if Progress.FREES not in self.plan.progress:
-            return
-        returned = {*results.values(), *self.lent}
-        for source, value in self.values.items():
-            lasting = value.role is Role.HANDLE or ops.is_lasting(source)
-            if not lasting and source not in self.freed and source not in returned:
-                raise Broken(source, "no buffer leaks", f"{value.key} is neither freed nor returned")
+            if Progress.REGIONS not in plan.progress:
+                if plan.trace:
+                    check_trace(plan.trace.graph)
+                return
+            read: list[object] = [plan.staging, tuple(plan.stages), plan.mesh, len(plan.programs)]
+            for position, program in enumerate(plan.programs):
+                prefix = f"position {position}, " if len(plan.programs) > 1 else ""
+                for name, graph in program.entries().items():
+                    where, contents = prefix + name, [frees, *_contents(graph)]
+                    if contents != self._graphs.get(graph):
+                        check_graph(graph, frees)
+                        self._graphs[graph] = contents
+                    read += position, name, self._graphs[graph]
+                where = prefix + "program"
+                check_program(plan.at(position) if plan.staging else plan, program)
+            where = "pipeline"
+            if plan.staging and read != self._pipeline_read:
+                for fault in self._pipeline.faults(plan):
+                    raise Broken(*fault)
+                self._pipeline_read = read
+        except Broken as broken:
+            raise VerificationError(pass_name, broken.node, broken.rule, f"{broken.detail} (in {where})") from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # a pass can put anything anywhere
+            raise VerificationError(pass_name, where, "only known ops", f"it is malformed: {error!r}") from error
 
 
-def _check_steps(node: fx.Node, collective: Collective) -> None:
-    """The steps must lead from the operands' placements to the results'."""
-    if [(v.key, v.shape) for v in collective.operands] != [(v.key, v.shape) for v in collective.results]:
-        raise Broken(node, "shapes agree", "its results are not its operands")
-    if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:
-        raise Broken(node, "dtypes agree", f"gradients cannot travel as {collective.dtype}")
-    for operand, result in zip(collective.operands, collective.results):
-        placements, final = operand.placements, result.placements
-        if placements is None or final is None:
-            raise Broken(node, "placements agree", f"{operand.key} has no placements")
-        for step in collective.steps:
-            takes, leaves = _TRANSITIONS[step.kind]
-            if not isinstance(placements.on(step.axis), takes) or not isinstance(final.on(step.axis), leaves):
-                raise Broken(node, "placements agree", f"{step} cannot take {operand.key} from {placements} to {final}")
-            placements = placements.having(step.axis, final.on(step.axis))
-        if placements != final:
-            raise Broken(node, "placements agree", f"its steps leave {operand.key} as {placements}, not {final}")
-
-
-def _check_program(plan: Plan, program: Program) -> None:
-    """What the graphs owe to each other and to the model."""
-    entries = program.entries()
-    ran = [node for graph in entries.values() for node in calls(graph, ops.run)]
-    for position, region in enumerate(program.regions):
-        if position >= len(ran) or ran[position].args[0] is not region:
-            raise Broken(repr(region), "regions run in order", "it is missing or out of its place")
-    if len(ran) > len(program.regions):
-        raise Broken(ran[-1], "regions run in order", "it is not among the program's regions")
-
-    if program.forward and plan.trace:
-        delivered = results_of(program.forward) | (results_of(program.backward) if program.backward else {})
-        for key in plan.trace.results:
-            if key.role is not Role.GRADIENT and key not in delivered:
-                raise Broken("output", "results are delivered", f"{key} is not returned")
-    if program.forward and program.backward:
-        saved = results_of(program.forward)
-        for key, node in placeholders(program.backward).items():
-            expected = key.role is Role.ACTIVATION or node.meta.get("kept")
-            if expected and (key not in saved or value_of(saved[key]) != value_of(node)):
-                raise Broken(node, "results are delivered", f"forward does not save {key} as backward reads it")
-    if Progress.COLLECTIVES not in plan.progress:
-        return
-
-    for graph in entries.values():
-        for key, node in placeholders(graph, Role.WEIGHT).items():
-            parameter, value = plan.parameters[key.name], value_of(node)
-            held = [(parameter.state, parameter.dtype), (parameter.weight, parameter.compute_dtype)]
-            if (value.placements, value.dtype) not in held[: 1 + parameter.mirrored] and not node.meta.get("kept"):
-                raise Broken(node, "placements agree", f"a rank does not hold {key} as {value.placements}")
-    started = [collective_of(node) for node in calls(program.refresh, ops.start)] if program.refresh else []
-    if program.forward:
-        awaited = [collective_of(node) for node in placeholders(program.forward, Role.HANDLE).values()]
-        for collective in set(started) ^ set(awaited):
-            raise Broken(collective.names[0], "each start is waited for once", "refresh and forward differ on it")
-    refreshed = Counter(name for collective in started for name in collective.names)
-    for name, parameter in plan.parameters.items():
-        if parameter.mirrored and refreshed[name] != 1:
-            raise Broken(name, "weights are never stale", f"it is refreshed {refreshed[name]} times after an update")
-    synced = results_of(program.sync_buffers) if program.sync_buffers else {}
-    for name, value in plan.buffers.items():
-        if plan.mesh.world_size > 1 and value.key not in synced:
-            raise Broken(name, "results are delivered", "this buffer does not follow rank 0")
-    if program.backward:
-        _check_gradients(plan, program.backward)
-    if plan.mesh.pipeline == 1:
-        _check_gathers(plan, program)
-
-
-def _check_gathers(plan: Plan, program: Program) -> None:
-    """A rank takes part in gathering a weight even if only another rank's graph reads it."""
-    kept = kept_weights(plan)
-    turns = [[name for name in turn.reads if name not in kept] for turn in plan.order.backward]
-    for graph, groups in ((program.forward, plan.order.forward), (program.backward, turns)):
-        if graph:
-            held = {name for node in gathers(graph) for name in collective_of(node).names}
-            held |= {key.name for key, node in placeholders(graph, Role.WEIGHT).items() if node.meta.get("kept")}
-            for name in (name for group in groups for name in group if name not in held):
-                if isinstance(plan.parameters[name].weight.shard, Shard | Owned):
-                    raise Broken(
-                        name, "ranks issue the same sequence", "other ranks gather it, and this graph does not"
-                    )
-
-
-def _check_gradients(plan: Plan, graph: fx.Graph) -> None:
-    results = results_of(graph)
-    for name, parameter in plan.parameters.items():
-        if not parameter.trainable:
-            continue
-        key = Key(Role.GRADIENT if plan.reduces else Role.PENDING, name)
-        if key not in results:
-            raise Broken("output", "each gradient is delivered", f"{key} is not returned")
-        value = value_of(results[key])
-        if plan.reduces and value.placements != parameter.state:
-            rule = "each gradient is reduced once" if Partial() in (value.placements or ()) else "placements agree"
-            raise Broken(results[key], rule, f"{key} is delivered as {value.placements}, not {parameter.state}")
-        if value.dtype != parameter.dtype:
-            raise Broken(results[key], "dtypes agree", f"{key} is delivered as {value.dtype}, not {parameter.dtype}")
-    for node in placeholders(graph, Role.PENDING).values():
-        if not any(user.target is ops.accumulate for user in node.users):
-            raise Broken(node, "each gradient is delivered", "a pending gradient is dropped")
+def _contents(graph: fx.Graph) -> list[object]:
+    """All that the rules read of a graph. Arguments, regions, collectives and values are immutable."""
+    found: list[object] = []
+    for node in graph.nodes:
+        # The users count too: one that is erased, or in another graph, is not among these nodes.
+        found += node, node.op, node.target, node.args, node.kwargs or None, len(node.users)
+        if node.op == "placeholder":
+            found += node.meta.get("value"), node.meta.get("collective"), node.meta.get("kept")
+    return found

@@ -16,6 +16,7 @@ from .ops import COMPUTE, collective_of, value_of
 from .pipeline import PHASES, Directive, Message, Staging, Task, Verb, body_name, signature
 from .placement import Axis
 from .plan import Plan
+from .region import Region
 from .rewrite import calls, placeholders
 from .values import Role, Value
 
@@ -23,17 +24,32 @@ from .values import Role, Value
 Faults = Iterator[tuple[Any, str, str]]
 
 
-def pipeline_faults(plan: Plan) -> Faults:
-    staging = plan.staging
-    assert staging
-    for index, position in enumerate(staging.placement if plan.stages else ()):
-        yield from _bodies(plan, index, plan.programs[position].bodies)
-    if any(program.forward for program in plan.programs):
-        for position, program in enumerate(plan.programs):
-            yield from _schedule(plan, staging, position, program.forward or fx.Graph())
-        yield from _ordering(staging, [program.forward for program in plan.programs])
-    if any(program.backward for program in plan.programs):
-        yield from _ordering(staging, [program.backward for program in plan.programs])
+class PipelineCheck:
+    """Remembers what it has proved: most passes that change a graph leave its tasks and its meetings as they were."""
+
+    def __init__(self) -> None:
+        self._premises: object = None
+        self._signed: defaultdict[int, set[Region]] = defaultdict(set)  # by position
+        self._ordered: list[list[_Row]] = []
+
+    def faults(self, plan: Plan) -> Faults:
+        staging = plan.staging
+        assert staging
+        if (premises := (staging, plan.trains)) != self._premises:
+            self._premises = premises
+            self._signed.clear()
+        for index, position in enumerate(staging.placement if plan.stages else ()):
+            yield from _bodies(plan, index, plan.programs[position].bodies)
+        if any(program.forward for program in plan.programs):
+            for position, program in enumerate(plan.programs):
+                yield from _schedule(plan, staging, position, program.forward or fx.Graph(), self._signed[position])
+        everyone = tuple(range(len(plan.programs)))
+        for graphs in zip(*((program.forward, program.backward) for program in plan.programs)):
+            rows = [list(_meetings(staging, graph, everyone)) if graph else [] for graph in graphs]
+            if rows not in self._ordered:
+                faults = list(_ordering(rows))
+                self._ordered += [] if faults else [rows]
+                yield from faults
 
 
 def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
@@ -66,8 +82,9 @@ def _task(node: fx.Node) -> Task | None:
     return region.body if isinstance(region, Directive) else None
 
 
-def _schedule(plan: Plan, staging: Staging, position: int, graph: fx.Graph) -> Faults:
-    """Every microbatch passes once through each of this position's stages."""
+def _schedule(plan: Plan, staging: Staging, position: int, graph: fx.Graph, signed: set[Region]) -> Faults:
+    """Every microbatch passes once through each of this position's stages. `signed`: tasks known to be well typed."""
+    feed, collect, trains = Task(Verb.FEED), Task(Verb.COLLECT), plan.trains
     own, bodies = staging.stages_at(position), plan.programs[position].bodies
     done: Counter[Task] = Counter()
     taken: set[str] = set()
@@ -78,15 +95,18 @@ def _schedule(plan: Plan, staging: Staging, position: int, graph: fx.Graph) -> F
             yield node, "only known ops", "a schedule runs tasks; regions belong in a stage's body"
             continue
         if task.verb in PHASES or task.message:
-            if (list(region.operands), list(region.results)) != signature(task, staging, position, plan.trains):
+            typed = list(region.operands), list(region.results)
+            if region in signed or typed == signature(task, staging, position, trains):
+                signed.add(region)
+            else:
                 yield node, "operands agree", f"{task} is not given its own bundles"
             for result in node.users:
-                if sum(user.target is not ops.free for user in result.users) != 1:
+                if len([user for user in result.users if user.target is not ops.free]) != 1:
                     yield node, "transfers match", f"{value_of(result).key} must be read or waited for exactly once"
         if task.verb in PHASES:
-            if body_name(task.stage, task.verb) not in bodies or not done[Task(Verb.FEED)]:
+            if body_name(task.stage, task.verb) not in bodies or not done[feed]:
                 yield node, "operands agree", f"{task} lacks its body or its inputs"
-            if done[Task(Verb.COLLECT)] if task.verb is Verb.FORWARD else task.stage in closed:
+            if done[collect] if task.verb is Verb.FORWARD else task.stage in closed:
                 yield node, "results are delivered", f"{task} runs after its results were taken"
         elif task.verb is Verb.PACK and task.names != staging.weights_of(task.stage):
             yield node, "operands agree", f"{task} does not hold the stage's weights"
@@ -112,8 +132,11 @@ class _Meeting(NamedTuple):
     subject: Message | Verb | tuple[Value, ...] | str
 
 
+#: A position's posts (False) and waits (True), in order.
+_Row = list[tuple[bool, _Meeting]]
+
+
 def _meetings(staging: Staging, graph: fx.Graph, everyone: tuple[int, ...]) -> Iterator[tuple[bool, _Meeting]]:
-    """A position's posts (False) and waits (True), in order."""
     links, started = staging.links(), dict[Any, list[_Meeting]]()
     for node in graph.nodes:
         task = _task(node)
@@ -132,15 +155,14 @@ def _meetings(staging: Staging, graph: fx.Graph, everyone: tuple[int, ...]) -> I
             yield from ((True, meeting) for meeting in started.get(node.args[0], ()))
 
 
-def _ordering(staging: Staging, graphs: list[fx.Graph | None]) -> Faults:
+def _ordering(rows: list[_Row]) -> Faults:
     """NCCL's rules, which are stricter than gloo's: there are no tags, and a stream runs one operation at a time."""
-    everyone = tuple(range(len(graphs)))
     needs: dict[Hashable, list[Hashable]] = defaultdict(list)
     posted: dict[tuple[str, tuple[int, ...]], dict[int, list[_Meeting]]] = defaultdict(lambda: defaultdict(list))
-    for position, graph in enumerate(graphs):
+    for position, row in enumerate(rows):
         previous: list[Hashable] = []
         last_on: dict[str, _Meeting] = {}
-        for waits, meeting in _meetings(staging, graph or fx.Graph(), everyone):
+        for waits, meeting in row:
             if waits:
                 needs[position, meeting] += [*(p for p in previous if p != (position, meeting)), meeting]
                 previous = [(position, meeting)]
@@ -148,8 +170,8 @@ def _ordering(staging: Staging, graphs: list[fx.Graph | None]) -> Faults:
                 needs[meeting] += previous + ([last_on[meeting.stream]] if meeting.stream in last_on else [])
                 last_on[meeting.stream] = meeting
                 posted[meeting.stream, meeting.positions][position].append(meeting)
-    for (stream, positions), rows in posted.items():
-        for turn in zip_longest(*(rows[position] for position in positions)):
+    for (stream, positions), queues in posted.items():
+        for turn in zip_longest(*(queues[position] for position in positions)):
             if len(set(turn)) > 1:
                 found = ", ".join(
                     f"position {p} posts {m.subject if m else 'nothing'}" for p, m in zip(positions, turn)

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..errors import Error, PassError
-from ..ir import Plan, verify
+from ..ir import Plan
 from ..ir.plan import Progress, copy_graph
+from ..ir.verify import Verifier
 from .registry import BUILT_IN, Pass
 
 log = logging.getLogger("autopar")
@@ -27,7 +28,7 @@ class Instrument(Protocol):
 
 
 def run_passes(plan: Plan, passes: Iterable[Pass], instruments: Sequence[Instrument] = ()) -> None:
-    failure = None
+    failure, verifier = None, Verifier()
     try:
         for step in passes:
             for instrument in instruments:
@@ -37,7 +38,7 @@ def run_passes(plan: Plan, passes: Iterable[Pass], instruments: Sequence[Instrum
             seconds = time.perf_counter() - started
             for instrument in instruments:
                 instrument.after(step, plan, seconds)
-            verify(plan, step.name)
+            verifier.verify(plan, step.name)
     except BaseException as error:
         failure = error
         raise
