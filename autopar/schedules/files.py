@@ -11,11 +11,11 @@ from .validation import validate
 
 MAX_FILE_BYTES = 32 * 2**20
 
-# No cell holds a comma, a tab or a quote, and a semicolon only within brackets. So whichever separator and quoting
-# a spreadsheet chose, the same rule finds the cells, and there is no dialect to guess.
-_FIELD = re.compile(r"(?:\([^(),\t]*\)|[^,;\t])++")
+# No cell holds a quote, or a separator outside brackets. So whichever separator and quoting a spreadsheet chose, the
+# same rule finds the cells, and there is no dialect to guess. It may even have split a pair at its semicolon.
+_FIELD = re.compile(r"(?:\([^()]*\)|[^,;\t])++")
 _ACTION = re.compile(rf"([0-9]{{1,9}})({'|'.join(Kind)})([0-9]{{1,9}})?")
-_OVERLAP = re.compile(r"\(([^;]*);([^;]*)\)\s*OVERLAP_F_B")
+_OVERLAP = re.compile(r"\(([^,;\t]*)[,;\t]([^,;\t]*)\)\s*OVERLAP_F_B")
 
 
 def read(path: str | os.PathLike[str]) -> Schedule:
@@ -41,7 +41,7 @@ def write(schedule: Schedule, path: str | os.PathLike[str]) -> None:
 def _parse_rows(text: str) -> list[list[Cell]]:
     rows: list[list[Cell]] = []
     for number, line in enumerate(text.splitlines(), 1):
-        fields = [field for raw in _FIELD.findall(line) if (field := raw.strip().strip('"').strip())]
+        fields = [field for raw in _FIELD.findall(line.replace('"', "")) if (field := raw.strip())]
         cells = [_parse_cell(field.upper()) for field in fields]
         if not fields or (not rows and not any(cells)):
             continue

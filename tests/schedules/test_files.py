@@ -61,6 +61,8 @@ def test_torch_and_autopar_read_each_others_files(path, name):
         lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
         lambda text: text.replace(",", "\xa0, ,").replace("\n", ",,,\n,,,\n\n"),
         lambda text: text.lower(),
+        lambda text: text.replace(";", ","),  # opened with both separators ticked
+        lambda text: re.sub(r"[^;\n]+", r'"\g<0>"', text),  # opened where the semicolon separates
         lambda text: '"1F1B, edited (März)",,\n\nstep 0,step 1\n' + text,
     ],
 )
