@@ -27,6 +27,7 @@ def field_names(output: Any, tensors: Sequence[Tensor]) -> list[tuple[str, ...]]
 def find_loss(tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]]) -> list[int]:
     """The position of the scalar named "loss", or else of the first that has a gradient. Empty if there is none."""
     scalars = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and is_scalar(tensor.shape)]
+    scalars.sort(key=lambda index: tensors[index].ndim > 0)  # the predictions for one row may have one element too
     return ([index for index in scalars if "loss" in names[index]] or scalars)[:1]
 
 

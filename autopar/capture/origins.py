@@ -17,6 +17,7 @@ from ..ir.aten import Origin
 def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
     """The largest modules that have weights and hold no list of modules: a decoder layer, an embedding, a head."""
     lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    lists = [path for path in lists if not isinstance(modules[path], nn.utils.parametrize.ParametrizationList)]
     above = {""} | {path[:end] for path in lists for end in range(len(path) + 1) if path[end : end + 1] in (".", "")}
     return {
         path

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .order import Names
 from .region import Region
-from .values import Role, Value
+from .values import Key, Role, Value
 
 
 class Verb(StrEnum):
@@ -132,6 +132,9 @@ class Stage:
     outputs: tuple[Value, ...]
     writes: tuple[Value, ...]  # the buffers that it changes
     gradients: Names
+    state: Names = ()  # the buffers and other tensors of the model that it reads
+    #: For what it sends that is not contiguous: the dimensions as they lie in memory, outermost first.
+    orders: Mapping[Key, tuple[int, ...]] = field(default_factory=dict)
 
     def sends(self, backward: bool) -> tuple[Value, ...]:
         return self.backward_sends if backward else self.forward_sends

@@ -72,7 +72,7 @@ class Initialiser:
         # A tied tensor gets the values of the first module that holds it, as an embedding comes before its head.
         first = {self._slots[name].get(): name for name in reversed(own)}.values()
         seed = self._watch.share("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
-        with _seeded(seed, self._device), torch.no_grad(), self._device:
+        with seeded(seed, self._device), torch.no_grad(), self._device:
             with self._writing_only(set(first)):
                 _initialise(model, trust_models=True)
             if left := self._blank(own):  # what a transformers model leaves to its layers' constructors
@@ -164,7 +164,7 @@ def _initialise_lora(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Each rank's own random state comes back afterwards: dropout must not become the same on all."""
     host, accelerated = HostRandomness(), device.type != "cpu"
     with torch.random.fork_rng([device] if accelerated else [], device_type=device.type):

@@ -52,9 +52,13 @@ def test_a_recomputed_layer_stays_whole():
     assert second_stage(recompute="full") in ("layers.1", "layers.2")
 
 
-def test_a_cut_inside_a_layer_trains_as_one_process():
+def _train(rank, world_size):
     strategies = [dict(pipeline=2, schedule="1F1B", microbatches=4)]
-    ranks.run(2, oracle.assert_equals_plain, Stack, batch, strategies, oracle.sgd, 2)
+    oracle.assert_equals_plain(rank, world_size, Stack, batch, strategies, oracle.sgd, 2)
+
+
+def test_a_cut_inside_a_layer_trains_as_one_process():
+    ranks.run(2, _train)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 import autopar
 from autopar import ir
 from autopar.ir.pipeline import Directive, Verb
+from autopar.ir.verify import Verifier
 from autopar.passes.pipeline.balance import balance
 from autopar.passes.pipeline.bodies import list_regions
 
@@ -45,6 +47,12 @@ def _wide_plan(model, world_size, rows=1024, **fields):
 def test_a_heavy_head_gets_fewer_layers_beside_it():
     plan = _wide_plan(_wide(7, head=1280), 2, pipeline=2, microbatches=2, schedule="1F1B")
     assert [plan.parameters[f"{layer}.weight"].state.pipeline.indices for layer in range(8)] == [(0,)] * 6 + [(1,)] * 2
+
+
+def test_a_layer_with_a_parametrized_weight_is_still_a_layer():
+    model = nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(256, 256)) for _ in range(2)))
+    plan = _wide_plan(model.to("meta"), 2, pipeline=2, microbatches=2, schedule="1F1B")
+    assert [parameter.state.pipeline.indices for parameter in plan.parameters.values()] == [(0,)] * 3 + [(1,)] * 3
 
 
 def test_skips_are_relayed_masks_are_not_sent_and_tied_weights_have_two_holders():
@@ -117,8 +125,16 @@ def test_explain_gives_the_known_bubble_and_the_search_holds_to_its_limit():
     assert found.peak_bytes <= limit and found.step_seconds <= steady.step_seconds
 
 
+def _verified(plan):
+    """The verifier of a run of passes, which has seen the plan sound and must notice any change."""
+    verifier = Verifier()
+    verifier.verify(plan, "sound")
+    return functools.partial(verifier.verify, plan, "changed")
+
+
 def test_deleting_any_node_is_caught():
     plan = _sharded()
+    verify = _verified(plan)
     for graph in plan.graphs():
         for node in [node for node in graph.nodes if node.op == "call_function"]:
             after, arguments = node.next, node.args
@@ -127,11 +143,40 @@ def test_deleting_any_node_is_caught():
             node._erased = True
             graph._find_nodes_lookup_table.remove(node)
             with pytest.raises(autopar.VerificationError):
-                ir.verify(plan)
+                verify()
             node._erased, node.args, node._prev, node._next = False, arguments, node, node
             graph._find_nodes_lookup_table.insert(node)
             after.prepend(node)
-    ir.verify(plan)
+    verify()
+
+
+def _swap_task(plan):
+    first, second = _tasks(plan, 0, Verb.FORWARD)
+    first.update_arg(0, replace(first.args[0], body=second.args[0].body))
+    list_regions(plan.programs[0])
+
+
+def _retype_operand(plan):
+    node = plan.programs[1].bodies["stage1.forward"].find_nodes(op="placeholder")[0]
+    node.meta["value"] = replace(node.meta["value"], dtype=torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (_swap_task, "not given its own bundles"),
+        (_retype_operand, "dtypes agree"),
+        (lambda plan: setattr(plan, "staging", replace(plan.staging, microbatches=3)), "microbatch 2 is missing"),
+        (lambda plan: setattr(plan, "stages", plan.stages[::-1]), "stage0.forward does not return"),
+        (lambda plan: plan.programs[0].bodies.pop("stage0.weight_grad"), "regions run in order"),
+    ],
+)
+def test_what_was_proved_is_checked_again_once_a_premise_changes(change, words):
+    plan = _sharded().copy()
+    verify = _verified(plan)
+    change(plan)
+    with pytest.raises(autopar.VerificationError, match=words):
+        verify()
 
 
 def _move(plan, node, before):
@@ -143,17 +188,19 @@ def _move(plan, node, before):
 
 def test_transfers_in_another_order_than_the_peers_are_caught():
     plan = _sharded().copy()
+    verify = _verified(plan)
     first, second = _tasks(plan, 1, Verb.RECEIVE)
     _move(plan, second, first)
     with pytest.raises(autopar.VerificationError, match=r"transfers match.*posts 0F0.*posts 0F1"):
-        ir.verify(plan)
+        verify()
 
 
 def test_a_deadlock_is_shown_as_its_cycle():
     plan = _sharded().copy()
+    verify = _verified(plan)
     (collect,) = _tasks(plan, 0, Verb.COLLECT)
     _move(plan, collect, _tasks(plan, 0, Verb.RECEIVE)[0])
     wait = next(node for node in _tasks(plan, 1, Verb.WAIT) if str(node.args[0]) == "wait_1B1")
     _move(plan, wait, _tasks(plan, 1, Verb.COLLECT)[0])
     with pytest.raises(autopar.VerificationError, match=r"no deadlock.*(?=.*collect_outputs)(?=.*wait\(1B1\))"):
-        ir.verify(plan)
+        verify()

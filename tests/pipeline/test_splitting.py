@@ -60,6 +60,7 @@ MIXING = [
     ("aten.mm", _contrastive),
     ("aten._softmax", lambda m, h, y: (h.softmax(0) * y).sum()),
     ("aten.cumsum", lambda m, h, y: h.cumsum(0).sum()),
+    ("aten.renorm", lambda m, h, y: h.renorm(2, 1, 0.1).sum()),
     ("aten.flip", lambda m, h, y: (h * y.flip(0)).sum()),
     ("aten.slice", lambda m, h, y: h[1:].sum()),
     ("aten.select", lambda m, h, y: h[0].sum()),

@@ -17,6 +17,7 @@ from ...ir.aten import origin_of
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Stage, Verb, body_name
 from ...ir.rewrite import add_placeholder, add_results, chain, placeholders
+from ...ir.values import evaluate, size_of
 from .cut import mark_stages
 from .request import is_auto, schedule_name
 
@@ -120,7 +121,16 @@ class _Former:
             outputs=tuple(value_of(node) for key, node in outputs.items() if key.role is Role.OUTPUT),
             writes=tuple(buffer for buffer, stage in self.writer.items() if stage == index),
             gradients=tuple(sorted(key.name for key in read if key.role is Role.PENDING)),
+            state=tuple(sorted(key.name for key in read if key.role is Role.STATE)),
+            orders={value(node).key: order for node in self.sends[index, False] | back if (order := self.order(node))},
         )
+
+    def order(self, node: fx.Node) -> tuple[int, ...]:
+        """The reader needs the layout that was traced: `as_strided` depends on it, and so does a kernel's speed."""
+        sizes = {symbol: max(size, 2) for symbol, size in self.outliner.trace.example_sizes.items()}
+        strides = [evaluate(size_of(stride), sizes) for stride in node.meta["val"].stride()]
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        return tuple(order) if all(strides) and order != sorted(order) else ()
 
     def check_reads(self, index: int, values: Iterable[Value]) -> None:
         held, writers = set(self.staging.weights_of(index)), {value.key: stage for value, stage in self.writer.items()}

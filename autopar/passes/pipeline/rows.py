@@ -62,6 +62,8 @@ _ELEMENTWISE = LOSSES | _words(
     "log_sigmoid_forward _prelu_kernel floor_divide view_as_real view_as_complex polar mm addmm bmm baddbmm mv"
 )
 _LINEAR = _RESHAPES | _LAYOUTS | _words("neg sum mean select slice stack cat")
+#: These work along every dimension but the one that they name.
+_CROSSWISE = _words("renorm _weight_norm_interface unique_dim unique_dim_consecutive")
 #: Prefixes of the ops that take their first dimension for a batch.
 _BATCHED = (
     *("convolution", "native_group_norm", "max_pool", "avg_pool", "adaptive_", "_adaptive_", "upsample_", "pixel_"),
@@ -223,6 +225,8 @@ class RowAnalysis:
         first: Any = node.args[0]
         if name == "slice" and first in forms and given["dim"] % first.meta["val"].ndim == forms[first].dim:
             return not given["start"] and given["step"] == 1
+        if name == "as_strided":  # how a global pool keeps channels last
+            return not given["storage_offset"] and _steps(first.meta["val"]) == _steps(node.meta["val"])
         if sized and name not in ("expand", "native_group_norm"):
             return False
         if name in _LAYOUTS | _ELEMENTWISE or name.endswith("_like") or torch.Tag.pointwise in target.tags:  # type: ignore[union-attr]
@@ -243,7 +247,7 @@ class RowAnalysis:
             return all(form.dim < source.meta["val"].ndim - inner for source, form in forms.items())
         dims = given.get("dim", given.get("dims", given.get("dimension")))
         dims = [dims] if isinstance(dims, int) else dims
-        if not dims:
+        if not dims or name in _CROSSWISE:
             return False
         subjects = [source for source in (first if isinstance(first, list | tuple) else [first]) if source in forms]
         if not subjects:  # a table, looked up for each row
@@ -259,6 +263,11 @@ class RowAnalysis:
         if dim is None or dim >= len(indices) or indices[dim] is None:
             return not counting
         return counting == [dim]
+
+
+def _steps(fake: Tensor) -> list[Any]:
+    """The sizes, and the strides that matter."""
+    return [(size_of(size), size_of(size) != 1 and size_of(stride)) for size, stride in zip(fake.shape, fake.stride())]
 
 
 def _size_arguments(node: fx.Node) -> list[fx.Node]:

@@ -22,6 +22,7 @@ from ...strategy.options import suggest
 from ..registry import register_pass
 from .request import microbatches_for
 from .rows import COUNTING_LOSSES, LOSSES, Constant, Mixed, RowAnalysis, Rows, Sum, op_name, value_arguments
+from .writes import write_back_early
 
 _MEAN, _SUM = 1, 2  # values of a loss's `reduction`
 
@@ -35,11 +36,15 @@ def split_batches(plan: Plan) -> None:
     """Drop the outputs that a pipeline's training call does not return, and make microbatches add up to their batch.
 
     Needs: the trace; to split it, one in which the number of rows is a symbol.
-    Leaves: a trace in which every divisor is the whole batch's, in forward and in backward alike.
+    Leaves: a trace in which every divisor is the whole batch's, in forward and in backward alike, and in which
+    a buffer is written as soon as its old value has been read.
     """
-    if not plan.staging or not plan.trace or not plan.trace.trains:
+    if not plan.staging or not plan.trace:
         return
     trace = plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
+    write_back_early(trace.graph)
+    if not trace.trains:
+        return
     _keep_returned(trace, plan.strategy.outputs)
     if trace.rows is not None:
         splits = microbatches_for(plan) // plan.mesh.pipeline
@@ -93,7 +98,10 @@ class _Splitter:
     def prove(self) -> RowAnalysis:
         trace = self.trace
         if size_of(self.count.meta["val"]) != trace.rows:
-            raise self.refuse("the model's code fixes the number of rows, or ties it to another dimension")
+            raise self.refuse(
+                "the model's code fixes the number of rows (len(x) does, and x.shape[0] does not), "
+                "or ties it to another dimension"
+            )
         analysis = RowAnalysis(self.graph, trace.rows)
         losses = {key.name for key in placeholders(self.graph, Role.TANGENT)}
         for key, node in trace.results.items():

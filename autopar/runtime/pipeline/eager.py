@@ -10,6 +10,9 @@ from torch import nn
 from ...capture.state import Snapshot
 from ...capture.subject import Subject, within
 
+#: A recurrent layer's second references to its weights, which it renews whenever it is lent others.
+_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+
 
 class EagerModules:
     """Made before a step. Such a module runs on one rank for all batches, so state that it changes is not DDP's."""
@@ -25,7 +28,8 @@ class EagerModules:
         }
 
     def complaint(self, escaped: bool) -> str | None:
-        changed = [str(min(change.sources)) for change in self._snapshot.changes()]
+        sources = [min(change.sources) for change in self._snapshot.changes()]
+        changed = [str(source) for source in sources if source.attribute not in _WEIGHT_CACHES]
         changed += [name for name, (buffer, before) in self._buffers.items() if not torch.equal(buffer, before)]
         if not changed and not escaped:
             return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntFlag, auto
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -17,6 +19,7 @@ from ...capture.structure import unflatten
 from ...comm.watch import Watch
 from ...errors import CaptureError, Error, RankError, UsageError
 from ...ir import Axis, Plan, Role
+from ...ir.aten import is_random
 from ...ir.ops import COMPUTE
 from ...ir.values import Key, Sizes, describe, evaluate
 from ..agreement import Planner
@@ -24,6 +27,7 @@ from ..bridge import attach
 from ..engine import Engine
 from ..executor import Run
 from ..fabric import Fabric
+from ..initialise import seeded
 from ..weights import Weights
 from .eager import EagerModules
 from .header import Header
@@ -45,6 +49,13 @@ class Stager(Protocol):
     def capture(self, call: Call) -> tuple[Capture, Sizes]: ...
 
     def placement(self) -> Plan: ...
+
+
+class _AnyRank(IntFlag):
+    """What holds in a call for at least one rank."""
+
+    RUNS_EAGERLY = auto()
+    CHANGED_BUFFERS = auto()
 
 
 @dataclass
@@ -72,6 +83,7 @@ class PipelineEngine(Engine):
         self._ranks = fabric.group(Axis.PIPELINE)
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], Plan]] = WeakKeyDictionary()
         self._digests: WeakKeyDictionary[Capture, str] = WeakKeyDictionary()
+        self._draws: WeakKeyDictionary[Capture, bool] = WeakKeyDictionary()
         self._connected: set[Any] = set()
         self._scale = LossScale(fabric)
         fabric.prepare(COMPUTE, Axis.PIPELINE)
@@ -79,7 +91,7 @@ class PipelineEngine(Engine):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
         with self.collectively():
-            batches, refusal, any_eager = self._prepare(call)
+            batches, refusal, any_rank = self._prepare(call)
         if refusal:  # every rank raises, so none waits, and the model stays usable
             raise refusal
         own = batches[self._ranks.index(self.fabric.rank)]
@@ -87,8 +99,10 @@ class PipelineEngine(Engine):
             eager = EagerModules(self.model, {path for batch in batches for path in batch.capture.opaque})
             self._connect(own.plan, call)
             self.refresh()
-            step = Step(batches, self.fabric, self.executor)
-            gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
+            alike = () if _AnyRank.CHANGED_BUFFERS in any_rank else self.placed.buffers
+            step, any_eager = Step(batches, self.fabric, self.executor, alike), _AnyRank.RUNS_EAGERLY in any_rank
+            with self._own_randomness(batches):
+                gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
             complaints = self.watch.share("forward", eager.complaint(step.escaped)) if any_eager else []
         for complaint in filter(None, complaints):
             raise CaptureError(complaint)
@@ -98,7 +112,14 @@ class PipelineEngine(Engine):
         self.captures.succeeded(own.capture)
         return self._output(own, step, gradients)
 
-    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, bool]:
+    def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
+        """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
+        if not any(self._draws[batch.capture] for batch in batches):
+            return contextlib.nullcontext()
+        seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.fabric.rank)
+        return seeded(seed, self.fabric.device)
+
+    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, _AnyRank]:
         """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
         mesh, description = self.fabric.mesh, self._header.describe(call)
         reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
@@ -127,9 +148,11 @@ class PipelineEngine(Engine):
         except Error as error:
             refusal = error
         digest = _digest([self._digests[batch.capture] for batch in batches])
-        eager = self.watch.agree("forward", flags=int(any(batch.capture.opaque for batch in batches)))
+        flags = _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for batch in batches)
+        flags |= _AnyRank.CHANGED_BUFFERS * bool(self.buffers.changed() or self.buffers.reshaped())
+        any_rank = self.watch.agree("forward", flags=int(flags))
         reports = self.watch.share("forward", [refusal and str(refusal), digest])
-        return batches, refusal or self._disagreement(reports), bool(eager.result())
+        return batches, refusal or self._disagreement(reports), _AnyRank(any_rank.result())
 
     def _disagreement(self, reports: list[Any]) -> Error | None:
         for rank, (refusal, _) in enumerate(reports):
@@ -139,7 +162,8 @@ class PipelineEngine(Engine):
             if digest != reports[first := self.fabric.mesh.group(rank, Axis.PIPELINE)[0]][1]:
                 return UsageError(
                     f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
-                    f"attribute of the model differs between them. Pass what differs as an argument of forward."
+                    f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
+                    f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
                 )
         return None
 
@@ -149,6 +173,7 @@ class PipelineEngine(Engine):
             plans[reduces, accumulates] = self.planner.plan(
                 capture, self.planner.own_order(capture), reduces, accumulates
             )
+            self._draws[capture] = bool(capture.opaque) or any(map(is_random, capture.trace.graph.nodes))
             constants = [tensor.tolist() for tensor in capture.constants.values()]
             self._digests[capture] = _digest(f"{capture.trace.graph}{capture.trace.operands}{constants}")
         return plans[reduces, accumulates]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +41,9 @@ class Batch:
     def read_at(self, position: int) -> list[int]:
         return sorted({index for stage in self.stages_at(position) for index in stage.inputs})
 
+    def state_at(self, position: int) -> list[str]:
+        return sorted({name for stage in self.stages_at(position) for name in stage.state})
+
     def returned_from(self, position: int) -> list[Value]:
         return [value for stage in self.stages_at(position) for value in stage.outputs + stage.writes]
 
@@ -55,8 +58,9 @@ class _Microbatch:
 class Step:
     """Microbatch `k` comes from the batch of position `k` modulo the pipeline's depth. An empty one is skipped."""
 
-    def __init__(self, batches: Sequence[Batch], fabric: Fabric, executor: Executor) -> None:
-        self.batches, self._fabric, self._executor = batches, fabric, executor
+    def __init__(self, batches: Sequence[Batch], fabric: Fabric, executor: Executor, alike: Collection[str]) -> None:
+        """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
+        self.batches, self._fabric, self._executor, self._alike = batches, fabric, executor, alike
         self._position = fabric.mesh.coordinate(fabric.rank, Axis.PIPELINE)
         self._ranks, self._plan = fabric.group(Axis.PIPELINE), batches[self._position].plan
         assert self._plan.staging
@@ -116,16 +120,20 @@ class Step:
         sizes, (sender, receiver) = microbatch.frame.sizes, self._staging.ends(message)
         pair = min(sender, receiver), max(sender, receiver)
         ranks, peer = [self._ranks[position] for position in pair], int(self._position == pair[0])
+        orders = microbatch.batch.plan.stages[message.stage].orders
         if sent is None:
-            received = {value.key: self._empty(value, sizes) for value in values}
-            tensors = list(received.values())
-            return self._exchange(self._links[pair], ranks, {}, {peer: tensors}, f"receive {message}", [received])
-        # An opaque module may give no gradient where the trace has one.
-        tensors = [self._empty(v, sizes).zero_() if sent[v.key] is None else sent[v.key] for v in values]
-        return self._exchange(self._links[pair], ranks, {peer: tensors}, {}, f"send {message}", ())
+            held = {value.key: self._empty(value, sizes, orders.get(value.key)) for value in values}
+        else:  # an opaque module may give no gradient where the trace has one
+            held = {v.key: self._empty(v, sizes).zero_() if sent[v.key] is None else sent[v.key] for v in values}
+        tensors = {peer: [tensor.permute(orders[key]) if key in orders else tensor for key, tensor in held.items()]}
+        if sent is None:
+            return self._exchange(self._links[pair], ranks, {}, tensors, f"receive {message}", [held])
+        return self._exchange(self._links[pair], ranks, tensors, {}, f"send {message}", ())
 
-    def _empty(self, value: Value, sizes: Sizes) -> Tensor:
+    def _empty(self, value: Value, sizes: Sizes, order: Sequence[int] | None = None) -> Tensor:
         shape = [evaluate(size, sizes) for size in value.shape]
+        if order:
+            return torch.empty_permuted(shape, order, dtype=value.dtype, device=self._fabric.device)
         return torch.empty(shape, dtype=value.dtype, device=self._fabric.device)
 
     def _exchange(
@@ -148,30 +156,35 @@ class Step:
     def _others(self) -> list[tuple[int, Batch]]:
         return [(position, batch) for position, batch in enumerate(self.batches) if position != self._position]
 
+    def _fed(self, batch: Batch, position: int) -> dict[Key, Tensor]:
+        """What a position needs from a batch's rank. On other ranks, these tensors have only the right types."""
+        inputs = {Key(Role.INPUT, str(index)): batch.call.tensors[index] for index in batch.read_at(position)}
+        names = (name for name in batch.state_at(position) if name not in self._alike)
+        return inputs | {Key(Role.STATE, name): batch.capture.state[name].get() for name in names}
+
     def _feed(self) -> None:
-        here, own = self._position, self.batches[self._position]
-        sends = {other: [own.call.tensors[index] for index in own.read_at(other)] for other, _ in self._others()}
+        here, own, device = self._position, self.batches[self._position], self._fabric.device
+        fed = [self._fed(batch, here) for batch in self.batches]
+        sends = {other: list(self._fed(own, other).values()) for other, _ in self._others()}
         receives = {
-            other: [
-                torch.empty((t := batch.call.tensors[index]).shape, dtype=t.dtype, device=self._fabric.device)
-                for index in batch.read_at(here)
-            ]
-            for other, batch in self._others()
+            other: [torch.empty(like.shape, dtype=like.dtype, device=device) for like in fed[other].values()]
+            for other, _ in self._others()
         }
         self._exchange(COMPUTE, self._ranks, sends, receives, "the exchange of inputs").wait()
-        receives[here] = [own.call.tensors[index] for index in own.read_at(here)]
         for position, batch in enumerate(self.batches):
-            kinds = batch.capture.kinds
-            inputs = {
-                index: tensor.detach().to(kinds[index].device).contiguous(memory_format=kinds[index].layout)
-                for index, tensor in zip(batch.read_at(here), receives[position])
-            }
-            self._split(batch, inputs, range(position, self._plan.microbatches, len(self.batches)))
+            inputs, state = {}, {}
+            for (key, like), tensor in zip(fed[position].items(), receives.get(position, fed[position].values())):
+                if key.role is Role.INPUT:
+                    kind = batch.capture.kinds[int(key.name)]
+                    inputs[int(key.name)] = tensor.detach().to(kind.device).contiguous(memory_format=kind.layout)
+                elif position != here:
+                    state[key] = torch.empty_like(like).copy_(tensor)
+            self._split(batch, inputs, state, range(position, self._plan.microbatches, len(self.batches)))
 
-    def _split(self, batch: Batch, inputs: Mapping[int, Tensor], numbers: range) -> None:
+    def _split(self, batch: Batch, inputs: Mapping[int, Tensor], state: Bundle, numbers: range) -> None:
         trace, call = batch.plan.trace, replace(batch.call, tensors=[])
         assert trace
-        shared = batch.capture.operands(call, batch.sizes)
+        shared = batch.capture.operands(call, batch.sizes) | state
         shared |= {Key(Role.INPUT, f"whole_{index}"): tensor for index, tensor in inputs.items()}
         for value in (value for stage in batch.stages_at(self._position) for value in stage.writes):
             shared[value.key] = batch.pieces[value.key][0] = shared[value.key].clone()
