@@ -128,7 +128,7 @@ def _refused(words):
         yield
 
 
-def _refusals(rank, world_size):
+def _refusals(rank, world_size, path):
     model, batch = autopar.compile(zoo.Tokens(2), WHOLE), zoo.tokens(0, rank)
     output = model(**batch)
     with _refused(r"outputs=\['logits'\].*loss_fn"):
@@ -153,7 +153,11 @@ def _refusals(rank, world_size):
         autopar.compile(zoo.Stack(middle=lambda: nn.LeakyReLU(0.1 * (1 + rank))), WHOLE)(**batch)
     with _refused("changes layers.2.calls"):
         autopar.compile(zoo.Stack(middle=_Counting), WHOLE)(**batch)
+    (path / str(rank)).mkdir()
+    with contextlib.chdir(path / str(rank)), _refused("their schedule files"):
+        schedules.write(schedules.generate(["1F1B", "GPipe"][rank], 2, 2), "mine.csv")
+        autopar.compile(zoo.Stack(), dict(pipeline=2, schedule="mine.csv"))(**batch)
 
 
-def test_what_cannot_equal_ddp_raises_on_every_rank():
-    ranks.run(2, _refusals)
+def test_what_cannot_equal_ddp_raises_on_every_rank(tmp_path):
+    ranks.run(2, _refusals, tmp_path)

@@ -55,6 +55,11 @@ def test_a_layer_with_a_parametrized_weight_is_still_a_layer():
     assert [parameter.state.pipeline.indices for parameter in plan.parameters.values()] == [(0,)] * 3 + [(1,)] * 3
 
 
+def test_a_cut_may_name_a_container_of_layers():
+    plan = _wide_plan(nn.Sequential(_wide(2), _wide(1)), 2, pipeline=2, microbatches=2, cuts=["1"])
+    assert [parameter.state.pipeline.indices for parameter in plan.parameters.values()] == [(0,)] * 6 + [(1,)] * 4
+
+
 def test_skips_are_relayed_masks_are_not_sent_and_tied_weights_have_two_holders():
     plan = _plan(4, pipeline=4, microbatches=4, schedule="GPipe", cuts=["layers.1", "layers.2", "head"])
     assert [[value.dtype for value in stage.forward_sends] for stage in plan.stages[:2]] == [

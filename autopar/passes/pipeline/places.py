@@ -57,7 +57,8 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
     layers = [Place(number) for number in blocks if number and number not in joined] or [Place(0)]
     placement = placement_for(plan.strategy, staging, len(layers))
     if plan.strategy.cuts:
-        numbers = {block.label: number for number, block in blocks.items() if not block.occurrence}
+        labels = [(number, f"{block.label}.") for number, block in reversed(blocks.items())]  # the first call wins
+        numbers = {cut: number for cut in plan.strategy.cuts for number, label in labels if label.startswith(f"{cut}.")}
         for name in plan.strategy.cuts:
             if name not in numbers:
                 raise StrategyError(f"cuts names {name!r}, which computes nothing in this call of the model.")

@@ -12,7 +12,7 @@ from ...ir.aten import aten, origin_of, owner
 
 def write_back_early(graph: fx.Graph) -> None:
     """Tracing leaves a buffer's new value to be copied in at the end of forward, and so on the last stage."""
-    writes = {write: owner(write.args[0]) for write in graph.find_nodes(op="call_function", target=aten.copy_.default)}  # type: ignore[arg-type]
+    writes = {write: owner(write.args[0]) for write in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     last_reader: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes) if writes else ():
         if node.op != "call_function" or origin_of(node).backward:

@@ -58,6 +58,25 @@ class _AnyRank(IntFlag):
     CHANGED_BUFFERS = auto()
 
 
+@dataclass(frozen=True)
+class _Summary:
+    """What each call needs to know of a capture: digests for ranks to compare, and whether it may draw at random."""
+
+    graph: str
+    staging: str
+    draws: bool
+
+    @staticmethod
+    def of(capture: Capture, plan: Plan) -> _Summary:
+        assert plan.staging
+        trace, constants = capture.trace, [tensor.tolist() for tensor in capture.constants.values()]
+        return _Summary(
+            _digest(f"{trace.graph}{trace.operands}{constants}"),
+            _digest([plan.staging.placement, plan.staging.blocks, plan.trains and plan.staging.schedule.rows]),
+            bool(capture.opaque) or any(map(is_random, trace.graph.nodes)),
+        )
+
+
 @dataclass
 class _Kept:
     """What forward leaves for backward: gradients for a loss of scale one."""
@@ -82,8 +101,7 @@ class PipelineEngine(Engine):
         self.stager, self._header = stager, Header(fabric.device)
         self._ranks = fabric.group(Axis.PIPELINE)
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], Plan]] = WeakKeyDictionary()
-        self._digests: WeakKeyDictionary[Capture, str] = WeakKeyDictionary()
-        self._draws: WeakKeyDictionary[Capture, bool] = WeakKeyDictionary()
+        self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
         self._connected: set[Any] = set()
         self._scale = LossScale(fabric)
         fabric.prepare(COMPUTE, Axis.PIPELINE)
@@ -114,7 +132,7 @@ class PipelineEngine(Engine):
 
     def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
         """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
-        if not any(self._draws[batch.capture] for batch in batches):
+        if not any(self._summaries[batch.capture].draws for batch in batches):
             return contextlib.nullcontext()
         seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.fabric.rank)
         return seeded(seed, self.fabric.device)
@@ -147,18 +165,24 @@ class PipelineEngine(Engine):
                 batches.append(Batch(call if rank == self.fabric.rank else found[text][0], *found[text][1:]))
         except Error as error:
             refusal = error
-        digest = _digest([self._digests[batch.capture] for batch in batches])
+        summaries = [self._summaries[batch.capture] for batch in batches]
+        digests = _digest([summary.graph for summary in summaries]), [summary.staging for summary in summaries[:1]]
         flags = _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for batch in batches)
         flags |= _AnyRank.CHANGED_BUFFERS * bool(self.buffers.changed() or self.buffers.reshaped())
         any_rank = self.watch.agree("forward", flags=int(flags))
-        reports = self.watch.share("forward", [refusal and str(refusal), digest])
+        reports = self.watch.share("forward", [refusal and str(refusal), *digests])
         return batches, refusal or self._disagreement(reports), _AnyRank(any_rank.result())
 
     def _disagreement(self, reports: list[Any]) -> Error | None:
-        for rank, (refusal, _) in enumerate(reports):
+        for rank, (refusal, *_) in enumerate(reports):
             if refusal:
                 return RankError(f"Rank {rank} cannot run this call: {refusal}")
-        for rank, (_, digest) in enumerate(reports):
+        for rank, (_, digest, staging) in enumerate(reports):
+            if staging != reports[0][2]:
+                return UsageError(
+                    f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
+                    f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
+                )
             if digest != reports[first := self.fabric.mesh.group(rank, Axis.PIPELINE)[0]][1]:
                 return UsageError(
                     f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
@@ -173,9 +197,7 @@ class PipelineEngine(Engine):
             plans[reduces, accumulates] = self.planner.plan(
                 capture, self.planner.own_order(capture), reduces, accumulates
             )
-            self._draws[capture] = bool(capture.opaque) or any(map(is_random, capture.trace.graph.nodes))
-            constants = [tensor.tolist() for tensor in capture.constants.values()]
-            self._digests[capture] = _digest(f"{capture.trace.graph}{capture.trace.operands}{constants}")
+            self._summaries[capture] = _Summary.of(capture, plans[reduces, accumulates])
         return plans[reduces, accumulates]
 
     def _connect(self, plan: Plan, call: Call) -> None:

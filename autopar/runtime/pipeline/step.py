@@ -130,7 +130,7 @@ class Step:
             return self._exchange(self._links[pair], ranks, {}, tensors, f"receive {message}", [held])
         return self._exchange(self._links[pair], ranks, tensors, {}, f"send {message}", ())
 
-    def _empty(self, value: Value, sizes: Sizes, order: Sequence[int] | None = None) -> Tensor:
+    def _empty(self, value: Value, sizes: Sizes, order: tuple[int, ...] | None = None) -> Tensor:
         shape = [evaluate(size, sizes) for size in value.shape]
         if order:
             return torch.empty_permuted(shape, order, dtype=value.dtype, device=self._fabric.device)
