@@ -40,7 +40,7 @@ class Captures:
         """A capture that holds for this call, and what its symbols stand for."""
         reshaped: list[Capture] = []
         # An opaque root holds for nearly any call, but serves only those that resemble the one that it was made for.
-        for found in self._captures:
+        for found in sorted(self._captures, key=lambda each: each.symbolic):  # fixed sizes may need less memory
             if found.mismatch(call) is None and (found.output is not None or self._resembles(found, call)):
                 if (sizes := found.sizes(call)) is not None:
                     self._captures.remove(found)
@@ -62,7 +62,7 @@ class Captures:
         settings = self.settings
         similar = [found for found in self._captures if (found.mode, found.kinds) == (call.mode, call.kinds)]
         if reshaped:
-            reason = reshaped[0].shapes.failure(call.shapes)
+            reason = max(reshaped, key=lambda found: found.symbolic).shapes.failure(call.shapes)
         elif self._captures:
             nearest = (similar or self._captures)[0]
             reason = nearest.mismatch(call) or "the keywords or the training mode changed"
@@ -80,7 +80,7 @@ class Captures:
         volatile = [source for source, count in self._changes.items() if count >= PATIENCE]
         symbolic = self._symbolic or bool(reshaped) or any(found.symbolic for found in similar)
         made = capture(settings, call, symbolic, volatile)
-        if symbolic and not (similar and made.opaque.keys() <= similar[0].opaque.keys()):
+        if symbolic and made.opaque and not (similar and made.opaque.keys() <= similar[0].opaque.keys()):
             static = capture(settings, call, False, volatile)  # some code cannot take symbolic sizes
             made = made if made.opaque.keys() == static.opaque.keys() or len(reshaped) >= PATIENCE else static
         return made

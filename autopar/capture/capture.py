@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,9 @@ from .call import Call, Mode, TensorKind
 from .fakes import Fakes, ShapeGuard
 from .normalise import normalise
 from .probe import is_foreign
-from .state import HOOKS, Change, Slot, Snapshot, Source, substituted
+from .shortcuts import collector_paused, shortcuts
+from .snapshot import Change, Snapshot
+from .state import HOOKS, Slot, Source, substituted
 from .structure import Constant, Structure, first_positions, is_sealed, leaves
 from .subject import Settings, Subject, within
 from .tracer import Tracer
@@ -121,15 +124,17 @@ def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Co
         fakes = Fakes(subject, call, symbolic and "" not in opaque)
         try:
             tracer = Tracer(subject, call, fakes, set(opaque), changing)
-            traced = tracer.trace()
-            graph, constants = normalise(traced.module, traced.keys, fakes, subject)
+            # Opaque modules are tried on real tensors, whose garbage is large.
+            with shortcuts(), contextlib.nullcontext() if opaque else collector_paused():
+                traced = tracer.trace()
+                graph, constants = normalise(traced.module, traced.keys, fakes, subject)
             if traced.initialised:
                 # If later calls will run this same graph, it is enough to make the first call's changes for it.
                 effects = [(change.slot, change.after) for change in traced.initialised]
                 with substituted(effects):
                     later = capture(settings, call, symbolic, volatile)
                 if later.effects or str(later.trace.graph) != str(graph):
-                    raise tracer.blame(traced.initialised)
+                    raise tracer.watcher.blame(traced.initialised)
                 return replace(later, effects=effects)
             break
         except Untraceable as reason:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,27 @@ from .call import Call, TensorKind
 from .subject import Subject
 
 Shapes = tuple[tuple[int, ...], ...]
+#: Says why a trace does not hold for some sizes, if it does not.
+Assumption = Callable[[Sizes], str | None]
+
+
+class _Shared:
+    """`copy.deepcopy` of a fake tensor or a symbolic size copies all that it refers to, and these must stay one.
+
+    A mode's copy would release each `StorageWeakRef` a second time, which frees storages that are still in use. A shape
+    environment's copy would collect guards that nobody checks.
+    """
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+class _FakeMode(_Shared, FakeTensorMode):
+    pass
+
+
+class _ShapeEnv(_Shared, ShapeEnv):
+    pass
 
 
 @dataclass
@@ -27,6 +48,7 @@ class ShapeGuard:
 
     dimensions: list[tuple[int | sympy.Symbol, ...]]
     conditions: list[Any]
+    assumptions: list[Assumption]
     _seen: dict[Shapes, Sizes | None] = field(default_factory=dict)
 
     def sizes(self, shapes: Shapes) -> Sizes | None:
@@ -51,6 +73,9 @@ class ShapeGuard:
         for condition in self.conditions:
             if not condition.xreplace(numbers):
                 return f"the shapes {shapes} break the condition {condition}"
+        for assumption in self.assumptions:
+            if reason := assumption(bound):
+                return f"{reason} at the shapes {shapes}"
         return None
 
 
@@ -61,11 +86,12 @@ class Fakes:
         self._symbolic = symbolic
         self._rows = next((shape[0] for shape in call.shapes if shape), 0) if subject.settings.splits else 0
         self._shape_env = (
-            ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            _ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
             if symbolic or self._rows > 1
             else None
         )
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shape_env, static_shapes=True)
+        self.mode = _FakeMode(allow_non_fake_inputs=True, shape_env=self._shape_env, static_shapes=True)
+        self.assumptions: list[Assumption] = []
         self._numbers: dict[sympy.Symbol, torch.SymInt] = {}
         self._dimensions: dict[sympy.Symbol, Dimension] = {}
         self._device = subject.device
@@ -148,4 +174,4 @@ class Fakes:
             conditions += [
                 check.expr for checks in self._shape_env.deferred_runtime_asserts.values() for check in checks
             ]
-        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)))
+        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)), self.assumptions)

@@ -16,7 +16,8 @@ from ..errors import CaptureError
 from ..ir.values import Size, Sizes, evaluate
 from .call import Call, Mode
 from .precision import computing_in
-from .state import Slot, Snapshot, Source, substituted
+from .snapshot import Snapshot
+from .state import Slot, Source, substituted
 from .structure import Structure, first_positions, flatten, unflatten
 
 

@@ -14,7 +14,8 @@ from .._torch import RefusingCollectives, outside_tracing
 from ..ir.values import Size, Sizes, evaluate, size_of
 from .opaque import OpaqueCall
 from .precision import computing_in
-from .state import HOOKS, HostRandomness, Slot, Snapshot, Source, substituted, tensor_slots
+from .snapshot import Snapshot
+from .state import HOOKS, HostRandomness, Slot, Source, substituted, tensor_slots
 from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
 
 _TRACED_HOOKS = ("torch", "transformers", "peft")

@@ -13,7 +13,8 @@ from ..errors import UsageError
 from .call import batch_of
 from .origins import find_layers
 from .precision import cast_floats
-from .state import HOOKS, Slot, Snapshot, Source, tensor_slots
+from .snapshot import Snapshot
+from .state import HOOKS, Slot, Source, tensor_slots
 from .untraceable import first_line
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from ...capture.state import Snapshot
+from ...capture.snapshot import Snapshot
 from ...capture.subject import Subject, within
 
 #: A recurrent layer's second references to its weights, which it renews whenever it is lent others.
