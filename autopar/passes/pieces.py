@@ -10,10 +10,14 @@ from torch import fx
 from ..ir import Role
 from ..ir.aten import OPAQUE, ancestors, has_effect, origin_of, results_of
 from ..ir.outline import Outliner
+from ..ir.values import evaluate
 from ..strategy.units import MIB
 
 #: A layer is cut where it has read this many bytes of weights, or completed as many of gradients.
 PIECE_BYTES = 4 * MIB
+#: The gradients that follow the last one are up to this many times its size. They need the link too, so it takes
+#: several times as many for the link to catch up.
+MOST_DEFERRED = 3
 
 
 def _gradient_bytes(outliner: Outliner) -> dict[fx.Node, int]:
@@ -61,12 +65,30 @@ def last_gradient_first(outliner: Outliner) -> list[fx.Node]:
     large = [index for index in made if gradients[nodes[index]] >= PIECE_BYTES]
     if not large or sum(gradients[nodes[index]] for index in made if index > large[-1]) >= PIECE_BYTES:
         return nodes
-    last = start = large[-1]
-    budget = gradients[nodes[last]]
+    last, needed = large[-1], ancestors([nodes[large[-1]]])
+    backward = [node for node in nodes if origin_of(node).backward]
+    # Backward starts with what forward saved, and ends with the gradients. Putting work off must not outgrow both.
+    spare = max(_activation_bytes(outliner, backward) - sum(gradients.values()), 0)
+    for factor in range(MOST_DEFERRED, 0, -1):
+        start = _reach_back(nodes, last, gradients, factor * gradients[nodes[last]])
+        later = [node for node in nodes[start:last] if node not in needed]
+        if _activation_bytes(outliner, later) <= spare + sum(gradients.get(node, 0) for node in later):
+            break
+    return nodes[:start] + sorted(nodes[start : last + 1], key=lambda node: node not in needed) + nodes[last + 1 :]
+
+
+def _reach_back(nodes: list[fx.Node], start: int, gradients: dict[fx.Node, int], budget: int) -> int:
+    """The earliest position in backward from which no more than `budget` bytes of gradients are made."""
     while origin_of(nodes[start - 1]).backward and not has_effect(nodes[start - 1]):
         budget -= gradients.get(nodes[start - 1], 0)
         if budget < 0:
             break
         start -= 1
-    needed = ancestors([nodes[last]])
-    return nodes[:start] + sorted(nodes[start : last + 1], key=lambda node: node not in needed) + nodes[last + 1 :]
+    return start
+
+
+def _activation_bytes(outliner: Outliner, nodes: list[fx.Node]) -> int:
+    """The memory that these nodes read and others made."""
+    values = (outliner.value(source) for source in outliner.sources(nodes) if source.op != "placeholder")
+    blocks = {value.storage for value in values if value.storage}
+    return sum(evaluate(block.nbytes, outliner.trace.example_sizes) for block in blocks)
