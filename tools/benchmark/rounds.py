@@ -19,7 +19,8 @@ def available_bytes() -> int:
 
 def compete(setting: Setting, contenders: Sequence[Contender], rounds: int, steps: int, room_bytes: int) -> Contest:
     """Contenders stay alive between their turns if all fit in `room_bytes`, and otherwise start afresh for each."""
-    stay = len(contenders) * setting.world_size * setting.workload.rank_gib * 2**30 <= room_bytes
+    models = sum(0.7 if contender.pipelined else 1 for contender in contenders)  # a stage is part of a model
+    stay = models * setting.world_size * setting.workload.rank_gib * 2**30 <= room_bytes
     if not stay and rounds > 1:
         print("The contenders do not all fit in memory, so each turn starts afresh.", file=sys.stderr)
     results, failures = {}, {}
