@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .auto import choose, choose_together
+from .auto import choose, choose_together, largest_example
 from .capture import Call, Captures, capture
 from .comm.launch import init_distributed, local_device
 from .comm.watch import Watch
@@ -92,7 +92,8 @@ def compile(
         compiler.instruments += dumps_to(dump, dist.get_rank())
         stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
         if stager and example is not None:
-            cut_for(Call.of_example(example, settings.parameters, settings.device.type), stager, watch, settings.device)
+            call = Call.of_example(example, settings.parameters, settings.device.type)
+            cut_for(call, stager, watch, settings.device, largest_example(call, watch) if strategy.memory_limit else 0)
         elif stager and meta_tensors(model):
             raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
         elif example is not None and strategy.partition != "rows":

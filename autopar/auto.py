@@ -14,10 +14,11 @@ from .compiler import Compiler, mesh_for, node_size_for
 from .cost.calibrate import calibrate
 from .cost.hardware import Hardware
 from .cost.regions import RegionCosts
-from .cost.search import Search
+from .cost.search import search
 from .errors import Error, StrategyError
 from .ir import Plan
 from .passes.pipeline.balance import balance
+from .passes.pipeline.places import blocks_of
 from .passes.pipeline.split import CannotSplit
 from .planning import collecting_rarely
 from .report.choice import Choice
@@ -33,7 +34,7 @@ def choose(
 ) -> Choice:
     """A pure function of its arguments: it needs no process group and no device."""
     costs = RegionCosts(capture.trace.example_sizes, hardware)
-    return Choice.of(Search(auto, world_size, _Sketcher(settings, call, capture, hardware), costs).run())
+    return Choice.of(search(auto, world_size, _Sketcher(settings, call, capture, hardware), costs))
 
 
 def choose_together(
@@ -44,11 +45,10 @@ def choose_together(
     hardware = hardware or calibrate(settings.device, watch)
     call = Call.of_example(example, settings.parameters, settings.device.type)
     capture, _ = captures.get(call)
-    sizes = watch.share("the search", sum(tensor.numel() for tensor in call.tensors))
-    leader, answer = sizes.index(max(sizes)), None
+    leader, answer = largest_example(call, watch), None
     if leader == dist.get_rank():
         try:
-            choice = choose(auto, settings, call, capture, len(sizes), hardware)
+            choice = choose(auto, settings, call, capture, dist.get_world_size(), hardware)
             log.info("chose %r. %s", choice.strategy, choice)
             answer = choice.to_dict()
         except Error as error:
@@ -57,6 +57,12 @@ def choose_together(
     if "error" in answer:
         raise StrategyError(answer["error"])
     return Choice.from_dict(answer), hardware
+
+
+def largest_example(call: Call, watch: Watch) -> int:
+    """Collective: the first of the ranks whose example has most elements."""
+    sizes: list[int] = watch.share("compile", sum(tensor.numel() for tensor in call.tensors))
+    return sizes.index(max(sizes))
 
 
 class _Sketcher:
@@ -72,8 +78,9 @@ class _Sketcher:
     def front(self, strategy: Strategy, world_size: int) -> Plan:
         mesh = mesh_for(strategy, world_size)
         node_size = node_size_for(strategy, mesh, self._hardware.node_size)
-        # Regions know the mesh only through their gradients' placements, which matter to a plugin but not to a cost.
-        key = strategy.recompute, strategy.recompute_layers, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
+        # What shapes the regions. Their gradients' placements matter to a plugin, but not to a cost.
+        shape = strategy.recompute, strategy.recompute_layers, world_size > 1, strategy.overlap and mesh.shard > 1
+        key = shape, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
         if key not in self._fronts:
             unlimited = replace(strategy, memory_limit=None)
             self._compiler = Compiler(self._settings, unlimited, mesh, node_size, self._hardware)
@@ -89,15 +96,17 @@ class _Sketcher:
     def pipelined(self, strategy: Strategy, world_size: int) -> Plan:
         mesh = mesh_for(strategy, world_size)
         node_size = node_size_for(strategy, mesh, self._hardware.node_size)
-        compiler = Compiler(self._settings, strategy, mesh, node_size, self._hardware)
+        compiler = Compiler(self._settings, strategy, mesh, node_size, self._hardware, refuses=False)
         stager, earlier = Stager(self._settings, compiler), self._stager
         if earlier:
             stager.captures, stager.split_captures = earlier.captures, earlier.split_captures
         self._stager = stager
         plan = compiler.sketch(compiler.outline(stager.capture(self._call)[0]))
-        assert plan.staging
+        assert plan.staging and plan.trace
         starts = {stage: block for block, stage in reversed(list(plan.staging.blocks.items())) if stage}
-        if not strategy.cuts and not any(block.occurrence for block in starts.values()):
+        # Naming a module inside a layer would change the capture. Such cuts are left to be chosen again, alike.
+        layers = {block for block in blocks_of(plan.trace.graph).values() if not block.occurrence}
+        if not strategy.cuts and layers.issuperset(starts.values()):
             plan.strategy = replace(strategy, cuts=[starts[stage].label for stage in sorted(starts)])
         return plan
 

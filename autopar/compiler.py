@@ -13,13 +13,13 @@ from torch import nn
 
 from .capture import Capture, Settings
 from .capture.origins import find_layers
-from .cost.budget import check_resting, fit_schedule, within_limit
+from .cost.budget import Load, check_resting, fit_schedule, refit, within_limit
 from .cost.hardware import Hardware, default_hardware
 from .errors import StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
 from .ir.order import Order
 from .ir.pipeline import Staging
-from .ir.values import describe
+from .ir.values import Sizes, describe
 from .passes import Instrument, hold_to_placement, pipeline_for, run_passes
 from .passes.pipeline.request import requested
 from .strategy import Strategy
@@ -101,7 +101,10 @@ def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
 
 
 class Compiler:
-    """Makes the plans of one model. It needs no process group and no device."""
+    """Makes the plans of one model. It needs no process group and no device.
+
+    Unless it `refuses`, a plan may exceed `memory_limit`: a search wants to know by how much.
+    """
 
     def __init__(
         self,
@@ -111,13 +114,14 @@ class Compiler:
         node_size: int | None = None,
         hardware: Hardware | None = None,
         choice: Any = None,
+        refuses: bool = True,
     ) -> None:
         parameters = {
             name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype)
             for name, p in settings.parameters.items()
         }
         buffers = {name: describe(Role.STATE, name, buffer) for name, buffer in settings.model.named_buffers()}
-        self._names = list(parameters)
+        self._names, self._weights, self._refuses = list(parameters), settings.parameters, refuses
         hardware = hardware or default_hardware(settings.device)
         self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware, choice=choice)
         self._blank.staging, self.mesh = requested(strategy) if mesh.pipeline > 1 else None, mesh
@@ -125,6 +129,7 @@ class Compiler:
         split = [step.name for step in passes].index(_FIRST_AGREED)
         self._front, self._back = passes[:split], passes[split:]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
+        self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
         self._placed: Plan | None = None
         self.instruments: list[Instrument] = []
 
@@ -167,9 +172,22 @@ class Compiler:
             if plan.strategy.memory_limit:
                 if self.staging and not self.staging.settled:
                     plan = fit_schedule(plan, self.staging, partial(self._front_plan, capture), self.sketch)
-                plan.order = within_limit(plan, self.sketch)
+                if self._refuses:
+                    plan.order = within_limit(plan, self.sketch)
             self._fronts[capture] = plan
         return self._fronts[capture]
+
+    def admit(self, capture: Capture, sizes: Sizes) -> None:
+        """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less."""
+        if not (self._refuses and self._blank.strategy.memory_limit):
+            return
+        load = Load(sizes, capture.trace.trains and any(weight.grad is not None for weight in self._weights.values()))
+        front = self._through_regions(capture)
+        if capture not in self._admitted:
+            self._admitted[capture] = [Load(capture.trace.example_sizes, False)]
+        if not any(load.within(known) for known in self._admitted[capture]):
+            front.order = refit(front, self.sketch, load)
+            self._admitted[capture] = [load, *(known for known in self._admitted[capture] if not known.within(load))]
 
     def outline(self, capture: Capture) -> Plan:
         """The plan as far as its regions."""

@@ -54,6 +54,7 @@ class Stager:
                     "in float16. Use bfloat16."
                 )
             self._compiler.cut(capture)  # the first training call settles the schedule
+        self._compiler.admit(capture, sizes)
         return capture, sizes
 
     def _capture(self, call: Call) -> tuple[Capture, Sizes]:

@@ -2,36 +2,90 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import StrategyError
-from ..ir import Plan
+from ..ir import Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
-from ..strategy import Strategy
+from ..ir.values import Sizes
 from ..strategy.units import format_bytes
-from .memory import OPTIMIZERS
+from .collectives import local_elements
+from .memory import OPTIMIZERS, fullest_member
 from .regions import RegionCosts
 from .step import Prediction, hardware_of, predict, predict_with, sizes_for
 
-__all__ = ["check_resting", "fit_schedule", "spend", "within_limit"]
+__all__ = ["Load", "check_resting", "fit_schedule", "refit", "spend", "within_limit"]
 
 _ATTEMPTS = 3
+
+
+class Load(NamedTuple):
+    """What decides the memory of a call, its capture aside."""
+
+    sizes: Sizes
+    holds_gradients: bool  # of an earlier backward
+
+    def within(self, other: Load) -> bool:
+        smaller = all(size <= other.sizes[symbol] for symbol, size in self.sizes.items())
+        return smaller and self.holds_gradients <= other.holds_gradients
 
 
 def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
     """The graph's own order, with the spare memory that gathered weights may use. `finish` runs the later passes."""
     costs = RegionCosts(sizes_for(front), hardware_of(front))
     order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]))
-    _refuse_excess(front.strategy, prediction, "A step needs")
+    _refuse_excess(front, prediction, "A step needs")
     return order
 
 
-def spend(front: Plan, cost: Callable[[Plan], Prediction]) -> tuple[Order, Prediction]:
-    """Keep as many gathered weights as fit. If nothing fits, the result is the plan that keeps least."""
+def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
+    """The order for a call that is heavier than the one that the plan was made for. It may keep fewer weights."""
     limit: Any = front.strategy.memory_limit
+    costs, plan = RegionCosts(_sizes_in(front, load.sizes), hardware_of(front)), finish(front)
+    held = _gradient_bytes(plan) if load.holds_gradients else 0
+    order, prediction = front.order, predict_with(plan, costs, OPTIMIZERS["adamw"])
+    if order.spare and prediction.peak_bound + held > limit:
+        order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]), held)
+    _refuse_excess(front, prediction, "This batch is larger than those before it, and its step needs")
+    # Not an error: the script may drop them before backward, and under no_sync new gradients are added in place.
+    if prediction.peak_bound + held > limit:
+        warnings.warn(
+            f"The gradients of an earlier backward are still held, as in gradient accumulation. With their "
+            f"{format_bytes(held)}, a step may need up to {format_bytes(prediction.peak_bound + held)}, over "
+            f"memory_limit={format_bytes(limit)}. Keep that much memory free, or call zero_grad() before forward.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return order
+
+
+def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
+    """A call's sizes as the plan reads them. A pipeline that splits batches runs its regions on a share of the rows."""
+    trace, sizes = front.trace, {**sizes_for(front), **sizes}
+    if not (trace and trace.whole_rows):
+        return sizes
+    rows, splits = sizes[trace.rows], front.microbatches // front.mesh.pipeline
+    return {**sizes, **dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
+
+
+def _gradient_bytes(plan: Plan) -> int:
+    """The most that a rank holds once backward has ended."""
+    totals = []
+    for position in range(plan.mesh.pipeline):
+        parameters = [parameter for parameter in plan.at(position).parameters.values() if parameter.trainable]
+        member = fullest_member(parameters)
+        values = ((p.value(Role.GRADIENT, p.dtype, p.gradient), p.dtype.itemsize) for p in parameters)
+        totals.append(sum(local_elements(value, plan.mesh, member) * size for value, size in values))
+    return max(totals)
+
+
+def spend(front: Plan, cost: Callable[[Plan], Prediction], held: int = 0) -> tuple[Order, Prediction]:
+    """Keep as many gathered weights as fit beside `held` bytes. If nothing fits, the result keeps least."""
+    limit = int(front.strategy.memory_limit or 0) - held
 
     def keeping(spare: int | None) -> tuple[Order, Prediction]:
         order = replace(front.order, spare=spare)
@@ -71,17 +125,23 @@ def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], f
 def check_resting(placed: Plan) -> None:
     """What is known before the first call: weights and optimizer state alone must fit."""
     if placed.strategy.memory_limit and placed.mesh.pipeline == 1:
-        _refuse_excess(placed.strategy, predict(placed), "Between steps a rank holds")
+        _refuse_excess(placed, predict(placed), "Between steps a rank holds")
 
 
-def _refuse_excess(strategy: Strategy, prediction: Prediction, subject: str) -> None:
+def _refuse_excess(plan: Plan, prediction: Prediction, subject: str) -> None:
+    strategy = plan.strategy
     limit: Any = strategy.memory_limit
     if prediction.peak_bound <= limit:
         return
     parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in prediction.memory._asdict().items() if size)
     ways = ["zero=3"] * (strategy.zero < 3) + ["recompute='full'"] * (strategy.recompute != "full")
+    advice = (
+        f"Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "
+        f"or let Strategy.auto(memory_limit=...) look for a fit."
+    )
+    if plan.choice:
+        advice = "The strategy was chosen for the example. Give compile a larger one, or use a smaller batch."
     raise StrategyError(
         f"{subject} {format_bytes(prediction.peak_bound)} ({prediction.peak_bound:,} bytes), over memory_limit="
-        f"{format_bytes(limit)}: {parts}. Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "
-        f"or let Strategy.auto(memory_limit=...) look for a fit."
+        f"{format_bytes(limit)}: {parts}. {advice}"
     )

@@ -23,6 +23,7 @@ __all__ = ["calibrate"]
 _DOING = "calibration"
 _SECONDS = 0.08  # for each kernel in each round
 _ROUNDS = 5
+_KERNEL_SECONDS = 4  # no round starts after this, however slow or crowded the machine
 _USABLE = 0.9  # of the free memory; the rest is for the allocator's waste and the libraries' workspaces
 _MESSAGE_BYTES = 2**20
 _MOST_MESSAGES = 32
@@ -41,7 +42,9 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         # glibc maps fresh pages for a large block until it has seen a larger one freed, as it soon does in training.
         torch.empty(30 * 2**20, dtype=torch.uint8)
-        rounds = [_rates(device) for _ in range(_ROUNDS)]
+        deadline, rounds = time.perf_counter() + _KERNEL_SECONDS, [_rates(device)]
+        while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
+            rounds.append(_rates(device))
     measured = watch.share(_DOING, [memory, {name: statistics.median(r[name] for r in rounds) for name in rounds[0]}])
     # Of two ranks in the middle, the slower sets the pace.
     slower = {name: statistics.median_high if "seconds" in name else statistics.median_low for name in rounds[0]}
@@ -116,7 +119,7 @@ def _rates(device: torch.device) -> dict[str, float]:
     exp = max(0, exp - 7 * size / bandwidth) / (3 * a[0].numel())
 
     state: Any = [a, b, tensors(rows, 2 * width), [x.abs() for x in b]]
-    steps = [torch.ones((), device=device) for _ in a]
+    steps = [torch.ones((), dtype=torch.float32, device=device) for _ in a]
     options: Any = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
     update = _seconds(device, lambda: aten._fused_adamw_(*state, [], steps, **options, amsgrad=False, maximize=False))
 

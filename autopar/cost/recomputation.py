@@ -55,7 +55,7 @@ def cheapest_layers(savings: Mapping[str, LayerCost], needed: int) -> list[str]:
     # Equal layers are one variable. The earliest of them are taken, since their memory is held for longest.
     kinds: dict[LayerCost, list[str]] = {}
     for name, saving in savings.items():
-        kinds.setdefault(saving, []).append(name)
+        kinds.setdefault(saving._replace(seconds=round(saving.seconds, 12)), []).append(name)
     slowest = max(kind.seconds for kind in kinds) or 1
     solution = milp(
         [kind.seconds / slowest + 1e-3 for kind in kinds],

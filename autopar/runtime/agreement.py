@@ -18,11 +18,14 @@ from ..ir import Plan, Role, calls, collective_of, ops
 from ..ir.aten import owner, results_of, updates_statistics, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
-from ..ir.values import Key
+from ..ir.values import Key, Sizes
 
 
 class Planner(Protocol):
     """The passes, as the runtime sees them."""
+
+    def admit(self, capture: Capture, sizes: Sizes) -> None:
+        """Refuse a call that would exceed the memory limit."""
 
     def own_order(self, capture: Capture) -> Order:
         """The order that suits this capture best."""
@@ -121,7 +124,8 @@ class Agreement:
         """Collective: an order that every rank's graph can follow. It changes only if some graph needs that."""
         order, own = self._orders.get(capture.trainable, Order()), self._planner.own_order(capture)
         covered = capture.trainable in self._orders and (
-            self._covered.get(capture) is order or order.merged(own) == order
+            (self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0))
+            or order.merged(own) == order
         )
         facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in capture.trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.

@@ -99,6 +99,7 @@ class Engine:
         with self.collectively(self._gathers):
             self.watch.check()
             capture, sizes = self.captures.get(call)
+            self.planner.admit(capture, sizes)
             self.refresh()
             if self._gathers:
                 facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}

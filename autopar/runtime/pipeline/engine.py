@@ -89,10 +89,10 @@ class _Kept:
     gradients: dict[Key, Tensor | None] | None
 
 
-def cut_for(example: Call, stager: Stager, watch: Watch, device: torch.device) -> None:
-    """Collective: cut the stages for rank 0's example."""
+def cut_for(example: Call, stager: Stager, watch: Watch, device: torch.device, rank: int) -> None:
+    """Collective: cut the stages for the example of `rank`."""
     header = Header(device)
-    stager.cut(header.stand_in(watch.share("compile", header.describe(example), [0])[0], example))
+    stager.cut(header.stand_in(watch.share("compile", header.describe(example), [rank])[0], example))
 
 
 class PipelineEngine(Engine):
