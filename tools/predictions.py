@@ -1,17 +1,19 @@
 """Hold the cost model and the automatic strategy to real runs on two CPU ranks.
 
 For each model and link, a hand-picked grid of strategies and the automatic choices under a loose and a tight memory
-limit all live in the same two processes, and take turns. The shaped link needs root.
+limit all live in the same two processes, and take turns. Heats find the grid's fastest that fit each limit. They then
+meet the automatic choices in a final with fresh timings, since the least of many noisy times is too low.
+The shaped link needs root.
 """
 
 import argparse
 import itertools
 import json
-import statistics
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean, median
 
 from benchmark import BenchmarkError
 from benchmark.launch import Rank, Ranks, preload
@@ -25,30 +27,59 @@ MODELS = {
     "llama": Workload("llama", "llama", _LLAMA, 4, 128, rank_gib=1),
     "gpt2": Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 128, rank_gib=1),
 }
+LOOSE = 2**32
 GRID = (
     {"zero": 0},
     {"zero": 1},
+    {"zero": 1, "grad_bucket_mb": 2, "param_bucket_mb": 2},
+    {"zero": 1, "grad_bucket_mb": 32, "param_bucket_mb": 32, "overlap": False},
     {"zero": 2},
     {"zero": 3},
+    {"zero": 3, "memory_limit": LOOSE},  # keeps its weights gathered for backward
+    {"zero": 1, "recompute": "selective"},
     {"zero": 2, "recompute": "selective"},
+    {"zero": 3, "recompute": "selective"},
     {"zero": 2, "recompute": "full"},
     {"zero": 3, "recompute": "full"},
 )
 #: The tight limit lies this far from the grid's least measured peak to its default strategy's.
 TIGHTNESS = 0.5
-TARGETS = {"choice": 0.05, "time": 0.15, "wire": 0.02, "peak": 0.10}
+FINALISTS = 2  # of the grid, for each limit
+CALIBRATIONS = 3  # spread over the final
+TARGETS = {"choice": 0.05, "time": 0.15, "wire": 0.02, "peak": 0.10, "calibration": 10}
 
 
 @dataclass
 class Result:
-    """Each figure is the worse rank's. A pair is the measured figure, then the predicted one."""
+    """Bytes are the worse rank's. Times are seconds for a step: one for each round, or for each calibration."""
 
     name: str
-    strategy: dict
-    limit: int | None
-    seconds: tuple[float, float]
-    wire: tuple[int, int]
-    peak: tuple[int, int]
+    limit: int | None  # of an automatic choice
+    wire: int
+    peak: int
+    heats: list[float] = field(default_factory=list)
+    final: list[float] = field(default_factory=list)
+    predicted_seconds: list[float] = field(default_factory=list)
+    report: dict = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return median(self.final or self.heats)
+
+    def errors(self) -> dict[str, float]:
+        """Predicted over measured."""
+        return {
+            "time": median(self.predicted_seconds) / self.seconds,
+            "wire": self.report["wire_bytes"] / self.wire,
+            "peak": self.report["peak_bytes"] / self.peak,
+        }
+
+
+@dataclass
+class Race:
+    name: str
+    results: list[Result]
+    calibrations: list[dict]
 
 
 class Contenders:
@@ -57,6 +88,7 @@ class Contenders:
     def __init__(self, rank: Rank, workload: Workload) -> None:
         self.workload, self.batch = workload, workload.batch(0, rank.index)
         self.trainings: dict = {}
+        self.machines: list = []
 
     def add(self, name: str, fields: dict) -> tuple[int, int]:
         from benchmark.footprint import Training
@@ -77,91 +109,116 @@ class Contenders:
         training.settle()
         return [later - earlier for earlier, later in itertools.pairwise(moments)]
 
-    def predict(self, name: str) -> dict:
-        """An automatic choice has its own calibration. The grid is given the first of them."""
+    def calibrate(self) -> dict:
+        import torch
+
+        from autopar.cost.calibrate import calibrate
+
+        watch, started = next(iter(self.trainings.values())).model.forward.engine.watch, time.perf_counter()
+        self.machines.append(calibrate(torch.device("cpu"), watch))
+        return {"seconds": time.perf_counter() - started, **asdict(self.machines[-1])}
+
+    def predict(self, name: str) -> list[dict]:
         import autopar
 
-        own, first = (autopar.explain(self.trainings[n].model) for n in (name, "auto, loose"))
-        report = own if own.choice else autopar.explain(self.trainings[name].model, first.prediction.hardware)
-        return report.to_dict() | {"calibrated": asdict(report.prediction.hardware)}
+        return [autopar.explain(self.trainings[name].model, machine).to_dict() for machine in self.machines]
 
 
-def race(model: str, link: str, rounds: int, steps: int) -> tuple[list[Result], dict]:
+def race(model: str, link: str, heats: int, rounds: int, steps: int) -> Race:
     with connect(LINKS[link]) as endpoints, Ranks(endpoints, "predictions:Contenders", MODELS[model]) as ranks:
-        footprints = {}
 
-        def add(name: str, fields: dict) -> None:
-            footprints[name] = tuple(map(max, zip(*ranks.call("add", name, fields))))
+        def add(name: str, fields: dict, limit: int | None = None) -> Result:
+            return Result(name, limit, *map(max, zip(*ranks.call("add", name, fields))))
 
-        for fields in GRID:
-            add(" ".join(f"{key}={value}" for key, value in fields.items()), fields)
-        least = min(peak for _, peak in footprints.values())
-        limits = {"auto, loose": 2**32, "auto, tight": int(least + TIGHTNESS * (footprints["zero=1"][1] - least))}
-        for name, limit in limits.items():
-            add(name, {"auto": True, "memory_limit": limit})
-        times: dict[str, list[float]] = {name: [] for name in footprints}
+        def take_turns(results: list[Result], turn: int, stage: str) -> None:
+            for result in results[:: -1 if turn % 2 else 1]:
+                getattr(result, stage).append(median(map(fmean, zip(*ranks.call("time", result.name, steps)))))
+
+        grid = [add(_brief(fields), fields) for fields in GRID]
+        least, default = min(result.peak for result in grid), grid[GRID.index({"zero": 1})].peak
+        limits = {"loose": LOOSE, "tight": int(least + TIGHTNESS * (default - least))}
+        chosen = [add(name, {"auto": True, "memory_limit": limit}, limit) for name, limit in limits.items()]
+        for turn in range(heats):
+            take_turns(grid, turn, "heats")
+        ranked = sorted(grid, key=lambda result: result.seconds)
+        finalists, calibrations = [], []
+        for choice in chosen:
+            rivals = [result for result in ranked if result.peak <= choice.limit][:FINALISTS]
+            finalists += [result for result in (rivals[0], choice, *rivals[1:]) if result not in finalists]
         for turn in range(rounds):
-            for name in list(times)[:: -1 if turn % 2 else 1]:
-                times[name] += map(statistics.mean, zip(*ranks.call("time", name, steps)))
-        reports = {name: ranks.call("predict", name)[0] for name in times}
-    results = [
-        Result(
-            name,
-            report["strategy"],
-            limits.get(name),
-            (statistics.median(times[name]), report["step_seconds"]),
-            (footprints[name][0], report["wire_bytes"]),
-            (footprints[name][1], report["peak_bytes"]),
-        )
-        for name, report in reports.items()
-    ]
-    return results, reports["auto, loose"]["calibrated"]
+            take_turns(finalists, turn, "final")
+            if len(calibrations) < round(CALIBRATIONS * (turn + 1) / rounds):
+                calibrations.append(ranks.call("calibrate")[0])
+        for result in grid + chosen:
+            reports = ranks.call("predict", result.name)[0]
+            result.report, result.predicted_seconds = reports[0], [report["step_seconds"] for report in reports]
+    return Race(f"{model}, {link}", grid + chosen, calibrations)
 
 
-def judge(results: list[Result]) -> list[str]:
-    """Print the table, and return the targets that were missed."""
+def _brief(fields: dict) -> str:
+    return " ".join(f"{key}={f'({len(v)})' if isinstance(v, list) else v}" for key, v in fields.items())
+
+
+def show(race: Race) -> None:
+    print(f"\n{race.name:60}{'step':>8} {'peak':>10}   predicted / measured: time   wire   peak")
+    for result in race.results:
+        name = f"auto, {result.name}" if result.limit else result.name
+        figures = f"{result.seconds * 1000:5.0f} ms {result.peak / 2**20:6.1f} MiB {'final' * bool(result.final):>7}"
+        print(f"{name:60}{figures}{'':14}" + "".join(f"{ratio:7.3f}" for ratio in result.errors().values()), flush=True)
+
+
+def judge(races: list[Race]) -> list[str]:
+    """Print a row for each setting, and return the targets that were missed."""
+    print("\n| Setting | Chosen | Grid's best that fits | Step, against it | Peak, of the limit | Predicted step |")
+    print("|---" * 6 + "|")
     misses = []
-    print(f"{'':46}{'step':>8} {'peak':>10}   predicted / measured: time   wire   peak")
-    for result in results:
-        pairs = {"time": result.seconds, "wire": result.wire, "peak": result.peak}
-        ratios = {key: predicted / measured for key, (measured, predicted) in pairs.items()}
-        figures = f"{result.seconds[0] * 1000:5.0f} ms {result.peak[0] / 2**20:6.1f} MiB"
-        print(f"{result.name:46}{figures}{'':22}" + "".join(f"{ratio:7.3f}" for ratio in ratios.values()))
-        misses += [f"{result.name}: predicted {key}" for key, ratio in ratios.items() if abs(ratio - 1) > TARGETS[key]]
-    for result in (result for result in results if result.limit):
-        best = min((r for r in results if not r.limit and r.peak[0] <= result.limit), key=lambda r: r.seconds[0])
-        ratio = result.seconds[0] / best.seconds[0]
-        print(f"{result.name}: {result.strategy}")
-        print(f"  {ratio:.3f} of the grid's best ({best.name}); {result.peak[0] / result.limit:.1%} of the limit")
-        misses += [f"{result.name}: slower than the grid"] * (ratio > 1 + TARGETS["choice"])
-        misses += [f"{result.name}: over the limit"] * (result.peak[0] > result.limit)
-    return misses
+    for race in races:
+        for result in race.results:
+            # The heats are too short, and too long before the calibrations, to hold a predicted time to.
+            errors = {key: ratio for key, ratio in result.errors().items() if key != "time" or result.final}
+            setting = f"{race.name}, {result.name}"
+            misses += [f"{setting}: predicted {key}" for key, ratio in errors.items() if abs(ratio - 1) > TARGETS[key]]
+            if not result.limit:
+                continue
+            rivals = [r for r in race.results if r.final and not r.limit and r.peak <= result.limit]
+            ratio, best = max((median(a / b for a, b in zip(result.final, r.final)), r.name) for r in rivals)
+            fields = {"zero": 1} | result.report["strategy"]
+            del fields["memory_limit"]
+            low, high = (pick(result.predicted_seconds) / result.seconds for pick in (min, max))
+            print(
+                f"| {setting} | `{_brief(fields)}` | `{best}` | {ratio:.2f} | {result.peak / result.limit:.0%} "
+                f"| {errors['time']:.2f} ({low:.2f} to {high:.2f}) |"
+            )
+            misses += [f"{setting}: slower than the grid"] * (ratio > 1 + TARGETS["choice"])
+            misses += [f"{setting}: over the limit"] * (result.peak > result.limit)
+    seconds = [calibration["seconds"] for race in races for calibration in race.calibrations]
+    print(f"\nCalibration took {min(seconds):.1f} to {max(seconds):.1f} s.")
+    return misses + ["calibration: too slow"] * (max(seconds) > TARGETS["calibration"])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--link", choices=LINKS, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=4, help="turns for each contender")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn")
+    parser.add_argument("--heats", type=int, default=2, help="turns for each strategy of the grid")
+    parser.add_argument("--rounds", type=int, default=10, help="turns for each finalist")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in a turn")
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the figures here too")
     args = parser.parse_args()
-    if min(args.rounds, args.steps) < 1:
-        parser.error("--rounds and --steps must be 1 or more")
+    if min(args.heats, args.rounds, args.steps) < 1:
+        parser.error("--heats, --rounds and --steps must be 1 or more")
     preload(["autopar", "scipy.optimize", *(workload.module for workload in MODELS.values())])
-    misses, figures = [], {}
-    for model in args.model or MODELS:
-        for link in args.link or LINKS:
-            print(f"\n{model} over {link}", flush=True)
-            try:
-                results, hardware = race(model, link, args.rounds, args.steps)
-            except BenchmarkError as error:
-                sys.exit(str(error))
-            misses += [f"{model} over {link}, {miss}" for miss in judge(results)]
-            figures[f"{model} over {link}"] = {"hardware": hardware, "results": list(map(asdict, results))}
-    if args.json:
-        args.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
-    print("\n" + "\n".join(["Missed:", *misses] if misses else ["Every target was met."]))
+    races = []
+    for model, link in itertools.product(args.model or MODELS, args.link or LINKS):
+        try:
+            races.append(race(model, link, args.heats, args.rounds, args.steps))
+        except BenchmarkError as error:
+            sys.exit(str(error))
+        show(races[-1])
+        if args.json:
+            args.json.write_text(json.dumps(list(map(asdict, races)), indent=1), encoding="utf-8")
+    misses = judge(races)
+    print("\n".join(["Missed:", *misses] if misses else ["Every target was met."]))
     return bool(misses)
 
 
