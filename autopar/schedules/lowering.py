@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from ..errors import ScheduleError
 from .actions import Action, Cell, Kind, Schedule, check_counts
@@ -55,7 +55,8 @@ def _place_transfers(schedule: Schedule, seconds: Callable[[Action], float]) -> 
     """Send each result at once, and post its receive before whatever the receiver is computing at that moment.
 
     All ranks list transfers in one global order, that of their expected times. A transfer then waits only for
-    what is earlier in that order, which rules out both a mismatch and a deadlock.
+    what is earlier in that order, which rules out both a mismatch and a deadlock. Where links form a ring, that
+    order holds across a rank's links too: CUDA may stop the host at a posted receive, as when it loads a kernel.
     """
     graph = dependencies(schedule)
     end: dict[Cell, float] = {}
@@ -71,11 +72,13 @@ def _place_transfers(schedule: Schedule, seconds: Callable[[Action], float]) -> 
     ends = [[end[cell] for cell in row] for row in schedule.rows]
     gaps: list[_Gaps] = [defaultdict(list) for _ in schedule.rows]
     last_send: dict[tuple[int, int], int] = {}
+    links = {frozenset(pair) for pair in pairwise(schedule.placement) if pair[0] != pair[1]}
     for send in sorted(sends, key=end.__getitem__):  # stable, so ties stay in running order
         sender, receiver = schedule.placement[send.stage], schedule.peer(send)
         last_send[sender, receiver] = position[graph[send][0]] + 1
         gaps[sender][last_send[sender, receiver]].append(send)
-        gap = max(bisect_left(ends[receiver], end[send]), last_send.get((receiver, sender), 0))
+        peers = range(schedule.ranks) if len(links) >= schedule.ranks else [sender]
+        gap = max(bisect_left(ends[receiver], end[send]), *(last_send.get((receiver, peer), 0) for peer in peers))
         gaps[receiver][gap].append(send.other_end)
     return gaps
 

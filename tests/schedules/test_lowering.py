@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import replace
-from itertools import accumulate
+from graphlib import TopologicalSorter
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from autopar import ScheduleError
 from autopar.cost.schedule import StageCost, time_schedule
 from autopar.schedules import NAMES, Action, Kind, generate, lower, validate
+from autopar.schedules.actions import RECEIVES, SENDS
 
 from .support import arbitrary, named, runs_under_nccl, texts
 
@@ -22,6 +24,13 @@ def test_lowering_keeps_the_order_and_cannot_deadlock_whatever_the_estimates(sch
     assert lowered.compute_only() == schedule.unpaired()
     assert runs_under_nccl(lowered)
     validate(lowered)
+    one_order = TopologicalSorter()  # so it ends even if ranks stop at each transfer until it is done
+    for row in lowered.rows:
+        for first, second in pairwise(
+            a if a.kind in SENDS else a.other_end for a in row if a.kind in {*SENDS, *RECEIVES}
+        ):
+            one_order.add(second, first)
+    one_order.prepare()
     for row in lowered.rows:
         held = accumulate((a.kind is Kind.UNSHARD) - (a.kind is Kind.RESHARD) for a in row)
         assert max(held) <= (resident or schedule.stages)
