@@ -15,7 +15,7 @@ test-all: install
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-cuda:
-	$(PYTHON) -m pytest -m cuda $(ARGS)
+	$(PYTHON) -m pytest tests/cuda -m cuda $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

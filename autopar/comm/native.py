@@ -109,9 +109,12 @@ class Native(Transport):
         """All at once: an abort frees memory, and so waits for the kernels of the communicators not yet aborted."""
         threads = [threading.Thread(target=group.abort, daemon=True) for group in list(self._groups.values())]
         for thread in threads:
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # Python 3.12 starts no thread once the script has ended
+                thread.run()
         deadline = time.monotonic() + _ABORT_SECONDS
-        for thread in threads:
+        for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0, deadline - time.monotonic()))
 
 

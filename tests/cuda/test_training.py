@@ -1,6 +1,9 @@
 """Training on GPUs. Each case also runs on the CPU, so that it cannot rot where there is no GPU."""
 
 import functools
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,12 +35,15 @@ def test_a_llama_equals_one_process(place):
 def test_a_pipeline_equals_one_process(place):
     strategies = [dict(pipeline=2, schedule=name, microbatches=4) for name in ("1F1B", "DualPipeV")]
     assert_trains(place, functools.partial(Stack, 4), batches, strategies)
+    tied = functools.partial(models.llama, tie_word_embeddings=True)
+    assert_trains(place, tied, models.tokens, [dict(pipeline=2, microbatches=4)])
 
 
 @on_devices(2, 1)
 def test_a_steady_step_does_not_synchronise(place):
     data = [place.batches(batches)(step, place.rank) for step in range(3)]
-    for strategy in dict(zero=0), dict(zero=2), dict(zero=3, compute_dtype="bfloat16", recompute="full"):
+    strategies = [dict(zero=0), dict(zero=2), dict(zero=3, compute_dtype="bfloat16", recompute="full")]
+    for strategy in strategies + [dict(pipeline=2)] * (place.world_size > 1):
         model = autopar.compile(place.model(functools.partial(Stack, dropout=0.1))(), strategy)
         optimizer = adamw(model.parameters())
 
@@ -73,6 +79,36 @@ def test_a_buffer_on_the_host_follows_rank_0(place):
     model.register_buffer("seen", torch.tensor([place.rank + 5]))
     train(autopar.compile(model, dict(zero=3)), place.batches(batches), place.rank, steps=1)
     assert model.seen.is_cpu and model.seen.tolist() == [5]
+
+
+@on_devices(2)
+def test_a_checkpoint_resumes_under_another_strategy(place):
+    def started(strategy):
+        with torch.device("meta") if strategy["zero"] == 3 else place.device:
+            model = models.llama(num_hidden_layers=1)
+        return autopar.compile(model, strategy), adamw(model.parameters())
+
+    def trained(model, optimizer):
+        return train(model, place.batches(models.tokens), place.rank, lambda _: optimizer, steps=1), whole_state(model)
+
+    first, second = started(dict(zero=3)), started(dict(zero=1, partition="greedy_even"))
+    trained(*first)
+    with tempfile.TemporaryDirectory() as own:
+        path = Path(engine_of(first[0]).watch.share("the test", own)[0], "checkpoint")
+        autopar.save(path, *first)
+        autopar.load(path, *second)
+        assert_close(trained(*second), trained(*first))
+
+
+@on_devices(2, imitated=False)
+def test_a_rank_that_fails_in_mid_step_is_named(place):
+    """The other rank has queued a reduction that will never be met. It must be aborted, or the device hangs."""
+    model = autopar.compile(Stack(3).to(place.device), dict(zero=2, timeout=60, **SMALL))
+    train(model, place.batches(batches), place.rank, steps=1)
+    if place.rank:
+        engine_of(model).fabric.launch = mock.Mock(side_effect=ValueError("out of luck"))
+    with pytest.raises(ValueError if place.rank else autopar.RankError, match="out of luck"):
+        train(model, place.batches(batches), place.rank, steps=1)
 
 
 @on_devices(1)

@@ -45,6 +45,7 @@ class Stream:
     def __init__(self, device, name, priority=0):
         self.device, self.name, self.priority = device, name, priority
         self.clock = Counter()  # for each stream, how many of its ops this one's next op follows
+        self.last_op = 0  # its own count at its latest op; the reuse of freed memory counts too, but is no op
         self.thread = None if name == "compute" else ThreadPoolExecutor(1)
 
     def enqueue(self, work):
@@ -64,6 +65,7 @@ class Stream:
 
     def record_event(self, event=None):
         event = event or Event()
+        event.stream, event.last_op = self, self.last_op
         event.clock, event.reached = self.clock.copy(), self.enqueue(time.monotonic)
         return event
 
@@ -103,6 +105,7 @@ class FakeDevice(TorchDispatchMode):
         self.skips = lambda stream, event: False
         #: Whether the host stops until each op has run, as it may when CUDA loads a kernel or frees memory.
         self.holds_host = False
+        self._seed = torch.empty(())
         self._blocks, self._freed, self._opened = {}, deque(), set()
 
     def Stream(self, device, priority):
@@ -134,7 +137,10 @@ class FakeDevice(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.overloadpacket in _ALLOCATIONS:
             return self._allocate(func(*args, **kwargs))
-        if func.overloadpacket in _READS_ON_HOST:
+        if func.overloadpacket is aten.randint and not args[-1]:  # a seed, which is drawn on the host
+            self._seed = func(*args, **kwargs)
+            return self._seed
+        if func.overloadpacket in _READS_ON_HOST and not args[0].is_set_to(self._seed):
             self.host_reads.append(str(func))
         given = dict(zip((argument.name for argument in func._schema.arguments), args)) | kwargs
         writes = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -179,6 +185,7 @@ class FakeDevice(TorchDispatchMode):
         if self._freed:
             self.reclaim()
         self.current.clock[self.current] += 1
+        self.current.last_op = self.current.clock[self.current]
         for writing, tree in ((False, reads), (True, writes)):
             for tensor in tree_leaves(tree):
                 if isinstance(tensor, torch.Tensor) and tensor.numel():

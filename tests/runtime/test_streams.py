@@ -1,14 +1,17 @@
 """`DeviceStreams` orders its lanes by events alone, and needs every one of them."""
 
 import functools
+import multiprocessing.util
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import autopar
 from autopar.runtime.streams import DeviceStreams
-from tests.oracle import assert_close, assert_equals_plain, sgd, train, train_plain, whole_state
+from tests.oracle import assert_close, assert_equals_plain, engine_of, sgd, train, train_plain, whole_state
 from tests.ranks import on_ranks
 from tests.runtime import fake_device as simulated
 from tests.runtime.fake_device import fake_device
@@ -50,6 +53,68 @@ def test_a_job_that_nobody_waits_for_still_precedes_the_reuse_of_its_memory():
         assert target.sum() == 4
 
 
+def test_a_job_that_fails_halfway_still_precedes_the_reuse_of_its_memory():
+    def failing(target, source):
+        yield from copying(target, source)
+        raise torch.OutOfMemoryError
+
+    with fake_device() as device:
+        source, target = torch.ones(4), torch.zeros(4)
+        with pytest.raises(torch.OutOfMemoryError):
+            streams_of(device).launch("lane", failing(target, source))
+        assert target.sum() == 4
+
+
+@on_ranks(1)
+def test_exit_waits_for_the_transfers_of_a_model_that_is_gone(rank):
+    simulated.DELAY_SECONDS = 0.2
+    with fake_device() as device:
+        source, target = torch.ones(4), torch.zeros(4)
+        ticket = streams_of(device).launch("lane", copying(target, source))
+        multiprocessing.util._run_finalizers(1)
+        assert ticket.done.reached.done()
+        del ticket
+
+
+@on_ranks(2)
+def test_an_aborted_communicator_names_the_rank_at_fault(rank):
+    def aborted():
+        yield ()
+        raise dist.DistBackendError("NCCL communicator was aborted")
+
+    with fake_device():
+        fabric = engine_of(model := autopar.compile(Stack(1), {})).fabric
+        if rank:
+            fabric.watch.fail(ValueError("no more data"))
+        with pytest.raises(autopar.RankError, match=r"(?is)rank 1.*no more data"):
+            fabric.streams.launch("lane", aborted())
+        del model
+
+
+@on_ranks(2)
+def test_a_pipeline_compares_its_scales_on_the_device(rank):
+    def gradients(model, scale):
+        model.zero_grad()
+        (model(**batches(0, rank))["loss"] * scale).backward()
+        return [parameter.grad.local for parameter in model.parameters() if parameter.local.numel()]
+
+    with fake_device() as device:
+        model = autopar.compile(Stack(), dict(pipeline=2))
+        with pytest.raises(autopar.UsageError, match="scales its loss by 1.0 and rank 1 by 2.0"):
+            gradients(model, 1 + rank)
+        expected = [gradient / 4 for gradient in gradients(model, 1)]
+        device.host_reads.clear()
+        found = gradients(model, 0.25)
+        assert not device.host_reads
+        assert_close(found, expected)
+
+        with pytest.raises(autopar.RankError, match="scales its loss by 3.0 and rank 1 by 4.0"):
+            assert all(gradient.isnan().all() for gradient in gradients(model, 3 + rank))
+            for _ in range(1000):
+                time.sleep(0.01)
+                engine_of(model).watch.check()
+
+
 def test_lanes_have_priority_and_are_timed_by_events():
     with fake_device() as device:
         source, target, timers = torch.ones(4), torch.zeros(4), []
@@ -60,49 +125,67 @@ def test_lanes_have_priority_and_are_timed_by_events():
 @on_ranks(2)
 def test_pipelines_equal_one_process_when_lanes_block_in_order(rank):
     """Under NCCL a send holds its lane until it is received, so two ends that disagree on the order would hang."""
-    strategies = [
-        dict(pipeline=2, schedule=schedule, microbatches=4) for schedule in ("Interleaved1F1B", "ZBVZeroBubble")
-    ]
     with fake_device():
-        assert_equals_plain(rank, 2, functools.partial(Stack, 4), batches, strategies, steps=2)
+        strategy = dict(pipeline=2, schedule="ZBVZeroBubble", microbatches=4)
+        assert_equals_plain(rank, 2, functools.partial(Stack, 4), batches, [strategy], steps=2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("on_compute", [True, False], ids=["wait nodes", "starts"])
+@on_ranks(4)
+def test_no_step_hangs_if_the_host_stops_at_each_transfer(rank):
+    """CUDA may run streams one after the other, and waits for all of them when it loads a kernel or frees memory."""
+    strategies = [dict(pipeline=4, schedule="Interleaved1F1B", microbatches=8)]
+    strategies += [dict(pipeline=2, zero=3, schedule="ZBVZeroBubble"), dict(zero=3, shard_degree=2, **SMALL)]
+    with fake_device() as device:
+        device.holds_host = True
+        assert_equals_plain(rank, 4, functools.partial(Stack, 8), batches, strategies, steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "strategy",
+    [dict(zero=0, grad_bucket_mb=0.0004), dict(zero=2, **SMALL), dict(zero=3, **SMALL), dict(pipeline=2)],
+    ids=["zero 0", "zero 2", "zero 3", "pipeline"],
+)
 @on_ranks(2)
-def test_each_wait_of_a_step_is_needed(rank, on_compute):
+def test_each_wait_of_a_step_is_needed(rank, strategy):
     """A wait node makes the compute stream wait for a lane; a start makes a lane wait for the compute stream."""
     with fake_device() as device:
-        model = autopar.compile(Stack(3), dict(zero=3, **SMALL))
+        model = autopar.compile(Stack(3), strategy)
         optimizer = sgd(model.parameters())
 
         def step_without(skipped):
             waits = []
 
             def skips(stream, event):
-                if (stream is device.compute) != on_compute:
-                    return False
-                waits.append(SimpleNamespace(stream=stream, ops_before=stream.clock[stream], clock=event.clock))
+                waits.append(SimpleNamespace(stream=stream, had=stream.clock.copy(), event=event, number=len(waits)))
                 return len(waits) - 1 == skipped
 
             device.skips = skips
             train(model, batches, rank, lambda _: optimizer, steps=1)
-            device.synchronize()
+            device.skips = lambda stream, event: False
+            train(model, batches, rank, lambda _: optimizer, steps=1)  # reads what the first left in flight
             faults, device.faults = device.faults, []
             return faults, waits
 
+        step_without(None)
         faults, waits = step_without(None)
         assert not faults
-        needed = [number for number, wait in enumerate(waits) if not any(_covers(other, wait) for other in waits)]
-        assert len(needed) >= 8, (needed, len(waits))
+        needed = [wait.number for wait in waits if not _is_covered(wait, waits)]
+        assert {waits[number].stream is device.compute for number in needed} == {True, False}
+        counts = engine_of(model).watch.share("the test", len(needed))
         unnoticed = [number for number in needed if not step_without(number)[0]]
+        for _ in range(max(counts) - len(needed)):
+            step_without(None)
         assert not unnoticed, (unnoticed, needed, len(waits))
 
 
-def _covers(other, wait):
-    """A lane runs in order. Of two waits for it with no op between them, the one for the later job does for both."""
-    at_once = other is not wait and other.stream is wait.stream and other.ops_before == wait.ops_before
-    return at_once and other.clock > wait.clock
+def _is_covered(wait, waits):
+    """Whether its stream follows that event already, or will through a wait that comes before its next op."""
+    ops_before = wait.had[wait.stream]
+    later = [w for w in waits[wait.number + 1 :] if w.stream is wait.stream and w.had[w.stream] == ops_before]
+    clocks = wait.had, *(other.event.clock for other in later)
+    return any(clock[wait.event.stream] >= wait.event.last_op for clock in clocks)
 
 
 @pytest.mark.slow
