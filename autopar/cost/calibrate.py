@@ -97,7 +97,8 @@ def _seconds(device: torch.device, work: Callable[[], object], budget: float = _
 
 def _rates(device: torch.device) -> dict[str, float]:
     """Kernels run over several layers' tensors and keep their results, so caches help as little as in training."""
-    on_host, layers = device.type == "cpu", 8
+    on_host = device.type == "cpu"
+    layers = 8 if on_host else 2  # a GPU's tensors are each larger than its cache, and eight would take 10 GB
     rows, width = (256, 512) if on_host else (4096, 4096)
     generator = torch.Generator(device)
 
