@@ -60,6 +60,12 @@ def test_every_form_gives_the_same_strategy(tmp_path):
     assert as_strategy(tmp_path / "s.TOML") == as_strategy(strategy.to_dict()) == strategy
 
 
+def test_the_empty_file_that_a_failed_search_leaves_is_not_the_default_strategy(tmp_path):
+    (tmp_path / "best.toml").touch()
+    with pytest.raises(StrategyError, match="it is empty"):
+        as_strategy(tmp_path / "best.toml")
+
+
 def test_every_field_is_documented():
     page = (Path(__file__).parents[1] / "docs/strategy.md").read_text()
     assert [field.name for field in dataclasses.fields(Strategy) if f"`{field.name}`" not in page] == []

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,10 @@ class Hardware:
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+        if not re.fullmatch(r"[a-z0-9]+(:\d+)?", self.device):
+            raise UsageError(f"device={self.device!r} must be a type of device, such as 'cpu' or 'cuda'.")
+        if not self.name.isprintable():  # it is written into reports, and the comments of strategy files
+            raise UsageError(f"name={self.name!r} must be one line of printable text.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
@@ -128,8 +133,10 @@ def as_hardware(hardware: HardwareLike) -> Hardware:
         )
     fields = read_fields(path, "hardware")
     try:
-        if isinstance(fields.get("memory"), str):
-            fields["memory"] = parse_bytes(fields["memory"])
+        if isinstance(fields.get("memory"), str | float):
+            fields["memory"] = parse_bytes(str(fields["memory"]))
+        if isinstance(fields.get("device"), str):
+            fields["device"] = fields["device"].strip().lower()
         fields |= {key: _build(Link, fields[key]) for key in ("intra", "inter") if isinstance(fields.get(key), dict)}
         return _build(Hardware, fields)
     except (UsageError, ValueError) as error:

@@ -38,6 +38,8 @@ def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
         text = path.read_text(encoding="utf-8-sig")
+        if not text.strip():  # as `autopar plan --auto > FILE` leaves it when nothing fits
+            raise ValueError("it is empty. Did the command that wrote it fail?")
         content = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_fields)
         while isinstance(content, dict) and list(content := _fields(content.items())) == [kind]:
             content = content[kind]

@@ -13,6 +13,12 @@ def test_a_saved_file_gives_the_same_hardware(name, tmp_path):
     assert as_hardware(tmp_path / "machine.json") == as_hardware(name.upper())
 
 
+def test_a_file_may_spell_its_device_and_memory_freely(tmp_path):
+    typed = dataclasses.asdict(PRESETS["cpu"]) | {"device": " CPU", "memory": 4.0 * 2**30}
+    (tmp_path / "machine.json").write_text(json.dumps(typed))
+    assert as_hardware(tmp_path / "machine.json") == PRESETS["cpu"]
+
+
 def test_the_default_follows_the_device():
     assert [default_hardware(device).device for device in ("cpu", "meta", "cuda:1")] == ["cpu", "cpu", "cuda"]
 
@@ -23,6 +29,8 @@ def test_the_default_follows_the_device():
         ({"half_flops": 0}, "half_flops=0 must be a number above 0"),
         ({"half_flops": float("nan")}, "half_flops=nan"),
         ({"node_size": 1.5}, "node_size=1.5 must be a whole number"),
+        ({"device": "cpu."}, "must be a type of device"),
+        ({"name": "a\x00"}, "printable text"),
         ({"memry": 1}, "Did you mean 'memory'"),
         ({"intra": 3}, "intra=3 must be a Link"),
         ({"inter": {"bandwidth": 1}}, "lacks latency"),
