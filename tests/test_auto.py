@@ -12,7 +12,7 @@ from autopar import Strategy
 from autopar.cost.hardware import PRESETS, Link
 from autopar.cost.recomputation import LayerCost, cheapest_layers
 from autopar.cost.step import predict
-from tests import ranks
+from tests import models, oracle, ranks
 from tests.cost.stack import Stack, meta_stack, rows
 
 GIB = 2**30
@@ -22,7 +22,9 @@ def planned(strategy, world_size=16, hardware="h100", count=16384, **options):
     return autopar.plan(meta_stack(6, 4096, **options), strategy, rows(count, 4096), world_size, hardware=hardware)
 
 
-@pytest.mark.parametrize(("hardware", "limit"), [("h100-ethernet", 16 * GIB), ("a100", 9 * GIB)])
+@pytest.mark.parametrize(
+    ("hardware", "limit"), [pytest.param("h100-ethernet", 16 * GIB, marks=pytest.mark.slow), ("a100", 9 * GIB)]
+)
 def test_the_choice_fits_and_no_strategy_of_a_grid_beats_it(hardware, limit):
     plan = planned(Strategy.auto(memory_limit=limit), hardware=hardware)
     chosen = predict(plan)
@@ -68,6 +70,22 @@ def test_when_nothing_fits_the_error_s_figures_are_true():
     planned(Strategy.auto(memory_limit="3GiB"), world_size=enough, count=64)
     with pytest.raises(autopar.StrategyError, match="More ranks would not help"):
         planned(Strategy.auto(memory_limit="1GiB"))
+
+
+def test_a_pinned_pipeline_that_cannot_fit_gives_the_least_memory_too():
+    def plan(limit):
+        auto = Strategy.auto(pipeline=2, stages_per_rank=1, microbatches=2, memory_limit=limit)
+        return autopar.plan(meta_stack(2), auto, rows(2), 2)
+
+    with pytest.raises(autopar.StrategyError, match=r"least memory reachable.*fit on 4 ranks") as refusal:
+        plan("600KiB")
+    least = int(re.search(r"([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    assert predict(plan(least)).peak_bound <= least
+
+
+def test_outputs_that_a_pipeline_must_return_do_not_force_one():
+    auto = Strategy.auto(pipeline="auto", outputs=["logits"])
+    assert autopar.plan(meta_stack(1), auto, rows(2), 2).strategy.pipeline == 1
 
 
 @pytest.mark.parametrize(
@@ -133,3 +151,26 @@ def test_a_pipeline_is_chosen_only_when_allowed_and_mentioned_when_it_would_have
 
     fast = planned(Strategy.auto(pipeline="auto"), world_size=2)
     assert fast.mesh.pipeline == 1 and "would have won" not in str(autopar.explain(fast))
+
+
+def _pipelined(rank, world_size, make, batches):
+    slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-4))
+    auto, example = Strategy.auto(pipeline="auto"), batches(0, rank)
+    model = oracle.assert_equals_plain(rank, world_size, make, batches, [auto], example=example, hardware=slow)
+    return autopar.explain(model).strategy
+
+
+def _features(step, rank):
+    return models.features(step, rank, rows=4 + 2 * rank, width=64)
+
+
+def _tokens(step, rank):
+    return models.padded_tokens(step, rank, length=8 - step)
+
+
+@pytest.mark.parametrize(
+    ("make", "batches"), [(Stack, _features), pytest.param(models.llama, _tokens, marks=pytest.mark.slow)]
+)
+def test_a_chosen_pipeline_trains_as_one_process_would(make, batches):
+    first, second = ranks.run(2, _pipelined, make, batches)
+    assert first == second and first.pipeline == 2

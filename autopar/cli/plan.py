@@ -10,7 +10,7 @@ import torch
 from .. import api
 from ..cost.hardware import PRESETS, as_hardware
 from ..cost.memory import OPTIMIZERS
-from ..planning import explain
+from ..planning import collecting_rarely, explain
 from ..strategy.options import from_fields
 from . import arguments
 
@@ -36,6 +36,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.set_defaults(run=run)
 
 
+@collecting_rarely()
 def run(args: argparse.Namespace) -> int:
     strategy = from_fields(arguments.fields_from(args) | ({"auto": True} if args.auto else {}))
     hardware = as_hardware(args.hardware)

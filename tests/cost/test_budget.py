@@ -37,7 +37,7 @@ def _larger_batches(rank, world_size, fields):
         model(x=_batch(240)).backward()
         assert autopar.explain(model, sizes={"batch": 240}).prediction.peak_bound <= limit
         model.zero_grad()
-    with pytest.raises(autopar.Error, match="larger than those before it.*over memory_limit"):
+    with pytest.raises(autopar.Error, match=r"larger than those before it.*over memory_limit"):
         model(x=_batch(8 if rank and "pipeline" in fields else 400))
 
 

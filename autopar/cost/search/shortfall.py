@@ -15,9 +15,11 @@ from .trials import Trials
 
 
 def nothing_fits(trials: Trials) -> Error:
+    ranks_now = f"{trials.world_size:,} rank{'s' * (trials.world_size > 1)}"
     if not trials.tried:
+        layers = len(trials.layers("none").keys() - {"inputs"})
         return trials.refusal or StrategyError(
-            f"No strategy agrees with {trials.auto!r} for this model on {trials.world_size:,} ranks. Pin fewer fields."
+            f"No strategy agrees with {trials.auto!r} for a model of {layers} layers on {ranks_now}. Pin fewer fields."
         )
     least = min(trials.tried.values(), key=lambda candidate: candidate.peak)
     # Of the strategies tried, this one gains most from more ranks.
@@ -26,11 +28,13 @@ def nothing_fits(trials: Trials) -> Error:
         key=lambda c: (c.strategy.pipeline, -c.strategy.zero, bool(c.strategy.shard_degree), c.peak),
     )
 
+    strategy = trials.make(leanest.strategy, zero=3) or leanest.strategy
+
     def peak(ranks: int) -> float:
         with contextlib.suppress(StrategyError):
-            if leanest.strategy.pipeline > 1:
-                return predict(trials.sketcher.pipelined(leanest.strategy, ranks)).peak_bound
-            return trials.predict(trials.sketcher.front(leanest.strategy, ranks)).peak_bound
+            if strategy.pipeline > 1:
+                return predict(trials.sketcher.pipelined(strategy, ranks)).peak_bound
+            return trials.predict(trials.sketcher.front(strategy, ranks)).peak_bound
         return math.inf
 
     if ranks := _fewest_ranks(peak, trials.world_size, leanest.peak, trials.limit):
@@ -38,7 +42,6 @@ def nothing_fits(trials: Trials) -> Error:
     else:
         unpin = ", or pin fewer fields" * bool(trials.auto.pinned - {"memory_limit", "compute_dtype"})
         way_out = f"More ranks would not help: use a smaller batch{unpin}."
-    ranks_now = f"{trials.world_size:,} rank{'s' * (trials.world_size > 1)}"
     return StrategyError(
         f"No strategy fits in {format_bytes(trials.limit)} on {ranks_now}. The least memory reachable "
         f"is {format_bytes(least.peak)} ({least.peak:,} bytes), with "
