@@ -100,7 +100,7 @@ def test_a_pipeline_compares_its_scales_on_the_device(rank):
 
     with fake_device() as device:
         model = autopar.compile(Stack(), dict(pipeline=2))
-        with pytest.raises(autopar.UsageError, match="scales its loss by 1.0 and rank 1 by 2.0"):
+        with pytest.raises(autopar.UsageError, match=r"scales its loss by 1\.0 and rank 1 by 2\.0"):
             gradients(model, 1 + rank)
         expected = [gradient / 4 for gradient in gradients(model, 1)]
         device.host_reads.clear()
@@ -108,7 +108,7 @@ def test_a_pipeline_compares_its_scales_on_the_device(rank):
         assert not device.host_reads
         assert_close(found, expected)
 
-        with pytest.raises(autopar.RankError, match="scales its loss by 3.0 and rank 1 by 4.0"):
+        with pytest.raises(autopar.RankError, match=r"scales its loss by 3\.0 and rank 1 by 4\.0"):
             assert all(gradient.isnan().all() for gradient in gradients(model, 3 + rank))
             for _ in range(1000):
                 time.sleep(0.01)
