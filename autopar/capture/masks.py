@@ -44,8 +44,9 @@ class Mask:
         sizes = [*shape, *scores]
         for node in recipe:
             fake = node.meta.get("val")
-            args, kwargs = node.args, node.kwargs
             target: Any = node.target
+            args: Any = node.args
+            kwargs = node.kwargs
             if node.op == "get_attr":
                 target, args = _literal, (_Literal(getattr(literals, target)),)
             elif isinstance(fake, torch.SymInt):

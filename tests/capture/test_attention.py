@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.nn import functional
 
@@ -71,7 +72,7 @@ def heads(step, rank, length=6, rows=2):
 
 
 def outcome(plan):
-    given = next(arguments(node) for node in plan.trace.graph.nodes if "attention" in str(node.target))
+    given = next(arguments(node) for node in plan.trace.graph.nodes if "dot_product" in str(node.target))
     return "kept" if given["attn_mask"] is not None else "causal" if given["is_causal"] else "open"
 
 
@@ -131,3 +132,21 @@ def test_a_long_mask_is_never_made_whole(monkeypatch):
     example = heads(0, 0, length=100)
     assert outcome(autopar.plan(Attention(causal), {}, example, 1)) == "causal"
     assert outcome(autopar.plan(Attention(lambda x: torch.ones(100, 100).tril().bool()), {}, example, 1)) == "kept"
+
+
+def windowed_mistral():
+    sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2, vocab_size=32)
+    return hf.MistralForCausalLM(hf.MistralConfig(num_hidden_layers=2, sliding_window=7, use_cache=False, **sizes))
+
+
+def growing_tokens(step, rank):
+    ids = torch.randint(32, (4, [6, 5, 7, 9][step]), generator=models.seeded(step, 0))
+    return dict(input_ids=ids, labels=ids)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_pipeline_drops_a_mask_until_sequences_outgrow_its_window(rank):
+    strategy = dict(pipeline=2, microbatches=2)
+    assert outcome(autopar.plan(windowed_mistral(), strategy, growing_tokens(0, 0), 2)) == "causal"
+    assert_equals_plain(rank, 2, windowed_mistral, growing_tokens, [strategy], steps=4)
