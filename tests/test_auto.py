@@ -47,6 +47,12 @@ def test_only_as_many_layers_are_recomputed_as_memory_demands():
     assert (strategy.recompute, strategy.recompute_layers) == ("full", tuple(f"layers.{i}" for i in range(4)))
 
 
+def test_a_model_with_regions_that_compute_nothing_is_searched():
+    model = models.gpt2(n_layer=1, use_cache=False)
+    plan = autopar.plan(model, Strategy.auto(zero=0, grad_bucket_mb=8, overlap=True), models.tokens(0, 0), 2)
+    assert plan.strategy.recompute == "none"
+
+
 def test_the_solver_finds_what_a_greedy_choice_misses():
     savings = {"a": LayerCost(5, 60), "b": LayerCost(4.5, 50), "c": LayerCost(4.5, 50), "d": LayerCost(20, 100)}
     assert cheapest_layers(savings, 100) == ["b", "c"]
