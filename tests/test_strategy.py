@@ -60,10 +60,10 @@ def test_every_form_gives_the_same_strategy(tmp_path):
     assert as_strategy(tmp_path / "s.TOML") == as_strategy(strategy.to_dict()) == strategy
 
 
-def test_the_empty_file_that_a_failed_search_leaves_is_not_the_default_strategy(tmp_path):
+def test_the_empty_file_that_a_failed_search_leaves_gives_the_defaults_with_a_warning(tmp_path):
     (tmp_path / "best.toml").touch()
-    with pytest.raises(StrategyError, match="it is empty"):
-        as_strategy(tmp_path / "best.toml")
+    with pytest.warns(UserWarning, match="is empty"):
+        assert as_strategy(tmp_path / "best.toml") == Strategy()
 
 
 def test_every_field_is_documented():

@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,9 @@ def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
         text = path.read_text(encoding="utf-8-sig")
-        if not text.strip():  # as `autopar plan --auto > FILE` leaves it when nothing fits
-            raise ValueError("it is empty. Did the command that wrote it fail?")
         content = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_fields)
+        if not text.strip():  # as `autopar plan --auto > FILE` leaves it when nothing fits
+            warnings.warn(f"{path} is empty, so it sets no field. Did the command that wrote it fail?", stacklevel=2)
         while isinstance(content, dict) and list(content := _fields(content.items())) == [kind]:
             content = content[kind]
         if not isinstance(content, dict):
