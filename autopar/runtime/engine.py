@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,11 +101,7 @@ class Engine:
             capture, sizes = self.captures.get(call)
             self.planner.admit(capture, sizes)
             self.refresh()
-            if self._gathers:
-                facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}
-                order = self.agreement.negotiate("forward", capture, facts, self.connect)
-            else:
-                order = self.agreement.order_for(capture)
+            order = self._forward_order(call, capture)
             prepared = self.agreement.prepared(capture, order, reduces, not reduces)
             self.latest, frame, operands = prepared.plan, Frame(call, sizes), capture.operands(call, sizes)
             self.buffers.touched |= prepared.touches_buffers
@@ -119,13 +115,10 @@ class Engine:
         outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         escaped = [tensor for escape in frame.escapes for tensor in escape.tensors]
         if prepared.backward:
-            self.gradients.watch_plain_parameters()
-            leaves = {Key(Role.GRADIENT, name): p for name, p in self.weights.parameters.items() if p.requires_grad}
-            leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in prepared.differentiable}
+            leaves = self._leaves(prepared, operands)
             saved = {key: results[key] if key in results else operands[key] for key in prepared.saved}
-            invocation = _Invocation(
-                capture, order, reduces, frame, saved, self._versions(prepared, saved), list(leaves)
-            )
+            versions = self._versions(prepared, saved)
+            invocation = _Invocation(capture, order, reduces, frame, saved, versions, list(leaves))
             flags = capture.differentiable + [True] * len(escaped)
             both = attach(outputs + escaped, flags, list(leaves.values()), lambda t: self._backward(invocation, t))
             outputs, escaped = list(both[: len(outputs)]), list(both[len(outputs) :])
@@ -134,6 +127,18 @@ class Engine:
             escaped = escaped[len(escape.tensors) :]
         output, frame.output = frame.output, None
         return output if capture.output is None else unflatten(outputs, capture.output, sizes)
+
+    def _forward_order(self, call: Call, capture: Capture) -> Order:
+        if not self._gathers:
+            return self.agreement.order_for(capture)
+        facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}
+        return self.agreement.negotiate("forward", capture, facts, self.connect)
+
+    def _leaves(self, prepared: Prepared, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
+        """What backward returns gradients for."""
+        self.gradients.watch_plain_parameters()
+        weights = {Key(Role.GRADIENT, name): p for name, p in self.weights.parameters.items() if p.requires_grad}
+        return {**weights, **{Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in prepared.differentiable}}
 
     def _progress(self) -> dict[str, bool]:
         """A rank that skips a step would otherwise train on with other weights than the rest."""
@@ -170,20 +175,24 @@ class Engine:
             trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
             if accumulates:
                 given |= {Key(Role.PENDING, name): t for name, t in self.gradients.take(trainable, reduces).items()}
-            run = Run(given, frame)
             if reduces:
-                facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
-                self._stepped = False
-                run.before_communicating = self.watch.agree("backward", facts).result
-                self.latest = self._refresh_plan = prepared.plan
-            results = self.executor.run(prepared.backward, run)
-            if reduces:
-                used = self._finish_backward(trainable, run.unused)
-                parts = {name: results[Key(Role.GRADIENT, name)] for name in used}
-                gradients = self.gradients.deliver({name: part for name, part in parts.items() if part is not None})
+                results, gradients = self._run_and_reduce(capture, prepared, Run(given, frame), trainable)
             else:
+                results = self.executor.run(prepared.backward, Run(given, frame))
                 gradients = self.gradients.keep({name: results[Key(Role.PENDING, name)] for name in trainable})
         return [gradients.get(key.name) if key.role is Role.GRADIENT else results[key] for key in invocation.leaves]
+
+    def _run_and_reduce(
+        self, capture: Capture, prepared: Prepared, run: Run, trainable: list[str]
+    ) -> tuple[dict[Key, Any], dict[str, Tensor]]:
+        """Backward's results, and the gradients for autograd. The header travels while the first region runs."""
+        facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
+        self._stepped = False
+        run.before_communicating = self.watch.agree("backward", facts).result
+        self.latest = self._refresh_plan = prepared.plan
+        results = self.executor.run(prepared.backward, run)
+        parts = {name: results[Key(Role.GRADIENT, name)] for name in self._finish_backward(trainable, run.unused)}
+        return results, self.gradients.deliver({name: part for name, part in parts.items() if part is not None})
 
     @staticmethod
     def _give_tangents(capture: Capture, frame: Frame, given: dict[Key, Any], tangents: Sequence[Any]) -> None:
