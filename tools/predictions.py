@@ -126,11 +126,17 @@ class Contenders:
 
 def race(model: str, link: str, heats: int, rounds: int, steps: int) -> Race:
     with connect(LINKS[link]) as endpoints, Ranks(endpoints, "predictions:Contenders", MODELS[model]) as ranks:
+        started = time.perf_counter()
+
+        def note(doing: str) -> None:
+            print(f"{model}, {link}, {time.perf_counter() - started:3.0f} s: {doing}", file=sys.stderr)
 
         def add(name: str, fields: dict, limit: int | None = None) -> Result:
+            note(f"compiling {name}")
             return Result(name, limit, *map(max, zip(*ranks.call("add", name, fields))))
 
         def take_turns(results: list[Result], turn: int, stage: str) -> None:
+            note(f"{stage}, round {turn + 1}")
             for result in results[:: -1 if turn % 2 else 1]:
                 getattr(result, stage).append(median(map(fmean, zip(*ranks.call("time", result.name, steps)))))
 
