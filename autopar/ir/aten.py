@@ -134,6 +134,12 @@ def owner(node: fx.Node) -> fx.Node:
     return node
 
 
+def addresses_storage(node: fx.Node) -> bool:
+    """Whether the op counts from the start of its operand's storage, and not from the operand's first element."""
+    strided = node.target in (aten.as_strided.default, aten.as_strided_scatter.default)
+    return strided and arguments(node)["storage_offset"] is not None
+
+
 def updates_statistics(node: fx.Node) -> bool:
     """Whether this is a batch norm that writes its running statistics, which its schema does not declare."""
     return node.target in _BATCH_NORMS and bool(node.args[5]) and node.args[3] is not None

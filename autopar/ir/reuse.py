@@ -17,11 +17,11 @@ _IN_PLACE: dict[Any, Any] = {
     getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
     for overload, names in {
         "Tensor": "add sub mul div",
-        "Scalar": "add sub mul div masked_fill",
+        "Scalar": "add sub div masked_fill",
         "default": "neg exp relu gelu silu sigmoid tanh sqrt rsqrt",
     }.items()
     for name in names.split()
-}
+} | {aten.mul.Scalar: aten.mul_.Tensor}  # `mul_.Scalar` would round its number to a 16-bit tensor's type
 #: Each op, its form that is told where to write, and the name under which it is told.
 _INTO: dict[Any, tuple[Any, str]] = {
     aten.silu_backward.default: (aten.silu_backward.grad_input, "grad_input"),
@@ -71,12 +71,27 @@ def reuse_memory(body: fx.Graph) -> None:
 def _candidates(node: fx.Node) -> list[fx.Node]:
     if (node.target not in _IN_PLACE and node.target not in _INTO) or "val" not in node.meta:
         return []
-    # Its CPU kernel for the last dimension sums a row before it writes any of it. Its others promise nothing.
-    softmax, fake = node.target is aten._log_softmax_backward_data.default, node.meta["val"]
-    if softmax and not (fake.is_cpu and node.args[2] in (-1, fake.dim() - 1)):
+    if node.target is aten._log_softmax_backward_data.default and not _has_plain_rows(node):
         return []
-    commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
-    return [operand for operand in node.args[: 1 + commutes] if isinstance(operand, fx.Node)]
+    return [operand for operand in node.args[: 1 + _commutes(node)] if isinstance(operand, fx.Node)]
+
+
+def _has_plain_rows(softmax: fx.Node) -> bool:
+    """The CPU kernel for the last dimension sums a row before it writes any of it. The others promise nothing.
+
+    It takes its result to be contiguous. Traced strides do not prove that, but a loss's gradient always is.
+    """
+    fake, gradient = softmax.meta["val"], softmax.all_input_nodes[0]
+    last = softmax.args[2] in (-1, fake.dim() - 1)
+    return fake.is_cpu and last and gradient.target is aten.nll_loss_backward.default
+
+
+def _commutes(node: fx.Node) -> bool:
+    """A 16-bit kernel rounds a scalar of another type only if it comes first."""
+    if node.target not in (aten.add.Tensor, aten.mul.Tensor) or node.kwargs:
+        return False
+    dtype, first = node.meta["val"].dtype, getattr(node.args[0], "meta", {}).get("val")
+    return dtype.itemsize > 2 or getattr(first, "dtype", None) == dtype
 
 
 def _is_fresh(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .aten import arguments, aten, owner, remove_dead, written
+from .aten import addresses_storage, arguments, aten, owner, remove_dead, written
 from .values import size_of
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -18,17 +18,18 @@ def simplify(body: fx.Graph) -> None:
     """Results keep the memory that they had: their own, or the operand's that they viewed."""
     if any(map(written, body.nodes)):  # a copy of a buffer must not become the buffer itself
         return
-    returned = {owner(node) for node in body.output_node().all_input_nodes}
+    # These need memory of their own: the results', and any that is addressed by an offset into its storage.
+    own = {owner(node) for node in body.nodes if addresses_storage(node) or body.output_node() in node.users}
     for node in list(body.nodes):
         if node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
             with body.inserting_before(node):
                 simpler = _shorter_view(node) or _joined_slices(node)
-                if simpler is None and node not in returned:
+                if simpler is None and node not in own:
                     simpler = _identity(node) or _scaled_before_expanding(node)
             if simpler is not None:
                 node.replace_all_uses_with(simpler)
-                if node in returned:
-                    returned.add(simpler)
+                if node in own:
+                    own.add(simpler)
     remove_dead(body)
 
 

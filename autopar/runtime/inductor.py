@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from .. import _torch
 from ..errors import StrategyError
-from ..ir.aten import aten, has_effect, is_mutation, is_number, viewed
+from ..ir.aten import addresses_storage, aten, has_effect, is_mutation, is_number, viewed
 from ..ir.values import Role, size_of
 
 #: Inductor would call the same library kernels for these, so alone they are not worth a compilation.
@@ -92,6 +92,8 @@ class Fuser:
 def _stays_eager(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _stays_eager(node.all_input_nodes[0])
+    if addresses_storage(node) and ((source := node.all_input_nodes[0]).op == "placeholder" or viewed(source)):
+        return True  # a kernel counts from its operand's first element
     replayed = node.target in (_torch.run_and_save_rng_state, _torch.run_with_rng_state)
     return node.op != "call_function" or replayed or is_mutation(node)
 

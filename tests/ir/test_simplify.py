@@ -1,5 +1,6 @@
 """Simplifying a region, and reusing its temporaries, changes no value and no operand."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -77,3 +78,27 @@ def test_only_a_temporary_that_nothing_reads_again_is_overwritten():
 
     graph = make_fx(function)(torch.ones(2, 2)).graph
     assert [(node.target, operand.args[1]) for node, operand in reusable(graph).items()] == [(aten.mul.Tensor, 2)]
+
+
+def test_the_gradient_of_a_loss_is_overwritten_by_that_of_its_logits():
+    graph = joint([("entropy", 0, 0)])[0].graph
+    assert aten._log_softmax_backward_data.default in [node.target for node in reusable(graph)]
+
+
+TRAPS = {
+    "softmax": lambda x, y: aten._log_softmax_backward_data(x * 2, y, 1, x.dtype),
+    "gelu": lambda x, y: aten.gelu_backward(x * 2, y),
+    "number": lambda x, y: aten.mul.Scalar(x.bfloat16(), 1.7),
+    "scalar first": lambda x, y: (y[0, 0] * x.bfloat16(), y[0, 0] + x.bfloat16()),
+    "offset": lambda x, y: (y[1:] * 1.0).as_strided((2, 2), (2, 1), 0) + 1,
+}
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_no_bit_changes_with_other_strides_than_the_traced_ones_or_in_16_bits(trap):
+    x, y = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+    module = make_fx(TRAPS[trap])(x, y)
+    graph = copy_graph(module.graph)
+    simplify(graph)
+    reuse_memory(graph)
+    torch.testing.assert_close(fx.GraphModule(module, graph)(x.t(), y), module(x.t(), y), rtol=0, atol=0)

@@ -94,7 +94,7 @@ def test_a_pipeline_splits_its_backward(rank):
 @on_ranks(1)
 def test_results_that_simplify_to_one_tensor_keep_their_own_memory(rank):
     def function(x, y):
-        product = x @ y
+        product = x @ y.as_strided((3, 3), (3, 1), 1)  # counted from the storage's start, which is x
         return product.clone(), product.clone(), x * 1, product.t()
 
     x, y = torch.randn(2, 3, 3)
