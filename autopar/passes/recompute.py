@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..ir import Plan, Role
 from ..ir import aten as graphs
 from ..ir.aten import Origin, aten, origin_of
 from ..ir.plan import copy_graph
+from .pipeline.places import Place, inner_cuts
 from .registry import register_pass
 
 _COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._scaled_mm, aten._grouped_mm)
@@ -36,12 +38,13 @@ def recompute(plan: Plan) -> None:
     nodes = [node for node in plan.trace.graph.nodes if node.op == "call_function"]
     if plan.strategy.recompute != "none" or any(origin_of(node).checkpoint for node in nodes):
         plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
-        _Recomputer(plan.trace.graph, plan.strategy.recompute, plan.strategy.recompute_layers).run()
+        cuts = inner_cuts(plan.trace.graph, plan.staging) if plan.staging else []
+        _Recomputer(plan.trace.graph, plan.strategy.recompute, plan.strategy.recompute_layers, cuts).run()
 
 
 class _Recomputer:
-    def __init__(self, graph: fx.Graph, policy: str, layers: Collection[str] = ()) -> None:
-        self.graph, self.policy, self.layers = graph, policy, set(layers)
+    def __init__(self, graph: fx.Graph, policy: str, layers: Collection[str] = (), cuts: Sequence[Place] = ()) -> None:
+        self.graph, self.policy, self.layers, self.cuts = graph, policy, set(layers), cuts
         self.nodes = [node for node in graph.nodes if node.op == "call_function"]
         # Backward begins with the last block, so nothing is gained by dropping its activations.
         self.last_block = max(origin_of(node).block for node in self.nodes)
@@ -52,8 +55,8 @@ class _Recomputer:
 
     def group(self, origin: Origin) -> Hashable:
         """What is recomputed together, from the values that enter it. None for what is kept."""
-        if origin.checkpoint:
-            return "checkpoint", origin.checkpoint
+        if origin.checkpoint:  # it may have been turned on after a pipeline was cut; each stage has its own weights
+            return "checkpoint", origin.checkpoint, bisect.bisect_right(self.cuts, Place(origin.block, *origin.part))
         if self.layers and origin.label not in self.layers:
             return None
         return ("block", origin.block) if self.policy != "none" and origin.block != self.last_block else None

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.passes.pipeline.balance import balance_parts
@@ -25,13 +26,15 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    checkpointed = False
+
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(Layer() for _ in range(3))
 
     def forward(self, x):
         for layer in self.layers:
-            x = layer(x)
+            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointed else layer(x)
         return x.square().mean()
 
 
@@ -53,11 +56,19 @@ def test_a_recomputed_layer_stays_whole():
 
 
 def _train(rank, world_size):
-    strategies = [dict(pipeline=2, schedule="1F1B", microbatches=4)]
-    oracle.assert_equals_plain(rank, world_size, Stack, batch, strategies, oracle.sgd, 2)
+    losses, state = oracle.train_plain(Stack, batch, world_size, steps=2)
+    torch.manual_seed(rank)
+    model = autopar.compile(Stack(), dict(pipeline=2, schedule="1F1B", microbatches=4))
+
+    def turn_on_checkpoints(step, rank):
+        model.checkpointed = step > 0
+        return batch(step, rank)
+
+    oracle.assert_close(oracle.train(model, turn_on_checkpoints, rank, steps=2), losses[rank])
+    oracle.assert_close(oracle.whole_state(model), state)
 
 
-def test_a_cut_inside_a_layer_trains_as_one_process():
+def test_a_cut_inside_a_layer_trains_as_one_process_even_if_the_layer_is_checkpointed_later():
     ranks.run(2, _train)
 
 

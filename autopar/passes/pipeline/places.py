@@ -37,6 +37,12 @@ def place_of(node: fx.Node) -> Place:
     return Place(origin_of(node).block, *origin_of(node).part)
 
 
+def inner_cuts(graph: fx.Graph, staging: Staging) -> list[Place]:
+    """The places inside layers at which an earlier trace was cut."""
+    places = {place_of(node) for node in graph.nodes if node.op == "call_function"}
+    return sorted(place for place in places if place.part and Block(place.module, 0) in staging.blocks)
+
+
 def blocks_of(graph: fx.Graph) -> dict[int, Block]:
     labels = {origin_of(node).block: origin_of(node).label for node in graph.nodes if node.op == "call_function"}
     blocks, seen = {}, Counter[str]()
