@@ -57,7 +57,7 @@ def _layouts(trials: Trials) -> list[Strategy]:
     choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in _degrees(trials)]
     choices.insert(0 if trials.world_size == 1 else len(choices), {"zero": 0})
     # With `recompute_layers` pinned, a layout alone is no strategy.
-    return list(dict.fromkeys(filter(None, (trials.make(**choice, recompute="full") for choice in choices))))
+    return list(dict.fromkeys(filter(None, (trials.make(None, **choice, recompute="full") for choice in choices))))
 
 
 def _degrees(trials: Trials) -> list[int | None]:
