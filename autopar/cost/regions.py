@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,8 +28,9 @@ _FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.
 _UNTOUCHED = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.nll_loss_forward}
 _EXPONENTIALS = {
     *(aten._softmax, aten._log_softmax, aten._log_softmax_backward_data, aten.exp, aten.log, aten.erf, aten.sigmoid),
-    *(aten.silu, aten.silu_backward, aten.gelu, aten.gelu_backward, aten.tanh, aten.sin, aten.cos),
+    *(aten.silu, aten.silu_backward, aten.gelu, aten.gelu_backward, aten.sin, aten.cos),
 }
+_TANH = 3  # exponentials: what torch's CPU kernel costs
 
 
 class Work(NamedTuple):
@@ -98,6 +99,7 @@ class _Op(NamedTuple):
     item: int | None = None  # which result of its source it takes
     arguments: Any = None  # for a formula: they hold shapes in place of tensors
     overwrites: int | None = None
+    exponentials: int = 0  # for each element
 
 
 class _Body(NamedTuple):
@@ -178,9 +180,16 @@ def _describe(region: Region) -> _Body:
         elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
             formula = _shapes(args)
         sources = tuple(position[source] for source in node.all_input_nodes)
-        ops.append(_Op(target, sources, results, position[view] if view else None, item, formula, reused.get(node)))
+        exponentials = _exponentials(target, node.kwargs)
+        ops.append(_Op(target, sources, results, position.get(view), item, formula, reused.get(node), exponentials))
     returned = tuple(None if node is None else position[node] for node in output.args[0])
     return _Body(tuple(ops), returned, tuple(value.role is Role.GRADIENT for value in region.results))
+
+
+def _exponentials(target: Any, kwargs: Mapping[str, Any]) -> int:
+    if target is aten.tanh.default or kwargs.get("approximate") == "tanh":
+        return _TANH
+    return int(getattr(target, "overloadpacket", None) in _EXPONENTIALS)
 
 
 def _tensor(fake: Any) -> _Tensor | None:
@@ -217,8 +226,7 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     operands = [tensor for source in op.sources for tensor in ops[source].results if tensor]
     wrote = sum(tensor.nbytes for tensor in results)
     read = 0 if packet in _FILLS else wrote if packet in _LOOKUPS else sum(tensor.nbytes for tensor in operands)
-    exponentials = math.prod(results[0].shape) if packet in _EXPONENTIALS else 0
-    work = Work(moved=read + wrote, exponentials=exponentials, ops=1)
+    work = Work(moved=read + wrote, exponentials=op.exponentials * math.prod(results[0].shape), ops=1)
     if op.arguments is None:
         return work
     precision = "half" if operands[0].dtype.itemsize <= 2 else "float32"
