@@ -17,9 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .comm.log import resolve
 from .cost.hardware import HardwareLike, as_hardware
+from .cost.span import Span
 from .errors import UsageError
 from .planning import explain
-from .report.chrome import Span, write_trace
+from .report.chrome import write_trace
 from .report.explain import Report
 from .runtime.fabric import Fabric
 from .runtime.model import forward_of

@@ -13,12 +13,12 @@ from ..errors import UsageError
 from ..ir import Plan, Role, Value, value_of
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes, evaluate
-from ..report.chrome import Span
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .memory import Memory, Optimizer, Use, optimizer_named
 from .pipeline_walk import walk_pipeline
 from .regions import RegionCosts
 from .simulator import simulate
+from .span import Span
 from .walk import Walk
 
 __all__ = ["Prediction", "hardware_of", "predict", "predict_with", "sizes_for"]

@@ -13,11 +13,11 @@ from torch import fx
 from ..ir import Collective, Parameter, Plan, Region, Role, ops, value_of
 from ..ir.aten import results_of
 from ..ir.values import Key, Value, evaluate
-from ..report.chrome import Span
 from .collectives import local_elements, traffic
 from .memory import Block, Ledger, Optimizer, Use, fullest_member, resting, updated_bytes
 from .regions import RegionCosts
 from .simulator import Task, Timeline
+from .span import Span
 
 #: Guards, the bridge to autograd and the optimizer's Python take about this many ops' time for each parameter.
 _OPS_PER_PARAMETER = 12

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 from html import escape
 
+from ..cost.span import Span
 from ..strategy.units import format_bytes
-from .chrome import Span
 
 __all__ = ["duration", "memory_chart", "timeline_chart"]
 

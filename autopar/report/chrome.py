@@ -2,25 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-__all__ = ["Span", "trace", "write_trace"]
+from ..cost.span import Span
 
-
-@dataclass(frozen=True)
-class Span:
-    """A stretch of time, in seconds, on one named track of one rank. `args` shows when the span is selected."""
-
-    name: str
-    start: float
-    seconds: float
-    rank: int = 0
-    track: str = "compute"
-    category: str = "computation"
-    args: Mapping[str, object] = field(default_factory=dict)
+__all__ = ["trace", "write_trace"]
 
 
 def trace(spans: Iterable[Span]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from html import escape
 
 from ..cost.schedule import Timing, time_schedule
+from ..cost.span import Span
 from ..schedules import Action, Kind, Overlap, Schedule
-from .chrome import Span
 
 __all__ = ["grid", "spans", "summary", "svg"]
 
