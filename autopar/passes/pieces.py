@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import fx
 
 from ..ir import Role
-from ..ir.aten import OPAQUE, ancestors, has_effect, origin_of, results_of
+from ..ir.aten import OPAQUE, ancestors, has_effect, origin_of, results_of, viewed
 from ..ir.outline import Outliner
 from ..ir.values import evaluate
 from ..strategy.units import MIB
@@ -31,7 +31,7 @@ def cut(outliner: Outliner, runs: list[list[fx.Node]]) -> Iterator[list[fx.Node]
     A piece then waits only for its own weights, and its gradients leave while the rest of the layer computes.
     """
     gradients = _gradient_bytes(outliner)
-    for run in runs:
+    for run in (_gradients_early(run, gradients) for run in runs):
         first, held, read = 0, 0, set[fx.Node]()
         for index, node in enumerate(run) if run[0].target is not OPAQUE else ():
             if origin_of(node).backward:
@@ -48,6 +48,19 @@ def cut(outliner: Outliner, runs: list[list[fx.Node]]) -> Iterator[list[fx.Node]
                 first, held = index, 0
             held += size
         yield run[first:]
+
+
+def _gradients_early(run: list[fx.Node], gradients: Collection[fx.Node]) -> list[fx.Node]:
+    """Autograd takes its last view of a weight's gradient after the input's gradient, which would hold it up."""
+    place = {node: index for index, node in enumerate(run)}
+    for node in filter(gradients.__contains__, run):
+        views = []
+        while (source := viewed(node)) and source in place and node.target is not operator.getitem:
+            views.append(node)
+            node = source
+        if all(len(place.keys() & view.all_input_nodes) == 1 for view in views):
+            place |= dict.fromkeys(views, place[node])
+    return sorted(run, key=place.__getitem__)
 
 
 def _parts_a_tuple(run: list[fx.Node], first: int, index: int) -> bool:
