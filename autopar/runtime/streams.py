@@ -47,7 +47,7 @@ class HostStreams(Streams):
     def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Future[None]:
         if lane not in self._lanes:
             self._lanes[lane] = _Lane(lane, self._watch)
-            weakref.finalize(self, self._lanes[lane].queue.put, None).atexit = False
+            weakref.finalize(self, self._lanes[lane].close).atexit = False
         done: Future[None] = Future()
         started = time.perf_counter()
         if timer:
@@ -63,23 +63,33 @@ class HostStreams(Streams):
 
 
 class _Lane:
+    """Two threads take its jobs in order. One job's later round then travels while the next is summed and posted."""
+
     def __init__(self, name: str, watch: Watch) -> None:
-        self.queue: SimpleQueue[tuple[Job, Sequence[Any], Future[None]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Job, Sequence[Any], Future[None]] | None] = SimpleQueue()
         self._watch = watch
-        self._last: Future[None] | None = None
-        self._thread = threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True)
+        self._unfinished: list[Future[None]] = []
+        self._threads = [threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True) for _ in range(2)]
         # Unlike atexit, this runs in multiprocessing's children too, and before the watch says farewell.
         self._exit_hook = multiprocessing.util.Finalize(None, self._drain, exitpriority=1)
-        self._thread.start()
+        self._running = list(self._threads)
+        for thread in self._threads:
+            thread.start()
 
     def put(self, job: Job, works: Sequence[Any], done: Future[None]) -> None:
-        self._last = done
-        self.queue.put((job, works, done))
+        self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.done()), done]
+        self._queue.put((job, works, done))
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._queue.put(None)
 
     def _work(self) -> None:
-        while self._finish(self.queue.get()):
+        while self._finish(self._queue.get()):
             pass
-        self._exit_hook.cancel()
+        self._running.pop()
+        if not self._running:
+            self._exit_hook.cancel()
 
     @staticmethod
     def _finish(item: tuple[Job, Sequence[Any], Future[None]] | None) -> bool:
@@ -96,11 +106,12 @@ class _Lane:
 
     def _drain(self) -> None:
         """The last step leaves a refresh in flight. Peers need it to finish, and so does the interpreter's exit."""
-        if self._last:
-            with contextlib.suppress(Error, RuntimeError):
-                self._watch.wait(self._last, "exit")
-        self.queue.put(None)
-        self._thread.join(5)
+        with contextlib.suppress(Error, RuntimeError):
+            for job in self._unfinished:
+                self._watch.wait(job, "exit")
+        self.close()
+        for thread in self._threads:
+            thread.join(2.5)
 
 
 class DeviceStreams(Streams):
