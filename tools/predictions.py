@@ -207,8 +207,8 @@ def main() -> int:
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--link", choices=LINKS, action="append", help="default: all")
     parser.add_argument("--heats", type=int, default=2, help="turns for each strategy of the grid")
-    parser.add_argument("--rounds", type=int, default=10, help="turns for each finalist")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in a turn")
+    parser.add_argument("--rounds", type=int, default=8, help="turns for each finalist")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn")
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the figures here too")
     args = parser.parse_args()
     if min(args.heats, args.rounds, args.steps) < 1:

@@ -18,8 +18,8 @@ class Workload:
     rows: int  # of a rank's batch
     length: int
     rank_gib: float  # room to leave for one rank, which decides whether contenders stay alive between rounds
-    rounds: int = 3
-    steps: int = 1
+    rounds: int = 5
+    steps: int = 2
     compute_dtype: str | None = None
 
     @property
@@ -77,7 +77,7 @@ WORKLOADS = {
     for workload in (
         Workload("reference", "llama", _llama(6, 512, 1408, 8, 8192), 4, 128, rank_gib=0.85),
         Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 256, rank_gib=0.9),
-        Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1),
+        Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1, steps=1),
         Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2, steps=4),
         Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
     )
