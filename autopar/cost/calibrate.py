@@ -45,10 +45,8 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
         deadline, rounds = time.perf_counter() + _KERNEL_SECONDS, [_rates(device)]
         while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
             rounds.append(_rates(device))
-    measured = watch.share(_DOING, [memory, {name: statistics.median(r[name] for r in rounds) for name in rounds[0]}])
-    # Of two ranks in the middle, the slower sets the pace.
-    slower = {name: statistics.median_high if "seconds" in name else statistics.median_low for name in rounds[0]}
-    rates = {name: middle(each[name] for _, each in measured) for name, middle in slower.items()}
+    measured = watch.share(_DOING, [memory, rounds])
+    rates = _pace([each for _, each in measured])
 
     # Where the ranks' threads leave no core free, what the network stack does is taken from computation.
     crowded = device.type == "cpu" and neighbours * (torch.get_num_threads() + 1) > len(os.sched_getaffinity(0))
@@ -69,6 +67,15 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
     least = int(_USABLE * min(memory for memory, _ in measured))
     figures: dict[str, Any] = {**rates, **links}
     return Hardware(f"{name} (calibrated)", device.type, least, node_size=max(map(len, nodes)), **figures)
+
+
+def _pace(ranks: list[list[dict[str, float]]]) -> dict[str, float]:
+    """The typical round of the ranks' rates. Ranks wait for each other in every step, so each round is judged alone."""
+
+    def slower_middle(name: str, together: tuple[dict[str, float], ...]) -> float:
+        return (statistics.median_high if "seconds" in name else statistics.median_low)(r[name] for r in together)
+
+    return {name: statistics.median(slower_middle(name, each) for each in zip(*ranks)) for name in ranks[0][0]}
 
 
 def _free_memory(device: torch.device, neighbours: int) -> int:

@@ -183,6 +183,8 @@ class Walk:
         self.ledger.change(Use.BUFFERS, cost.scratch)
         self.compute(f"start {name}", cost.host_seconds, "communication")
         self.ledger.change(Use.BUFFERS, scratch - cost.scratch)
+        if collective.stream == ops.COMPUTE:  # it blocks, however much later its handle is waited for
+            self.ledger.now = self.task(ops.COMPUTE, 0, [done])
         self._untidied.append(InFlight(done, results, scratch, held))
         return self._untidied[-1]
 

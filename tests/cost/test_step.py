@@ -74,6 +74,13 @@ def test_the_timeline_adds_up_and_overlap_hides_communication():
     assert curve[-1] - curve[0] == 8192 * 4096 * 4  # all is freed again but the batch
 
 
+@pytest.mark.parametrize("zero", range(4))
+def test_without_overlap_every_byte_s_time_is_exposed(zero):
+    plan = autopar.plan(meta_stack(8, 4096), {"zero": zero, "overlap": False}, rows(65536, 4096), 8, hardware="h100")
+    found = predict(plan)
+    assert found.exposed_seconds >= found.wire_bytes / found.hardware.intra.bandwidth > 0
+
+
 def test_spare_memory_keeps_weights_gathered_and_too_little_is_refused():
     def plan(limit):
         fields = {"zero": 3, "memory_limit": limit, "grad_bucket_mb": 0, "param_bucket_mb": 0}
