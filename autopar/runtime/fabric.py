@@ -20,7 +20,7 @@ from ..comm.watch import Watch
 from ..ir import Axis, Mesh, Shard
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout
-from .allocator import keep_freed_memory
+from .host import interrupt_less, keep_freed_memory
 from .recorder import Recorder, Traffic
 from .streams import DeviceStreams, HostStreams, Streams
 
@@ -69,7 +69,9 @@ class Fabric:
 
         def work() -> None:
             try:
-                if self.device.type != "cpu":
+                if self.device.type == "cpu":
+                    interrupt_less()  # gloo's threads inherit it from this one
+                else:
                     torch.accelerator.set_device_index(self.device)
                 connect()
                 done.set_result(None)

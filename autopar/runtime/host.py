@@ -1,8 +1,10 @@
-"""Makes the C library reuse the memory that a step frees, as CUDA's caching allocator does."""
+"""Settings of the C library and the scheduler that suit training on a CPU."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import sys
 
 from ..strategy.units import MIB
 
@@ -16,3 +18,13 @@ def keep_freed_memory() -> None:
         for parameter, variable, value in _SETTINGS:
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def interrupt_less() -> None:
+    """Have this thread, and those that it starts, wait for their turn on a busy core instead of seizing it.
+
+    A socket's thread wakes for every few packets. Made to wait, it reads more at once and evicts less of the cache.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
