@@ -71,7 +71,12 @@ def test_targets_are_judged_against_the_best_peer_of_the_same_class():
     speed, memory, _ = verdicts(contest)
     assert (speed.against, speed.value, speed.met) == ("deepspeed:stage=3", pytest.approx(1.8), False)
     assert (memory.against, memory.value, memory.met) == ("fsdp2", 0.75, False)
-    assert share_of_limit(contest, ours) == pytest.approx(1.2 / 1.5)  # 150 MB at 125 MB/s
+
+
+@pytest.mark.parametrize(("sent", "limit"), [(2e8, 1.2), (1.5e8, 1.2), (1.4e8, 1.12), (1e8, 1.0)])
+def test_the_limit_counts_neither_wasted_bytes_nor_bytes_that_were_not_sent(sent, limit):
+    ours = made_up("autopar:zero=3", 1.5, bytes_sent=sent)  # the stage's count is 150 MB, at 125 MB/s
+    assert share_of_limit(contest_of(made_up("alone"), ours), ours) == pytest.approx(limit / 1.5)
 
 
 def test_a_mistyped_contender_names_the_cause():

@@ -38,7 +38,7 @@ class Verdict:
 
 
 def least_bytes(setting: Setting, result: Result, zero: int) -> float:
-    """What a rank must send in a step at this stage."""
+    """What a rank must send in a step at this stage, if at stage 3 it keeps no gathered weight."""
     workload, ranks = setting.workload, setting.world_size
     itemsize = 4 if workload.compute_dtype is None else 2
     if result.contender.kind == "alone":
@@ -59,7 +59,9 @@ def share_of_limit(contest: Contest, result: Result) -> float | None:
     if not alone:
         return None
     rate = contest.setting.link.bytes_per_second or math.inf
-    return max(alone[0], least_bytes(contest.setting, result, result.contender.zero) / rate) / result.step_seconds
+    # Keeping some gathered weights for backward sends less than the stage's count, and lowers the limit with it.
+    sent = min(least_bytes(contest.setting, result, result.contender.zero), result.bytes_sent)
+    return max(alone[0], sent / rate) / result.step_seconds
 
 
 def problems(contest: Contest) -> Iterator[str]:
