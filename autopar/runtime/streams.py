@@ -85,14 +85,14 @@ class _Lane:
             self._queue.put(None)
 
     def _work(self) -> None:
-        while self._finish(self._queue.get()):
+        while self._finish_next():
             pass
         self._running.pop()
         if not self._running:
             self._exit_hook.cancel()
 
-    @staticmethod
-    def _finish(item: tuple[Job, Sequence[Any], Future[None]] | None) -> bool:
+    def _finish_next(self) -> bool:
+        item = self._queue.get()
         if item is None:
             return False
         job, works, done = item
@@ -101,6 +101,7 @@ class _Lane:
         except Exception as error:
             done.set_exception(error)
         else:
+            del item, works  # they hold the job's tensors, which the waiter frees as soon as it wakes
             done.set_result(None)
         return True
 
