@@ -45,6 +45,8 @@ def test_each_stage_holds_less(rank):
         # Weights, gradients and Adam's two moments, in units of the model.
         expected = (4, 2 + 2 / 3, 1 + 3 / 3, 4 / 3)[strategy["zero"]]
         assert abs((_live_bytes() - before) / model_bytes - expected) < 0.05, strategy
+        with torch.no_grad():
+            model(**features(0, rank, 2, 128))  # waits for the refresh, which would count in the next baseline
         del model, optimizer, gradients
 
 
