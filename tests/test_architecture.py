@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "autopar"
-EVERYWHERE = {"errors", "_torch"}
+EVERYWHERE = {"errors", "torch_compat"}
 ROWS = re.findall(r"^\| `(\w+)` \|[^|]*\|([^|]*)\|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 ALLOWED = {name: None if imports.strip() == "any" else set(re.findall(r"`(\w+)`", imports)) for name, imports in ROWS}
 
@@ -39,7 +39,7 @@ def test_each_part_imports_what_the_table_says():
 
 def test_private_torch_modules_are_imported_in_one_place():
     private = {part for part, names in _imports() if names[0] == "torch" and any(n.startswith("_") for n in names)}
-    assert private == {"_torch"}
+    assert private == {"torch_compat"}
 
 
 def _anchors(page):

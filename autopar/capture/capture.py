@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from ..errors import CaptureError
 from ..ir.aten import Trace
 from ..ir.values import Key, Role, Sizes
+from ..torch_compat.modules import HOOKS, has_global_hooks
 from .call import Call, Mode, TensorKind
 from .fakes import Fakes, ShapeGuard
 from .normalise import normalise
 from .probe import is_foreign
 from .shortcuts import collector_paused, shortcuts
 from .snapshot import Change, Snapshot
-from .state import HOOKS, Slot, Source, substituted
+from .state import Slot, Source, substituted
 from .structure import Constant, Structure, first_positions, is_sealed, leaves
 from .subject import Settings, Subject, within
 from .tracer import Tracer
@@ -53,7 +54,7 @@ class Capture:
     state_types: dict[str, tuple[TensorKind, torch.Size]]
     repeats: tuple[int, ...] | None  # where each tensor argument first occurs, if the trace knows
     tensor_slots: set[tuple[int, str]]  # of all buffers and tensor attributes, by the id of their container
-    global_hooks: bool = field(default_factory=lambda: _has_global_hooks())
+    global_hooks: bool = field(default_factory=has_global_hooks)
     #: What the first call sets once and for all. The guards hold once that is done.
     effects: list[tuple[Slot, Any]] = field(default_factory=list)
 
@@ -71,7 +72,7 @@ class Capture:
             return "the arguments that are not tensors changed"
         if self.repeats is not None and first_positions(call.tensors) != self.repeats:
             return "other arguments are the same tensor"
-        if _has_global_hooks() != self.global_hooks:
+        if has_global_hooks() != self.global_hooks:
             return "a global module hook was registered"
         for name, slot in self.state.items():
             if not isinstance(tensor := slot.get(), Tensor) or _type(tensor) != self.state_types[name]:
@@ -190,7 +191,7 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[Source]) -
     ]
     if subject.settings.restless_arguments:
         reasons.append(Untraceable([""], "takes a Python value that keeps changing (pass it as a tensor)", root))
-    if _has_global_hooks():
+    if has_global_hooks():
         reasons.append(Untraceable([""], "runs under a global module hook", root))
     if any(isinstance(leaf, Constant) and is_sealed(leaf.value) for leaf in leaves(call.structure)):
         reasons.append(Untraceable([""], "takes an object that cannot be taken apart", root))
@@ -223,10 +224,6 @@ def _notes(opaque: dict[str, Untraceable]) -> list[str]:
         f"{paths[0]}{f' (and {len(paths) - 1} more)' if len(paths) > 1 else ''} runs eagerly: it {why}, at {line}."
         for (why, line), paths in groups.items()
     ]
-
-
-def _has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
 
 
 def _type(tensor: Tensor) -> tuple[TensorKind, torch.Size]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from .._torch import FakeTensorMode, enable_python_dispatcher, named_source
 from ..ir.aten import Dimension
 from ..ir.values import Role, Size, Sizes, Value, describe, size_of
+from ..torch_compat.tracing import FakeTensorMode, enable_python_dispatcher, named_source
 from .call import Call, TensorKind
 from .subject import Subject
 

@@ -12,10 +12,10 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .._torch import outside_tracing
 from ..ir import aten as graphs
 from ..ir.aten import aten
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.tracing import outside_tracing
 
 #: A mask is evaluated in blocks of rows, of about this many elements.
 BLOCK_ELEMENTS = 2**22

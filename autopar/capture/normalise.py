@@ -14,6 +14,7 @@ from ..ir import aten as graphs
 from ..ir.aten import aten
 from ..ir.region import size_node
 from ..ir.values import Key, Role, describe, size_of
+from ..torch_compat.operators import schema_of
 from .fakes import Fakes
 from .opaque import writes_weight
 from .subject import Subject
@@ -87,19 +88,19 @@ def _make_functional(node: fx.Node) -> None:
     That is the usual case, and saves tracing the whole graph again.
     """
     target: Any = node.target
-    if graphs.written(node) != list(node.args[:1]) or not target._schema.name.endswith("_"):
+    if graphs.written(node) != list(node.args[:1]) or not schema_of(target).name.endswith("_"):
         return
     written: Any = node.args[0]
     if written.op == "placeholder" or graphs.viewed(written):
         return
     if any(user is not node and (user > node or graphs.viewed(user)) for user in written.users):
         return
-    signature = [(argument.name, str(argument.type)) for argument in target._schema.arguments]
+    signature = [(argument.name, str(argument.type)) for argument in schema_of(target).arguments]
     values = graphs.arguments(node)  # the twin may lack a default
-    args = [values[a.name] for a in target._schema.arguments if not a.kwarg_only and a.name not in node.kwargs]
-    twins = getattr(aten, target._schema.name.removeprefix("aten::")[:-1], None)
+    args = [values[a.name] for a in schema_of(target).arguments if not a.kwarg_only and a.name not in node.kwargs]
+    twins = getattr(aten, schema_of(target).name.removeprefix("aten::")[:-1], None)
     for twin in (getattr(twins, name) for name in twins.overloads()) if twins else ():
-        if [(argument.name, str(argument.type)) for argument in twin._schema.arguments] == signature:
+        if [(argument.name, str(argument.type)) for argument in schema_of(twin).arguments] == signature:
             with node.graph.inserting_before(node):
                 result = graphs.add_node(node.graph, twin, *args, like=node, **node.kwargs)
             if _type(result) == _type(node) and not graphs.is_mutation(result):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import keeps_graph
 from ..errors import CaptureError
 from ..ir.values import Size, Sizes, evaluate
+from ..torch_compat.autograd import keeps_graph
+from ..torch_compat.tensors import version_of
 from .call import Call, Mode
 from .precision import computing_in
 from .snapshot import Snapshot
@@ -245,10 +246,10 @@ def _saving_no_weights(weights: list[Tensor]) -> torch.autograd.graph.saved_tens
             if first <= tensor.data_ptr() < end and tensor.dtype == weight.dtype and not tensor.is_conj():
                 shape, strides, offset = tensor.shape, tensor.stride(), (tensor.data_ptr() - first) // tensor.itemsize
                 return lambda: weight.detach().as_strided(shape, strides, weight.storage_offset() + offset)
-        saved, version = tensor.detach(), tensor._version
+        saved, version = tensor.detach(), version_of(tensor)
 
         def unpack() -> Tensor:
-            if saved._version != version:  # autograd skips its own check under these hooks
+            if version_of(saved) != version:  # autograd skips its own check under these hooks
                 raise RuntimeError("A tensor needed for gradient computation was modified by an inplace operation")
             return saved
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from ..ir.aten import Origin
+from ..torch_compat.autograd import next_sequence_number, sequence_number
 
 
 def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
@@ -44,7 +44,7 @@ class Origins:
             node.meta["origin"] = self.current
         self.current = origin
         if not origin.backward:
-            self._sequence_numbers.append(torch.autograd._get_sequence_nr())
+            self._sequence_numbers.append(next_sequence_number())
             self._history.append(origin)
 
     def new_block(self, label: str) -> None:
@@ -79,6 +79,6 @@ class Origins:
             function: Any = todo.pop()
             if function is not None and function not in seen and function.next_functions:
                 seen.add(function)
-                origin = self._history[bisect.bisect_right(self._sequence_numbers, function._sequence_nr()) - 1]
+                origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
                 function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))
                 todo += [parent for parent, _ in function.next_functions]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._torch import pytree
+from ..torch_compat.tensors import pytree
 
 _NEED_ONE_DTYPE = {
     *(functional.linear, functional.bilinear, functional.scaled_dot_product_attention, functional.prelu),

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import RefusingCollectives, outside_tracing
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.distributed import RefusingCollectives
+from ..torch_compat.modules import HOOKS
+from ..torch_compat.tensors import version_of
+from ..torch_compat.tracing import outside_tracing
 from .opaque import OpaqueCall
 from .precision import computing_in
 from .snapshot import Snapshot
-from .state import HOOKS, HostRandomness, Slot, Source, substituted, tensor_slots
+from .state import HostRandomness, Slot, Source, substituted, tensor_slots
 from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
 
 _TRACED_HOOKS = ("torch", "transformers", "peft")
@@ -116,6 +119,6 @@ def _run(
         except Exception as error:
             raise Unpredictable(f"fails on stand-in data ({type(error).__name__})") from error
         after, arguments = flatten((args, kwargs))
-        if arguments != before or any(new is not old or new._version for new, old in zip(after, inputs)):
+        if arguments != before or any(new is not old or version_of(new) for new, old in zip(after, inputs)):
             raise Unpredictable("changes its arguments")
         return tensors, structure, {source for change in snapshot.changes() for source in change.sources}

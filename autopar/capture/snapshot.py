@@ -19,13 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .state import HOOKS, MISSING, Slot, Source
+from ..torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
+from .state import MISSING, Slot, Source
 from .structure import SCALARS, same
 
 #: How far from a module's attribute the search goes, and the longest container that it opens.
 MAX_DEPTH, MAX_ITEMS = 6, 10_000
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", *HOOKS}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", PARAMETERS, BUFFERS, CHILDREN, *HOOKS}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 
@@ -189,7 +190,7 @@ class Snapshot:
         package = type(value).__module__.partition(".")[0]
         if isinstance(value, nn.Module):
             self.reaches[source].append(value)
-            if source.attribute != "_modules" and id(vars(value)) not in self._watches:
+            if source.attribute != CHILDREN and id(vars(value)) not in self._watches:
                 watch(vars(value), vars(value), ["training"])
         elif isinstance(value, dict | list | set | collections.deque):
             if len(value) <= MAX_ITEMS:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from ..torch_compat.modules import buffers_of
+
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
 
@@ -62,7 +63,7 @@ def tensor_slots(modules: Mapping[str, nn.Module]) -> dict[str, Slot]:
     return {
         str(Source(path, name)): Slot(container, name)
         for path, module in modules.items()
-        for container in (module._buffers, vars(module))
+        for container in (buffers_of(module), vars(module))
         for name, value in container.items()
         if isinstance(value, Tensor)
     }

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import pytree
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.tensors import pytree
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, type(...))
 _BY_IDENTITY = (type, nn.Module, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..torch_compat.modules import HOOKS, parameters_of
 from .call import batch_of
 from .origins import find_layers
 from .precision import cast_floats
 from .snapshot import Snapshot
-from .state import HOOKS, Slot, Source, tensor_slots
+from .state import Slot, Source, tensor_slots
 from .untraceable import first_line
 
 
@@ -77,7 +78,7 @@ class Subject:
             return list(self.slots)
         reached = [self.modules[path]]
         reached += [m for source, found in self.snapshot.reaches.items() if within(source.path, path) for m in found]
-        owned = {id(module._parameters) for top in reached for module in top.modules()}
+        owned = {id(parameters_of(module)) for top in reached for module in top.modules()}
         return [name for name, slots in self.slots.items() if any(id(slot.container) in owned for slot in slots)]
 
 

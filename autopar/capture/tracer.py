@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
-from .._torch import pretend_compiling
 from ..errors import CaptureError, Error
 from ..ir.values import Key, Role, describe
+from ..torch_compat.tensors import version_of
+from ..torch_compat.tracing import pretend_compiling
 from .attention import SimplerMasks
 from .call import Call
 from .fakes import Fakes
@@ -145,7 +146,7 @@ class Tracer:
     def _check_root(self, args: Any, kwargs: Any, memory: dict[str, Any]) -> None:
         fakes, line = self.fakes, self.subject.first_line("")
         tensors, structure = flatten((args, kwargs))
-        if structure != self.call.structure or any(a is not b or a._version for a, b in zip(tensors, self.inputs)):
+        if structure != self.call.structure or any(a is not b or version_of(a) for a, b in zip(tensors, self.inputs)):
             raise Untraceable([""], "changes its arguments", line)
         if self.call.mode.grad:
             refuse_training_inside("the model", list(fakes.weights.values()), self.call.trainable)

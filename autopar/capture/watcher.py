@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 from torch.utils import checkpoint
 
+from ..torch_compat.modules import BUFFERS
 from .marks import Marks
 from .origins import Origins
 from .snapshot import Change
@@ -126,9 +127,9 @@ class Watcher:
     def _read_from_outside(self, module: nn.Module, name: str) -> None:
         source, attributes = Source(self.paths[id(module)], name), object.__getattribute__(module, "__dict__")
         changing = source in self.marks.volatile or (
-            name in attributes["_buffers"] and Source(source.path, "_buffers") in self.marks.volatile
+            name in attributes[BUFFERS] and Source(source.path, BUFFERS) in self.marks.volatile
         )
-        if changing and name != "_buffers":
+        if changing and name != BUFFERS:
             raise Untraceable([self.origins.current.path], f"reads {source}, which changes", current_line())
-        if name in attributes and name != "_buffers":
+        if name in attributes and name != BUFFERS:
             self.marks.read_outside.add(source)

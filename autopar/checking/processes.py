@@ -24,8 +24,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._torch import process_groups
 from ..errors import Error, RankError, UsageError
+from ..torch_compat.distributed import process_groups
 
 T = TypeVar("T")
 

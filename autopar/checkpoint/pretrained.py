@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..torch_compat.tensors import base_of
 from .sources import Piece, Source
 from .tensorfile import MAX_HEADER, Spec, TensorFile, damaged, parsing
 
@@ -120,7 +121,7 @@ def _as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, dict[str, 
         views = revert_weight_conversion(model, dict(wholes))
     split: dict[str, dict[str, Tensor]] = {}
     for stored, view in sorted(views.items(), key=lambda item: item[1].storage_offset()):
-        if (name := names.get(id(view if view._base is None else view._base))) and view.is_contiguous():
+        if (name := names.get(id(base_of(view)))) and view.is_contiguous():
             split.setdefault(name, {})[stored] = view
     return {n: parts for n, parts in split.items() if sum(v.numel() for v in parts.values()) == wholes[n].numel()}
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import UsageError
+from ..torch_compat.distributed import can_coalesce
 from .launch import init_distributed, local_device
 from .timing import Handle, timed
 
@@ -120,4 +121,4 @@ def has_all_reduce_coalesced() -> bool:
 
 def has_coalescing_manager() -> bool:
     """Tell whether torch can merge several collectives into one launch."""
-    return hasattr(dist, "_coalescing_manager")
+    return can_coalesce()

@@ -14,12 +14,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch import describe_group, process_groups
+from ..torch_compat.distributed import (
+    all_gather_single,
+    describe_group,
+    nccl_options,
+    process_groups,
+    reduce_scatter_single,
+)
+from ..torch_compat.operators import foreach_copy_
 from .transport import Channel, Job, Messages, Spread, Transport, drive
-
-# torch 2.13 renamed both.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 #: NCCL's fastest copies need each member's row to start at a multiple of this.
 _ALIGNMENT_BYTES = 16
@@ -78,11 +81,7 @@ class Native(Transport):
                     self._open(_Channel(ranks, self._rank, group))
 
     def _options(self) -> Any:
-        if self._backend != "nccl":
-            return None
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = self._timeout  # torch warns if the two differ
-        return options
+        return nccl_options(self._timeout) if self._backend == "nccl" else None
 
     def _finish_queued_work(self) -> None:
         """Making or destroying a communicator while another's kernels run can deadlock."""
@@ -145,13 +144,13 @@ class _Channel(Channel):
                     _share_out(flat, parts)
             return
         if len(tensors) == 1 and self._is_even(tensors[0]):
-            _all_gather(_bytes(tensors[0].whole), _bytes(tensors[0].part(self.me)), self._group)
+            all_gather_single(_bytes(tensors[0].whole), _bytes(tensors[0].part(self.me)), self._group)
             return
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             mine = tensor.part(self.me)
             column[self.me, : len(mine)] = mine
-        _all_gather(_bytes(table.view(-1)), _bytes(table[self.me]), self._group)
+        all_gather_single(_bytes(table.view(-1)), _bytes(table[self.me]), self._group)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
                 whole.copy_(cells)
@@ -167,13 +166,15 @@ class _Channel(Channel):
             return
         if len(tensors) == 1 and self._is_even(tensors[0]) and results[0].dtype == tensors[0].whole.dtype:
             whole = tensors[0].whole
-            _reduce_scatter(_real(results[0]), _real(whole), self._averaging(whole, divisor), self._group)
+            reduce_scatter_single(_real(results[0]), _real(whole), self._averaging(whole, divisor), self._group)
             return
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
                 cells.copy_(whole)
-        _reduce_scatter(_real(table[self.me]), _real(table.view(-1)), self._averaging(table, divisor), self._group)
+        reduce_scatter_single(
+            _real(table[self.me]), _real(table.view(-1)), self._averaging(table, divisor), self._group
+        )
         for result, column in zip(results, columns):
             result.copy_(column[self.me, : len(result)])
 
@@ -241,4 +242,4 @@ def _joined(parts: Sequence[Tensor], fill: bool) -> Tensor:
 
 def _share_out(flat: Tensor, parts: Sequence[Tensor]) -> None:
     if len(parts) > 1 or parts[0].data_ptr() != flat.data_ptr():
-        torch._foreach_copy_(list(parts), list(flat.split(list(map(len, parts)))))
+        foreach_copy_(list(parts), list(flat.split(list(map(len, parts)))))

@@ -13,11 +13,11 @@ import torch
 from torch import fx
 from torch.utils import flop_counter
 
-from .._torch import run_and_save_rng_state, run_with_rng_state
 from ..ir import Region, Role
 from ..ir.aten import arguments, aten, viewed, written
 from ..ir.reuse import reusable
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state, schema_of
 from .hardware import Hardware
 
 __all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "region_seconds", "region_work"]
@@ -221,7 +221,7 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     if op.target is None or op.item is not None or not results:
         return Work()
     packet = getattr(op.target, "overloadpacket", None)
-    if packet in _UNTOUCHED or (op.view_of is not None and not op.target._schema.is_mutable):
+    if packet in _UNTOUCHED or (op.view_of is not None and not schema_of(op.target).is_mutable):
         return Work(ops=1)
     operands = [tensor for source in op.sources for tensor in ops[source].results if tensor]
     wrote = sum(tensor.nbytes for tensor in results)

@@ -19,6 +19,7 @@ from ..runtime.model import CompiledForward, find_forward, forward_of
 from ..runtime.sharded import ShardedTensor
 from ..strategy import StrategyLike, as_strategy
 from ..strategy.options import AutoStrategy
+from ..torch_compat.modules import convert_tensors
 from .arguments import refuse_unsupported
 
 #: The folder, inside each `checkpoint-N`, that `autopar.save` writes.
@@ -88,7 +89,7 @@ class Trainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not find_forward(model):
-            model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+            convert_tensors(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if resume_from_checkpoint is True:

@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from ..torch_compat.operators import schema_of
 from .values import Key, Role, Value, size_of
 
 aten = torch.ops.aten
@@ -146,7 +147,7 @@ def updates_statistics(node: fx.Node) -> bool:
 
 
 def is_mutation(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return schema is not None and schema.is_mutable
 
 
@@ -158,7 +159,7 @@ def is_random(node: fx.Node) -> bool:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by name, defaults included."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    declared = schema_of(node.target).arguments
     given = dict(zip((argument.name for argument in declared), node.args)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
 
@@ -170,7 +171,7 @@ def written(node: fx.Node) -> list[fx.Node]:
         fx.map_arg(node.args[3:5], targets.append)
     elif is_mutation(node):
         values = arguments(node)
-        for argument in node.target._schema.arguments:  # type: ignore[union-attr]
+        for argument in schema_of(node.target).arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 fx.map_arg(values[argument.name], targets.append)
     return targets
@@ -180,7 +181,7 @@ def has_effect(node: fx.Node) -> bool:
     """Whether the node must run even if nothing reads it."""
     if node.op != "call_function":
         return node.op != "get_attr"
-    checks = getattr(node.target, "_schema", None) is not None and not node.target._schema.returns  # type: ignore[union-attr]
+    checks = schema_of(node.target) is not None and not schema_of(node.target).returns
     draws = is_random(node) or getattr(node.target, "__name__", "") == "run_and_save_rng_state"
     return node.target is OPAQUE or checks or bool(written(node)) or draws
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import run_and_save_rng_state, run_with_rng_state
 from ..ir import Plan, Role
 from ..ir import aten as graphs
 from ..ir.aten import Origin, aten, origin_of
 from ..ir.plan import copy_graph
+from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from .pipeline.places import Place, inner_cuts
 from .registry import register_pass
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..capture.state import Slot
 from ..ir import Value
 from ..ir.values import Key
+from ..torch_compat.tensors import version_of
 
 
 class Buffers:
@@ -22,7 +23,7 @@ class Buffers:
 
     def _versions(self) -> list[tuple[int, int]]:
         tensors = [slot.get() for slot in self._slots.values()]
-        return [(id(t), t._version) for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
+        return [(id(t), version_of(t)) for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
 
     def changed(self) -> bool:
         return bool(self._values) and (self.touched or self._versions() != self._synced)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._torch import keeps_graph
 from ..capture import Call, Capture, Captures, Frame
 from ..capture.state import tensor_slots
 from ..capture.structure import unflatten
@@ -20,6 +19,8 @@ from ..errors import UsageError
 from ..ir import Axis, Plan, Role, calls, collective_of, ops
 from ..ir.order import Order
 from ..ir.values import Key
+from ..torch_compat.autograd import keeps_graph
+from ..torch_compat.tensors import version_of
 from .agreement import Agreement, Planner, Prepared
 from .bridge import attach
 from .buffers import Buffers
@@ -146,7 +147,9 @@ class Engine:
 
     def _versions(self, prepared: Prepared, saved: dict[Key, Any]) -> list[int]:
         tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key not in prepared.written]
-        return [t._version for t in tensors if not t.is_inference()] + self.weights.versions(prepared.read_in_backward)
+        return [version_of(t) for t in tensors if not t.is_inference()] + self.weights.versions(
+            prepared.read_in_backward
+        )
 
     def _backward(self, invocation: _Invocation, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         capture, reduces, given = invocation.capture, invocation.reduces, invocation.saved

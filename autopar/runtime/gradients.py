@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .._torch import after_backward, passed_over
 from ..errors import UsageError
+from ..torch_compat.autograd import after_backward, passed_over
 from .fabric import Fabric
 from .sharded import Mirror, ShardedTensor
 

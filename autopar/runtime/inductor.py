@@ -19,10 +19,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from .. import _torch
 from ..errors import StrategyError
 from ..ir.aten import addresses_storage, aten, has_effect, is_mutation, is_number, viewed
 from ..ir.values import Role, size_of
+from ..torch_compat.inductor import compile_with_inductor, has_cpp_compiler
+from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state
+from ..torch_compat.tracing import FakeTensorMode, named_source
 
 #: Inductor would call the same library kernels for these, so alone they are not worth a compilation.
 _LIBRARY = (aten.mm.default, aten.addmm.default, aten.bmm.default, operator.getitem)
@@ -34,7 +36,7 @@ _Symbolic = tuple[tuple[bool, ...], ...]
 
 def require_compiler(device: torch.device) -> None:
     """Refuse now what would otherwise fail in the middle of the first step."""
-    if device.type == "cpu" and not _torch.has_cpp_compiler():
+    if device.type == "cpu" and not has_cpp_compiler():
         missing = "a C++ compiler. Install g++, or name one in the variable CXX"
     elif device.type != "cpu" and not importlib.util.find_spec("triton"):
         missing = "Triton. Install the release that belongs to this torch"
@@ -94,7 +96,7 @@ def _stays_eager(node: fx.Node) -> bool:
         return _stays_eager(node.all_input_nodes[0])
     if addresses_storage(node) and ((source := node.all_input_nodes[0]).op == "placeholder" or viewed(source)):
         return True  # a kernel counts from its operand's first element
-    replayed = node.target in (_torch.run_and_save_rng_state, _torch.run_with_rng_state)
+    replayed = node.target in (run_and_save_rng_state, run_with_rng_state)
     return node.op != "call_function" or replayed or is_mutation(node)
 
 
@@ -160,7 +162,7 @@ class _Variant:
 
     def __init__(self, body: fx.Graph, operands: Sequence[Any], symbolic: _Symbolic) -> None:
         self._shapes, self._kinds = ShapeEnv(), list(map(_kind, operands))
-        mode = _torch.FakeTensorMode(shape_env=self._shapes)
+        mode = FakeTensorMode(shape_env=self._shapes)
         fakes = [self._fake(mode, *each) for each in zip(itertools.count(), operands, symbolic)]
         self._lifted, graph = _symbols_in(fakes), fx.Graph()
         for position in range(len(self._lifted)):
@@ -168,14 +170,14 @@ class _Variant:
         graph.output(graph.graph_copy(body, {}))
         # On a CPU, torch's own random kernels are the faster ones.
         options = {"fallback_random": all(x.is_cpu for x in operands if isinstance(x, Tensor))}
-        self._function = _torch.compile_with_inductor(fx.GraphModule({}, graph), self._arguments(fakes), mode, options)
+        self._function = compile_with_inductor(fx.GraphModule({}, graph), self._arguments(fakes), mode, options)
         self._guards = self._shapes.produce_guards_expression(list(filter(_is_sized, fakes)), ignore_static=False)
         #: The results that Inductor's simplifications have made share memory. The first run shows them.
         self._shared: list[int] | None = None
 
     def _fake(self, mode: Any, position: int, operand: Any, symbolic: Sequence[bool]) -> Any:
         """Sizes that are equal now get one symbol, so that the kernel may loop over them together."""
-        source = _torch.named_source(f"operand_{position}")
+        source = named_source(f"operand_{position}")
         if not isinstance(operand, Tensor):
             if not any(symbolic):
                 return operand

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from ..capture.state import HostRandomness, Slot, tensor_slots
 from ..comm.watch import Watch
 from ..errors import UninitialisedError
+from ..torch_compat.modules import own_initialiser, parameters_of
+from ..torch_compat.tensors import version_of
 from .sharded import ShardedTensor
 
 _NAMES_SHOWN = 12
@@ -37,9 +39,9 @@ def _slots(model: nn.Module) -> dict[str, Slot]:
     """Every place that holds a parameter, a buffer or a tensor attribute. A tied tensor is in several."""
     modules = dict(model.named_modules())
     parameters = {
-        f"{path}.{name}".lstrip("."): Slot(module._parameters, name)
+        f"{path}.{name}".lstrip("."): Slot(parameters_of(module), name)
         for path, module in modules.items()
-        for name, parameter in module._parameters.items()
+        for name, parameter in parameters_of(module).items()
         if parameter is not None
     }
     return parameters | tensor_slots(modules)
@@ -60,7 +62,7 @@ class Initialiser:
             tensor = self._slots[name].get()
             if not isinstance(tensor, nn.Parameter):
                 self._slots[name].set(made.setdefault(tensor, blank(tensor, device)))
-        self._untouched = {tensor: tensor._version for tensor in made.values()}
+        self._untouched = {tensor: version_of(tensor) for tensor in made.values()}
 
     def run(self) -> None:
         """Collective, once the parameters are placed."""
@@ -124,7 +126,9 @@ class Initialiser:
         if local.element_size() > 2:
             return bool(marked.any())
         # In a narrow type the mark is a likely value too, so it counts only if no write was seen.
-        return bool(marked.numel() and marked.all()) and self._untouched.get(tensor, tensor._version) == tensor._version
+        return bool(marked.numel() and marked.all()) and self._untouched.get(tensor, version_of(tensor)) == version_of(
+            tensor
+        )
 
 
 def _initialise(module: nn.Module, trust_models: bool) -> None:
@@ -137,7 +141,7 @@ def _initialise(module: nn.Module, trust_models: bool) -> None:
     for child in module.children():
         _initialise(child, trust_models)
     # Looked up on the class, since wrappers pass unknown attributes on to the model within.
-    if reset := getattr(type(module), "reset_parameters", getattr(type(module), "_reset_parameters", None)):
+    if reset := own_initialiser(type(module)):
         reset(module)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..capture.state import Slot, substituted
 from ..errors import UsageError
+from ..torch_compat.modules import parameters_of
 from .engine import Engine
 from .recorder import Activity
 from .sharded import ShardedTensor
@@ -101,9 +102,9 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         }
     by_identity = {id(weights.parameters[name]): whole for name, whole in wholes.items()}
     slots = [
-        (Slot(module._parameters, name), by_identity[id(parameter)])
+        (Slot(parameters_of(module), name), by_identity[id(parameter)])
         for module in model.modules()
-        for name, parameter in module._parameters.items()
+        for name, parameter in parameters_of(module).items()
         if id(parameter) in by_identity
     ]
     outer = vars(model).pop("forward")

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import is_profiling
 from ..comm.log import Seconds, logger
+from ..torch_compat.autograd import is_profiling
 from .streams import Timer
 
 #: The most that a rank records for one trace.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
+from ..torch_compat.tensors import version_of
 from .collectives import Bucket, Transfer
 from .fabric import Fabric
 from .initialise import blank
@@ -66,7 +67,7 @@ class Weights:
 
     def versions(self, names: Sequence[str]) -> list[int]:
         """Numbers that change when these weights are written."""
-        return [self._mirrors[n].writes if n in self._mirrors else self.parameters[n]._version for n in names]
+        return [self._mirrors[n].writes if n in self._mirrors else version_of(self.parameters[n]) for n in names]
 
     def stale(self) -> list[str]:
         """The weights that were written since their whole copies were refreshed."""

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import autopar
-from autopar._torch import process_groups
 from autopar.comm.native import Native
 from autopar.comm.transport import Spread, drive, even_spans
+from autopar.torch_compat.distributed import process_groups
 from tests.oracle import assert_close, assert_equals_plain, train, whole_state
 from tests.ranks import on_ranks
 from tests.runtime.fake_device import fake_device

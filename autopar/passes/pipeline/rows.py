@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from ...ir import Role
 from ...ir.aten import OPAQUE, arguments, is_number, is_random, origin_of, results_of, written
 from ...ir.values import Key, size_of
+from ...torch_compat.operators import schema_of
 
 
 @dataclass(frozen=True)
@@ -280,5 +281,5 @@ def _size_arguments(node: fx.Node) -> list[fx.Node]:
 
 
 def value_arguments(node: fx.Node) -> set[str]:
-    declared = () if op_name(node) == "arange" else node.target._schema.arguments  # type: ignore[union-attr]
+    declared = () if op_name(node) == "arange" else schema_of(node.target).arguments
     return {argument.name for argument in declared if "int" not in str(argument.type)}

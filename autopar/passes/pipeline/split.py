@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from ..._torch import named_source
 from ...errors import StrategyError, UsageError
 from ...ir import Plan, Role, value_of
 from ...ir import aten as graphs
@@ -19,6 +18,7 @@ from ...ir.plan import copy_graph
 from ...ir.rewrite import placeholders
 from ...ir.values import Key, describe, size_of
 from ...strategy.options import suggest
+from ...torch_compat.tracing import named_source
 from ..registry import register_pass
 from .request import microbatches_for
 from .rows import COUNTING_LOSSES, LOSSES, Constant, Mixed, RowAnalysis, Rows, Sum, op_name, value_arguments

@@ -9,9 +9,7 @@ from torch import nn
 
 from ...capture.snapshot import Snapshot
 from ...capture.subject import Subject, within
-
-#: A recurrent layer's second references to its weights, which it renews whenever it is lent others.
-_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+from ...torch_compat.modules import WEIGHT_CACHES
 
 
 class EagerModules:
@@ -29,7 +27,7 @@ class EagerModules:
 
     def complaint(self, escaped: bool) -> str | None:
         sources = [min(change.sources) for change in self._snapshot.changes()]
-        changed = [str(source) for source in sources if source.attribute not in _WEIGHT_CACHES]
+        changed = [str(source) for source in sources if source.attribute not in WEIGHT_CACHES]
         changed += [name for name, (buffer, before) in self._buffers.items() if not torch.equal(buffer, before)]
         if not changed and not escaped:
             return None

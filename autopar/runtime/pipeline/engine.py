@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..._torch import keeps_graph
 from ...capture import Call, Capture, Captures
 from ...capture.structure import unflatten
 from ...comm.watch import Watch
@@ -22,6 +21,7 @@ from ...ir import Axis, Plan, Role
 from ...ir.aten import is_random
 from ...ir.ops import COMPUTE
 from ...ir.values import Key, Sizes, describe, evaluate
+from ...torch_compat.autograd import keeps_graph
 from ..agreement import Planner
 from ..bridge import attach
 from ..engine import Engine

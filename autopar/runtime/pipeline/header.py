@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..._torch import pytree
 from ...capture import Call
 from ...capture.structure import Constant, Container, Leaf, Structure, unflatten
 from ...errors import UsageError
+from ...torch_compat.tensors import pytree
 
 _PLAIN = (type(None), bool, int, float, str)
 

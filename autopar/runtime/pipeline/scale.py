@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UsageError
+from ...torch_compat.operators import foreach_mul_
 from ..fabric import Fabric
 from ..streams import DeviceStreams
 
@@ -38,7 +39,7 @@ class LossScale:
 
 def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
     if gradients and (isinstance(scale, Tensor) or scale != 1):
-        torch._foreach_mul_(list(gradients), scale)
+        foreach_mul_(list(gradients), scale)
 
 
 def _check(scales: Sequence[float]) -> None:

@@ -5,20 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import UsageError
+from ...torch_compat.tensors import Wrapper
 
 
-class Withheld(Tensor):
+class Withheld(Wrapper):
     """It has a shape and a dtype, and may be detached or cast, as libraries do with all of an output."""
 
     field: str
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, field: str, shape: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = cls.typed(shape, dtype=dtype, device=device)
         self.field = field
         return self
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...torch_compat.operators import schema_of
+
 
 class Kind(Enum):
     ALIAS = auto()
@@ -73,7 +75,7 @@ def _kind(func: Any, name: str) -> Kind:
 
 @functools.cache
 def describe(func: Any) -> Operator:
-    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    name, arguments = func.overloadpacket.__name__, schema_of(func).arguments
     return Operator(
         func,
         name,
@@ -126,5 +128,5 @@ class Call(NamedTuple):
             return result
         written = self.written()
         if isinstance(result, Tensor):
-            return written[0] if self.op.func._schema.returns[0].alias_info else result
-        return tuple(written) if self.op.func._schema.returns[0].alias_info else result
+            return written[0] if schema_of(self.op.func).returns[0].alias_info else result
+        return tuple(written) if schema_of(self.op.func).returns[0].alias_info else result

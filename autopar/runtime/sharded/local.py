@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ir.placement import Shard
+from ...torch_compat.autograd import in_backward
 from .calls import Call, Kind, Operator, replace
 from .tensor import Peers, ShardedTensor, Spread
 
@@ -162,7 +163,7 @@ def _part(model: ShardedTensor, tensor: Any) -> Tensor:
 def _same_on_all_ranks(plain: list[Tensor], sharded: list[ShardedTensor]) -> bool:
     """Whether plain operands are known to be numbers that all ranks share, rather than a rank's own data."""
     model = sharded[0]
-    if torch._C._current_graph_task_id() != -1:
+    if in_backward():
         # In a regulariser's backward the incoming gradient is one number, which a rank may have scaled its own way.
         if any(t.dim() and (t.shape != model.shape or (t.numel() != 1 and any(t.stride()))) for t in plain):
             return False

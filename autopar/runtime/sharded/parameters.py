@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 
 from ...errors import UsageError
 from ...ir.placement import Layout
+from ...torch_compat.tensors import IS_PARAMETER, gradient_hooks, swap_contents, use_count
 from .local import agree
 from .tensor import Peers, ShardedTensor, Spread
 
-_OWN_ATTRIBUTES = ("local", "placed", "peers", "mirror", "_is_param")
+_OWN_ATTRIBUTES = ("local", "placed", "peers", "mirror", IS_PARAMETER)
 _GRADIENT_HOOK = -1  # torch numbers the user's hooks from zero
 
 
@@ -30,18 +30,16 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
     new: Tensor
     if isinstance(sharded, ShardedTensor):
         new = ShardedTensor(sharded.local, sharded.placed, sharded.peers, sharded.mirror)
-        new.__dict__["_is_param"] = True
+        new.__dict__[IS_PARAMETER] = True
         new.requires_grad_(parameter.requires_grad)
     else:
         new = nn.Parameter(sharded.detach(), parameter.requires_grad)
     kept = parameter.__dict__
     if isinstance(parameter, ShardedTensor):
         kept = {name: value for name, value in kept.items() if name not in _OWN_ATTRIBUTES}
-    # `torch.utils.swap_tensors` does the same, but refuses an object with weak references, which tracing leaves.
-    torch._C._swap_tensor_impl(parameter, new)
+    swap_contents(parameter, new)
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
-    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
-    _restore_hooks(parameter)
+    _hook_gradient(parameter)
     if gradient is not None and not gradient.is_meta:
         parameter.grad = _laid_out_as(parameter, gradient)
 
@@ -67,14 +65,14 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
 
 def _release(parameter: Any) -> None:
     """Check that nothing will compute with the old tensor."""
-    if parameter._use_count() == 1:
+    if use_count(parameter) == 1:
         return
     # A graph that saved no values, as after its backward, holds only the node that accumulates the gradient.
     node = torch.autograd.graph.get_gradient_edge(parameter).node if parameter.requires_grad else None
     allowed = 1 if node is None else 2
-    if parameter._use_count() > allowed:
+    if use_count(parameter) > allowed:
         gc.collect()
-    if parameter._use_count() > allowed:
+    if use_count(parameter) > allowed:
         _refuse_graph()
     if node is not None:
         node.register_prehook(_refuse_graph)
@@ -87,16 +85,13 @@ def _refuse_graph(*_: Any) -> NoReturn:
     )
 
 
-def _restore_hooks(parameter: Any) -> None:
-    """The tables of hooks stay with the Python object; assigning them ties them to its new tensor."""
-    hooks = parameter._backward_hooks if parameter._backward_hooks is not None else OrderedDict()
+def _hook_gradient(parameter: Tensor) -> None:
+    """Put the hook that shards a whole gradient in front of the user's, or take it away."""
+    hooks = gradient_hooks(parameter)
     hooks.pop(_GRADIENT_HOOK, None)
     if isinstance(parameter, ShardedTensor):
         hooks[_GRADIENT_HOOK] = _ShardGradient(parameter.placed, parameter.peers)
         hooks.move_to_end(_GRADIENT_HOOK, last=False)
-    parameter._backward_hooks = hooks
-    if parameter._post_accumulate_grad_hooks is not None:
-        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
 @dataclass(frozen=True)

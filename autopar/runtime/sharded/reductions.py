@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...torch_compat.operators import foreach_norm
 from .calls import Call
 from .tensor import Peers, ShardedTensor, ShardedView, Spread
 
@@ -96,7 +97,7 @@ def _partial_norms(tensors: list[ShardedTensor], order: float, dtype: torch.dtyp
         if _counts(tensor):
             groups.setdefault(parts[index].dtype, []).append(index)
     for own, indices in groups.items():
-        computed = torch._foreach_norm([parts[i] for i in indices], order, dtype=_wide(dtype or own))
+        computed = foreach_norm([parts[i] for i in indices], order, dtype=_wide(dtype or own))
         for index, norm in zip(indices, computed):
             norms[index] = norm
     return torch.stack(norms).to(wide)

@@ -11,9 +11,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..._torch import allow_foreach, is_tracing
 from ...errors import CaptureError, UsageError
 from ...ir.placement import Layout
+from ...torch_compat.tensors import Wrapper, allow_foreach
+from ...torch_compat.tracing import is_tracing
 
 
 class Peers(Protocol):
@@ -59,10 +60,8 @@ def _dispatcher() -> Callable[..., Any]:
     return run
 
 
-class Spread(Tensor):
+class Spread(Wrapper):
     """A tensor with no memory of its own, whose values lie on several ranks."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -143,7 +142,7 @@ class ShardedTensor(Spread):
 
     @staticmethod
     def __new__(cls: Any, local: Tensor, layout: Layout, peers: Peers, mirror: Mirror | None = None) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=local.dtype, device=local.device)
+        self = cls.typed(layout.shape, dtype=local.dtype, device=local.device)
         self.__dict__.update(local=local, placed=layout, peers=peers, mirror=mirror)
         return self
 
@@ -210,9 +209,7 @@ class ShardedView(Spread):
 
     @staticmethod
     def __new__(cls: Any, source: ShardedTensor, meta: Tensor) -> Any:
-        self = Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=source.device
-        )
+        self = cls.typed(meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=source.device)
         self.__dict__.update(_source=source)
         return self
 

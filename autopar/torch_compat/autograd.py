@@ -1,0 +1,55 @@
+"""Questions to the autograd engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was asked to `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def passed_over() -> set[int]:
+    """The ids of the running node's leaves whose `.grad` stays as it is, as under `autograd.grad` or `inputs=`."""
+    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
+        return set()
+
+    engine: Any = torch._C
+
+    def accumulates(node: Any) -> bool:
+        try:
+            return bool(engine._will_engine_execute_node(node))
+        except RuntimeError:  # `autograd.grad` returns this leaf's gradient
+            return False
+
+    nodes = [node for node, _ in engine._current_autograd_node().next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable") and not accumulates(node)}
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def sequence_number(node: Any) -> int:
+    """The number that an autograd node got when it was made."""
+    return int(node._sequence_nr())
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording."""
+    return torch._C._autograd._profiler_enabled()

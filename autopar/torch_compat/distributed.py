@@ -1,0 +1,48 @@
+"""Process groups and collectives."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# torch 2.13 renamed both.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def process_groups() -> list[Any]:
+    """Every process group of this process."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def describe_group(group: Any, description: str) -> None:
+    """Change a process group's `group_desc`."""
+    group._set_group_desc(description)
+
+
+def nccl_options(timeout: datetime.timedelta) -> Any:
+    """Options for a group on high-priority streams. They repeat the group's timeout, or torch would warn."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    return options
+
+
+def can_coalesce() -> bool:
+    """Whether torch can issue several collectives as one."""
+    return hasattr(dist, "_coalescing_manager")
+
+
+class RefusingCollectives(TorchDispatchMode):
+    """Raises `error` in place of any call of `torch.distributed` that would communicate."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self.error = error
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise self.error
+        return func(*args, **kwargs or {})

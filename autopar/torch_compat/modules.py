@@ -1,0 +1,39 @@
+"""The tables in which an `nn.Module` keeps its parameters, buffers, children and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+#: The attributes of a module that hold these tables.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: A recurrent layer's second references to its weights, which it renews whenever it is lent others.
+WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The table of a module's own parameters. Writing to it runs no hook and no check."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The table of a module's own buffers."""
+    return module._buffers
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules."""
+    return any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replace the data of every parameter and buffer, as `Module.to` does."""
+    module._apply(convert)
+
+
+def own_initialiser(cls: type) -> Callable[[nn.Module], object] | None:
+    """The method with which a class of module fills its own tensors. Torch's attention layers keep theirs private."""
+    return getattr(cls, "reset_parameters", getattr(cls, "_reset_parameters", None))

@@ -1,0 +1,83 @@
+"""Tensors' hidden fields, and what it takes to write a tensor subclass."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+__all__ = [
+    "IS_PARAMETER",
+    "Wrapper",
+    "allow_foreach",
+    "base_of",
+    "gradient_hooks",
+    "pytree",
+    "swap_contents",
+    "use_count",
+    "version_of",
+]
+
+#: The attribute by which `isinstance` takes a tensor of another class for an `nn.Parameter`.
+IS_PARAMETER = "_is_param"
+
+
+class Wrapper(Tensor):
+    """A tensor with a type and no memory. Every operator on it goes to its class's `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def typed(cls: Any, shape: Any, *strides_and_offset: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
+        """A new instance."""
+        return Tensor._make_wrapper_subclass(cls, shape, *strides_and_offset, dtype=dtype, device=device)
+
+
+def allow_foreach(tensor_type: type) -> None:
+    """Let optimizers and gradient clipping choose their list kernels for a tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for types in (for_optimizers, for_clipping):
+        if tensor_type not in types:
+            types.append(tensor_type)  # type: ignore[arg-type]
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor and its views have been written, other than through `.data`."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def use_count(tensor: Any) -> int:
+    """How many views, autograd nodes and Python objects hold this tensor."""
+    return int(tensor._use_count())
+
+
+def swap_contents(first: Any, second: Any) -> None:
+    """Make two Python objects trade their tensors and classes. Each keeps its attributes and its hooks.
+
+    `torch.utils.swap_tensors` refuses an object with weak references, which tracing leaves.
+    """
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    # The tables of hooks stay with the Python object; assigning them ties them to its new tensor.
+    if first._backward_hooks is not None:
+        first._backward_hooks = first._backward_hooks
+    if first._post_accumulate_grad_hooks is not None:
+        first._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
+
+
+def gradient_hooks(tensor: Any) -> OrderedDict[int, Any]:
+    """The table that `register_hook` adds to, and whose hooks autograd runs in order."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+    hooks: OrderedDict[int, Any] = tensor._backward_hooks
+    return hooks
