@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag, auto
@@ -67,11 +68,12 @@ class _Summary:
     draws: bool
 
     @staticmethod
-    def of(capture: Capture, plan: Plan) -> _Summary:
+    def of(capture: Capture, plan: Plan, device: torch.device) -> _Summary:
         assert plan.staging
         trace, constants = capture.trace, [tensor.tolist() for tensor in capture.constants.values()]
+        graph = re.sub(rf"\b{device.type}:\d+", device.type, str(trace.graph))  # each rank names its own device
         return _Summary(
-            _digest(f"{trace.graph}{trace.operands}{constants}"),
+            _digest(f"{graph}{trace.operands}{constants}"),
             _digest([plan.staging.placement, plan.staging.blocks, plan.trains and plan.staging.schedule.rows]),
             bool(capture.opaque) or any(map(is_random, trace.graph.nodes)),
         )
@@ -197,7 +199,7 @@ class PipelineEngine(Engine):
             plans[reduces, accumulates] = self.planner.plan(
                 capture, self.planner.own_order(capture), reduces, accumulates
             )
-            self._summaries[capture] = _Summary.of(capture, plans[reduces, accumulates])
+            self._summaries[capture] = _Summary.of(capture, plans[reduces, accumulates], self.fabric.device)
         return plans[reduces, accumulates]
 
     def _connect(self, plan: Plan, call: Call) -> None:

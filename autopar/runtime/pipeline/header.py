@@ -57,6 +57,8 @@ class Header:
             value = structure.value
             if type(value) in _PLAIN:
                 return ["value", value]
+            if type(value) is torch.device and value == self._device:  # each rank has its own
+                return ["device"]
             return ["named", self._name(value, getattr(value, "__qualname__", None) or repr(value))]
         if not isinstance(structure, Container):
             return ["tensor"]
@@ -71,6 +73,8 @@ class Header:
         tag, *rest = encoded
         if tag == "tensor":
             return Leaf()
+        if tag == "device":
+            return Constant(self._device)
         if tag == "value":
             return Constant(rest[0])
         if tag in ("named", "object") and rest[0] not in self._known:
