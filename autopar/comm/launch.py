@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import LaunchError
+from ..errors import LaunchError, RankError
 from .discovery import DEFAULT_PORT, Launch, discover
+from .watch import Watch
 
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)  # longer than a strategy's, whose error says more
 
@@ -92,6 +93,11 @@ def init_distributed(
     if device.type == "cuda":
         torch.cuda.set_device(local_device() if device.index is None else device)
     backend = backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    if world_size > 1 and "gloo" in backend.lower():
+        if store is None:
+            assert init_method is not None
+            store, init_method = next(dist.rendezvous(init_method, rank, world_size, timeout=timeout))[0], None
+        _reach_each_other(store, rank, world_size, timeout)
     dist.init_process_group(backend, init_method, timeout, world_size, rank, store, **torch_options)
     if verbose:
         print(f"rank {rank} of {world_size} ({launch.launcher if launch else 'no launcher'}): {backend} on {device}")
@@ -124,6 +130,14 @@ def _meet(launch: Launch, port: int | None, timeout: datetime.timedelta) -> dist
         ) from error
     _export({"MASTER_ADDR": launch.address, "MASTER_PORT": port})
     return dist.PrefixStore(f"autopar/attempt/{attempt}", store)
+
+
+def _reach_each_other(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
+    """Settle this rank's address, and try it. With a wrong one, gloo would wait out its timeout and name none."""
+    try:
+        Watch(timeout.total_seconds(), (dist.PrefixStore("autopar/trial", store), rank, size)).close()
+    except RankError as error:
+        raise LaunchError(f"rank {rank} of {size} could not connect to the others: {error}") from None
 
 
 def _fresh_attempt(store: dist.Store, launch: Launch, timeout: datetime.timedelta) -> int:

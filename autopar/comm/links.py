@@ -5,10 +5,7 @@ setting up costs the store O(log n) requests for each rank, where gloo's full me
 """
 
 import contextlib
-import fcntl
-import os
 import secrets
-import select
 import selectors
 import socket
 import struct
@@ -17,75 +14,115 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from ..errors import LaunchError, RankError
+from ..errors import RankError
+from .address import INTERFACE, is_loopback, leave_loopback, own_address
 
 _NUMBER = struct.Struct("!Q")
 _TOKEN_BYTES = 32
-_SIOCGIFADDR = 0x8915
+_GREETING_BYTES = _TOKEN_BYTES + _NUMBER.size
 _CONNECT_SECONDS = 5.0
+_LEAST_SECONDS = 1.0  # left for linking up, after the wait for an absent rank's address
+_MOST_STRANGERS = 64
 
 
-def _own_address() -> str:
-    """Choose as gloo does, so that a cluster that is set up for gloo needs nothing more."""
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        try:
-            with socket.socket() as probe:
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-        except OSError as error:
-            raise LaunchError(f"GLOO_SOCKET_IFNAME={interface} names no interface with an IPv4 address.") from error
-        return socket.inet_ntoa(reply[20:24])
-    with contextlib.suppress(OSError):
-        for family, _, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
-            with contextlib.suppress(OSError), socket.socket(family) as probe:
-                probe.bind(address)
-                return str(address[0])
-    return "127.0.0.1"
+def connect(store: dist.Store, rank: int, size: int, peers: set[int], timeout: float) -> dict[int, socket.socket | str]:
+    """Link up with the `peers` that arrive within `timeout`. One that came and cannot be reached maps to the reason."""
+    deadline = time.monotonic() + timeout
+    try:
+        leave_loopback(store, size, deadline)
+        with contextlib.closing(_Door(own_address())) as door:
+            return _meet(store, rank, peers, door, max(deadline, time.monotonic() + min(timeout, _LEAST_SECONDS)))
+    except dist.DistError as error:
+        raise RankError("the store is gone: rank 0, or the launcher that hosts it, has died or left.") from error
 
 
-def connect(store: dist.Store, rank: int, peers: set[int], timeout: float) -> dict[int, socket.socket | None]:
-    """Link up with the `peers` that arrive within `timeout`; one that came and is gone again maps to None."""
-    host, token = _own_address(), secrets.token_hex(_TOKEN_BYTES // 2)
-    linked: dict[int, socket.socket | None] = {}
-    deadline, pause = time.monotonic() + timeout, 0.0005
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-        try:
-            prefix = f"autopar/links/{store.add(f'autopar/links/made/{rank}', 1)}"
-            store.set(f"{prefix}/{rank}", f"{host} {listener.getsockname()[1]} {token}")
-            # The store is polled, because its own wait can neither be interrupted nor accept a caller meanwhile.
-            while (missing := peers - linked.keys()) and time.monotonic() < deadline:
-                for peer in missing:
-                    if peer < rank and store.check([f"{prefix}/{peer}"]):
-                        linked[peer] = _dial(rank, *store.get(f"{prefix}/{peer}").decode().split())
-                if linked.keys() != peers:
-                    linked.update(_answer(listener, token, pause))
-                    pause = min(pause * 1.5, 0.25)
-        except dist.DistError as error:
-            raise RankError("the store is gone: rank 0, or the launcher that hosts it, has died or left.") from error
+def _meet(store: dist.Store, rank: int, peers: set[int], door: "_Door", end: float) -> dict[int, socket.socket | str]:
+    """The higher rank of each pair dials. If it cannot, it says so in the store, lest the other wait for it."""
+    linked: dict[int, socket.socket | str] = {}
+    prefix, pause = f"autopar/links/{store.add(f'autopar/links/made/{rank}', 1)}", 0.0005
+    store.set(f"{prefix}/{rank}", door.invitation)
+    # The store is polled, because its own wait can neither be interrupted nor accept a caller meanwhile.
+    while (missing := peers - linked.keys()) and time.monotonic() < end:
+        for peer in missing:
+            if peer < rank and store.check([f"{prefix}/{peer}"]):
+                linked[peer] = link = _dial(rank, peer, *store.get(f"{prefix}/{peer}").decode().split())
+                if isinstance(link, str):
+                    with contextlib.suppress(dist.DistError):
+                        store.set(f"{prefix}/{peer}/missed/{rank}", link)
+            elif peer > rank and store.check([missed := f"{prefix}/{rank}/missed/{peer}"]):
+                linked[peer] = store.get(missed).decode()
+        if peers - linked.keys():
+            linked.update(door.answer(pause))
+            pause = min(pause * 1.5, 0.25)
     return linked
 
 
-def _dial(rank: int, host: str, port: str, token: str) -> socket.socket | None:
+def _dial(rank: int, peer: int, host: str, port: str, token: str) -> socket.socket | str:
     try:
         link = socket.create_connection((host, int(port)), _CONNECT_SECONDS)
         link.sendall(token.encode() + _NUMBER.pack(rank))
-    except OSError:
-        return None
+    except OSError as error:
+        cause = "on another machine, as that address is loopback" if is_loopback(host) else "behind a firewall"
+        return (
+            f"rank {rank} dialled rank {peer} at {host}, port {port}: {error.strerror or error}. That rank is gone, or "
+            f"{cause}. On each machine, set {INTERFACE} to the interface that joins the ranks."
+        )
     return link
 
 
-def _answer(listener: socket.socket, token: str, seconds: float) -> Iterator[tuple[int, socket.socket]]:
-    poll = select.poll()
-    poll.register(listener, select.POLLIN)
-    if not poll.poll(seconds * 1000):
-        return
-    link, greeting = listener.accept()[0], b""
-    link.settimeout(_CONNECT_SECONDS)
-    with contextlib.suppress(OSError):
-        greeting = link.recv(_TOKEN_BYTES + _NUMBER.size, socket.MSG_WAITALL)
-    if secrets.compare_digest(greeting[: -_NUMBER.size], token.encode()):
-        yield _NUMBER.unpack(greeting[_TOKEN_BYTES:])[0], link
-    else:
-        link.close()
+class _Door:
+    """A listening port that admits callers who know its token. A stranger, however silent, delays nobody."""
+
+    def __init__(self, host: str) -> None:
+        self._token = secrets.token_hex(_TOKEN_BYTES // 2)
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._greetings: dict[socket.socket, bytes] = {}
+        self.invitation = f"{host} {self._listener.getsockname()[1]} {self._token}"
+
+    def answer(self, seconds: float) -> Iterator[tuple[int, socket.socket]]:
+        """Wait for a caller, and yield the ranks whose greetings are complete."""
+        ready = {key.fileobj for key, _ in self._selector.select(seconds)}
+        yield from self._listen([link for link in self._greetings if link in ready])
+        for _ in range(_MOST_STRANGERS):
+            try:
+                link = self._listener.accept()[0]
+            except (BlockingIOError, ConnectionError):
+                return
+            link.setblocking(False)
+            self._selector.register(link, selectors.EVENT_READ)
+            self._greetings[link] = b""
+            yield from self._listen([link])
+            if len(self._greetings) > _MOST_STRANGERS:
+                self._forget(next(iter(self._greetings))).close()
+
+    def _listen(self, links: list[socket.socket]) -> Iterator[tuple[int, socket.socket]]:
+        for link in links:
+            try:
+                news = link.recv(_GREETING_BYTES - len(self._greetings[link]))
+            except BlockingIOError:
+                continue
+            except OSError:
+                news = b""
+            self._greetings[link] = greeting = self._greetings[link] + news
+            if news and len(greeting) < _GREETING_BYTES:
+                continue
+            if news and secrets.compare_digest(greeting[:_TOKEN_BYTES], self._token.encode()):
+                yield _NUMBER.unpack(greeting[_TOKEN_BYTES:])[0], self._forget(link)
+            else:
+                self._forget(link).close()
+
+    def close(self) -> None:
+        self._selector.close()
+        for link in (*self._greetings, self._listener):
+            link.close()
+
+    def _forget(self, link: socket.socket) -> socket.socket:
+        self._selector.unregister(link)
+        del self._greetings[link]
+        return link
 
 
 class Links:
@@ -95,7 +132,7 @@ class Links:
         self._sockets = sockets
         self._incoming = {peer: bytearray() for peer in sockets}
         self.unsent: dict[int, bytearray] = {}
-        self._selector = selectors.PollSelector()
+        self._selector = selectors.DefaultSelector()
         self._bell, self._button = socket.socketpair()
         self._button.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
@@ -143,6 +180,7 @@ class Links:
         for link in (*self._sockets.values(), self._bell, self._button):
             link.close()
         self._sockets.clear()
+        self._selector.close()
 
     def _write(self, peer: int, data: bytes | bytearray) -> int:
         try:

@@ -38,12 +38,12 @@ class Monitor:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         peers = neighbours(rank, size)
-        linked = connect(store, rank, peers, timeout)
-        self._links = Links({peer: link for peer, link in linked.items() if link})
+        linked = connect(store, rank, size, peers, timeout)
+        self._links = Links({peer: link for peer, link in linked.items() if not isinstance(link, str)})
         self._protocol = Protocol(rank, size, self._links.send, _locate)
         for peer in peers:
-            if not linked.get(peer):
-                self._protocol.lose(peer, Cause.ABSENT)
+            if isinstance(reason := linked.get(peer, ""), str):
+                self._protocol.lose(peer, Cause.ABSENT, reason)
         self.fault: str | None = None
         self._timeout = timeout
         self._lock = threading.RLock()  # garbage collection may call `leave` on a thread that holds it

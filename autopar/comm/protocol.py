@@ -100,11 +100,11 @@ class Protocol:
             mine = replace(mine, detail=self._locate())
         self._learn(mine, 1 << self.rank)
 
-    def lose(self, peer: int, cause: Cause = Cause.DIED) -> None:
+    def lose(self, peer: int, cause: Cause = Cause.DIED, detail: str = "") -> None:
         """Note that a link is gone, which is a fault unless the peer said why."""
         self._neighbours.discard(peer)
         if not self._heard >> peer & 1:
-            self._learn(Report(cause), 1 << peer)
+            self._learn(Report(cause, detail=detail), 1 << peer)
 
     def tick(self, now: float) -> None:
         if self.alarmed and self.verdict is None:

@@ -44,7 +44,7 @@ class Report:
             case Cause.DIED:
                 return "died"
             case Cause.ABSENT:
-                return "never arrived"
+                return "out of reach" if self.detail else "never arrived"
             case Cause.SILENT:
                 return "did not answer"
             case Cause.LEFT:
@@ -79,7 +79,9 @@ def verdict(reports: dict[Report, int], size: int) -> str:
     lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in _grouped(states).items()]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
-    return "\n".join([_headline(states), "What each rank was doing:", *lines])
+    # A rank that one neighbour cannot reach may speak through another, and its own report then hides that.
+    missed = min((report.detail for report in reports if report.cause is Cause.ABSENT and report.detail), default="")
+    return "\n".join([missed or _headline(states), "What each rank was doing:", *lines])
 
 
 def _grouped(states: States) -> dict[str, list[int]]:

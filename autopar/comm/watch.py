@@ -55,16 +55,18 @@ class Watch:
     After a fault, every call raises a `RankError` that names the rank at fault and what each rank was doing.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __init__(self, timeout: float, place: tuple[dist.Store, int, int] | None = None) -> None:
+        """`place` is a store, a rank and a size, for use before the default group exists."""
+        if place is None and dist.group.WORLD is not None:
+            place = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
+        self._rank, self._size = place[1:] if place else (0, 1)
         self._ranks = tuple(range(self._size))
         #: Entered around each wait for a header, with what the call is doing.
         self.waiting: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._monitor: Monitor | None = None
         self._callbacks: list[Callable[[], object]] = []
-        if self._size > 1:
-            assert dist.group.WORLD is not None
-            self._monitor = Monitor(dist.group.WORLD.get_group_store(), self._rank, self._size, timeout)
+        if place and self._size > 1:
+            self._monitor = Monitor(*place, timeout)
             weakref.finalize(self, self._monitor.leave).atexit = False  # the monitor has its own exit hook
             self.agree("start").result()  # from here on, no rank needs the store or its host
 
