@@ -3,13 +3,13 @@
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
 import torch
 import torch.distributed as dist
 import transformers
@@ -21,6 +21,7 @@ import autopar
 MODEL = "distilbert/distilgpt2"
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
 RANKS, ROWS, LENGTH = 2, 2, 64
+START = "spawn" if sys.platform == "win32" else "forkserver"
 PROMPT = 'The "for" statement'
 
 
@@ -79,6 +80,10 @@ def train(model, batches, learning_rate, label):
 
 
 def peak_mib():
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 2**20
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
@@ -106,10 +111,10 @@ def on_rank(rank, meeting, results, folder, batches, export_to):
 
 def launch(*args):
     """Fresh processes, so that each peak of memory is its own. Returns the result of the rank with the higher one."""
-    results = multiprocessing.get_context("forkserver").SimpleQueue()
+    results = multiprocessing.get_context(START).SimpleQueue()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (os.path.join(scratch, "meeting"), results, *args)
-        torch.multiprocessing.start_processes(on_rank, arguments, RANKS, start_method="forkserver")
+        torch.multiprocessing.start_processes(on_rank, arguments, RANKS, start_method=START)
     return max(results.get() for _ in range(RANKS))
 
 

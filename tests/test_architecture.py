@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "autopar"
-EVERYWHERE = {"errors", "torch_compat"}
+EVERYWHERE = {"errors", "locks", "torch_compat"}
 ROWS = re.findall(r"^\| `(\w+)` \|[^|]*\|([^|]*)\|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 ALLOWED = {name: None if imports.strip() == "any" else set(re.findall(r"`(\w+)`", imports)) for name, imports in ROWS}
 

@@ -11,7 +11,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..comm.address import INTERFACE, loopback_interface
 from ..errors import Error, RankError, UsageError
 from ..torch_compat.distributed import process_groups
 
@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 def on_ranks(world_size: int, work: Callable[[int], T]) -> list[T]:
     """Each rank's `work(rank)`. If one fails, its error is raised here. No process outlives the call."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        raise UsageError("autopar.check forks its ranks, which this platform cannot do. Run it on Linux, or in WSL.")
     context = multiprocessing.get_context("fork")
     processes, waiting, results, echoes = [], dict[Any, int](), dict[int, T](), list[Error]()
     with tempfile.TemporaryDirectory(prefix="autopar-check-") as folder, contextlib.ExitStack() as pipes:
@@ -73,7 +75,7 @@ def _rank(
     parents_groups = process_groups()
     for other in inherited:
         other.close()
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
+    os.environ[INTERFACE] = loopback_interface()
     os.environ.pop("AUTOPAR_DUMP", None)
     try:
         if parents_groups:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import os
 import secrets
 from pathlib import Path
-from typing import BinaryIO
 
 from ..errors import CheckpointError
+from ..locks import try_lock
 from .manifest import MANIFEST, SHARDS, Manifest, rank_file
 
-_LOCK = ".autopar-lock"
 NOT_SHARED = "All ranks must save to one directory, on a file system that they share."
 
 
 def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Make a directory's entries durable, where it can be opened. Windows opens none."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return
     try:
         os.fsync(descriptor)
     finally:
@@ -51,22 +52,17 @@ class Replacement:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock: BinaryIO | None = None
+        self._lock: contextlib.ExitStack | None = None
 
     def begin(self) -> str:
         """Return the name of the new folder."""
         make_directory(self._path)
-        lock = (self._path / _LOCK).open("ab")
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # the others come from file systems that have no locks
-                lock.close()
-                raise CheckpointError(
-                    f"Another process is saving to {self._path}. Give each job its own path, and save a model that "
-                    "is not compiled from one rank only."
-                ) from None
-        self._lock = lock
+        self._lock = try_lock(self._path)
+        if self._lock is None:
+            raise CheckpointError(
+                f"Another process is saving to {self._path}. Give each job its own path, and save a model that "
+                "is not compiled from one rank only."
+            )
         self._sweep()
         name = f"shards-{secrets.token_hex(8)}"
         (self._path / name).mkdir()

@@ -94,7 +94,7 @@ class Snapshot:
         slots = [(tensors, key) for tensors in (self.parts, *self.sections.values()) for key in tensors]
         sizes = [-(-tensors[key].nbytes // _ALIGNMENT) * _ALIGNMENT for tensors, key in slots]
         # Touching new memory costs several times what the copy does, unless it comes in huge pages.
-        memory = mmap.mmap(-1, sum(sizes), mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, sum(sizes), access=mmap.ACCESS_COPY)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         for (tensors, key), room in zip(slots, torch.frombuffer(memory, dtype=torch.uint8).split(sizes)):

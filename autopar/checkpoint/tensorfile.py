@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -162,7 +163,7 @@ class TensorFile:
 
     def __init__(self, path: Path, seal: Seal | None = None) -> None:
         self.path = path
-        self._file: BinaryIO | None = None
+        self._file: io.FileIO | None = None
         self._checksums: tuple[int, ...] | None = None
         self.entries: dict[str, _Entry] = {}
         try:
@@ -234,8 +235,9 @@ class TensorFile:
 
     def _fill(self, offset: int, into: memoryview) -> None:
         self._file = self._file or self.path.open("rb", buffering=0)
+        self._file.seek(offset)
         while into:
-            count = os.preadv(self._file.fileno(), [into[:CHUNK]], offset)
+            count = self._file.readinto(into[:CHUNK])
             if not count:
                 raise damaged(self.path, "it ends too early")
-            offset, into = offset + count, into[count:]
+            into = into[count:]

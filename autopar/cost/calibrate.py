@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -49,7 +50,7 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
     rates = _pace([each for _, each in measured])
 
     # Where the ranks' threads leave no core free, what the network stack does is taken from computation.
-    crowded = device.type == "cpu" and neighbours * (torch.get_num_threads() + 1) > len(os.sched_getaffinity(0))
+    crowded = device.type == "cpu" and neighbours * (torch.get_num_threads() + 1) > _cores()
     pairs = {
         "intra": [pair for node in nodes for pair in zip(node[::2], node[1::2])],
         "inter": [pair for one, other in zip(nodes[::2], nodes[1::2]) for pair in zip(one, other)],
@@ -78,12 +79,18 @@ def _pace(ranks: list[list[dict[str, float]]]) -> dict[str, float]:
     return {name: statistics.median(slower_middle(name, each) for each in zip(*ranks)) for name in ranks[0][0]}
 
 
+def _cores() -> int:
+    """How many this process may use. On macOS that is all of them."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
 def _free_memory(device: torch.device, neighbours: int) -> int:
     """What a rank's tensors could take."""
     if device.type != "cpu":
         api = torch.get_device_module(device)
         return int(api.mem_get_info(device)[0] + api.memory_reserved(device))
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = int(psutil.virtual_memory().total)
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (text := container.read_text().strip()).isdigit():
         total = min(total, int(text))

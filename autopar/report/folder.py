@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import UsageError
+from ..locks import try_lock
 
 __all__ = ["MAX_MODELS", "MAX_PLANS", "Folder", "mark"]
 
@@ -33,17 +33,11 @@ class Folder:
             self.path = base / (f"model-{number}" if number > 1 else "")
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self.path, os.O_RDONLY)
             except OSError as error:
                 raise UsageError(f"Cannot dump to {self.path}: {error.strerror}. Name another folder.") from error
-            self.close = weakref.finalize(self, os.close, descriptor)
-            with contextlib.suppress(OSError):  # a file system that has no locks
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    self.close()
-                    continue
-            return
+            if lock := try_lock(self.path):
+                self.close = weakref.finalize(self, lock.close)
+                return
         raise UsageError(f"{MAX_MODELS} models are dumping to {base} already. Give this one a folder of its own.")
 
     def write_plan(self, files: Mapping[str, str]) -> Path:

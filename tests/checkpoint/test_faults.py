@@ -140,7 +140,7 @@ def _failures(rank, world_size, path):
         (save, 0, os, "replace"),
         (save_in_background, 2, os, "fsync"),
         (load, 1, loading, "Checkpoint"),
-        (load, 2, os, "preadv"),
+        (load, 2, tensorfile.TensorFile, "read"),
         (load, 1, optimizers[0], "load_state_dict"),
         (export, 0, tensorfile, "write"),
     ]:

@@ -31,7 +31,7 @@ def dump(folder, **fields):
 
 
 def files(folder):
-    return {path.name: path.read_text() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+    return {path.name: path.read_text() for path in sorted(Path(folder).glob("[!.]*")) if path.is_file()}
 
 
 def scale(plan):
