@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     plan = api.plan(model, strategy, arguments.example_for(args, model), args.world_size, hardware=hardware)
     report = explain(plan, optimizer=args.optimizer)
     if args.json:
-        print(json.dumps(report.to_dict()))
+        print(json.dumps(report.to_dict(), allow_nan=False))
     elif report.choice:
         print(report.choice.toml(), "", *(f"# {line}".rstrip() for line in str(report).splitlines()), sep="\n")
     else:

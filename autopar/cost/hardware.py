@@ -64,6 +64,7 @@ class Hardware:
 
 
 HardwareLike = Hardware | str | os.PathLike[str]
+_EXTREME = 1e50  # longer times, or rates below its inverse, could add up to infinity
 
 
 def _check_numbers(record: Link | Hardware) -> None:
@@ -74,6 +75,8 @@ def _check_numbers(record: Link | Hardware) -> None:
             if not (number and value < math.inf and (value >= 0 if is_time else value > 0)):
                 kind = "a whole number" if field.type == "int" else "a number"
                 raise UsageError(f"{field.name}={value!r} must be {kind}{', 0 or more' if is_time else ' above 0'}.")
+            if value > _EXTREME if is_time else value < 1 / _EXTREME:
+                raise UsageError(f"{field.name}={value!r} is beyond any machine. Figures are in bytes and seconds.")
         elif type(value).__name__ != field.type:
             raise UsageError(f"{field.name}={value!r} must be a {field.type}.")
 

@@ -20,8 +20,11 @@ _OVERLAP = re.compile(r"\(([^,;\t]*)[,;\t]([^,;\t]*)\)\s*OVERLAP_F_B")
 
 def read(path: str | os.PathLike[str]) -> Schedule:
     """Read and validate a file in either format. Blank cells, empty rows and a title above the rows are ignored."""
-    with open(path, "rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except ValueError as error:
+        raise ScheduleError(f"{os.fspath(path)!r} cannot be the name of a file: {error}") from None
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ScheduleError(f"the file is past the limit of {MAX_FILE_BYTES // 2**20} MiB for a schedule.")

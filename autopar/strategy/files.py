@@ -1,5 +1,6 @@
 """Strategies given as dicts, and as TOML or JSON files."""
 
+import io
 import json
 import os
 import tomllib
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import StrategyError
+from .bounds import check_toml_keys, check_values
 from .options import Strategy, from_fields
 
 MAX_FILE_BYTES = 2**20
@@ -36,10 +38,15 @@ def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:
     if suffix not in (".toml", ".json"):
         raise StrategyError(f"{str(path)!r} is not a {kind} file: its name must end in .toml or .json.")
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        if suffix == ".toml":
+            check_toml_keys(text)
         content = tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_fields)
+        check_values(content)
         if not text.strip():  # as `autopar plan --auto > FILE` leaves it when nothing fits
             warnings.warn(f"{path} is empty, so it sets no field. Did the command that wrote it fail?", stacklevel=2)
         while isinstance(content, dict) and list(content := _fields(content.items())) == [kind]:

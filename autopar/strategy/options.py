@@ -155,7 +155,7 @@ def from_fields(fields: Mapping[str, Any]) -> Strategy:
     for name in fields:
         if name not in known:
             hint = suggest(name, known) or f" The fields are {', '.join(known)}."
-            raise StrategyError(f"{name!r} is not a field of Strategy.{hint}")
+            raise StrategyError(f"{name!r:.200} is not a field of Strategy.{hint}")
     if not auto:
         return Strategy(**fields)
     if any_pipeline := str(fields.get("pipeline")).strip().lower() == "auto":
@@ -173,7 +173,7 @@ def _normalise(name: str, value: Any) -> Any:
     """The field's value in its one stored form."""
 
     def refuse(allowed: str) -> NoReturn:
-        raise StrategyError(f"{name}={value!r} is not allowed: {name} must be {allowed}")
+        raise StrategyError(f"{name}={value!r:.200} is not allowed: {name} must be {allowed}")
 
     word = value.strip().lower() if isinstance(value, str) else None
     whole = type(value) is int
@@ -214,7 +214,7 @@ def _normalise(name: str, value: Any) -> Any:
             refuse("a number of bytes above 0, or a size such as '80GiB'.")
         return size
     elif name == "schedule":
-        if not isinstance(value, str | os.PathLike):
+        if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
             refuse("a schedule's name or the path of a CSV file.")
         return os.fspath(value)
     else:

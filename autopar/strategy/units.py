@@ -9,7 +9,7 @@ _PREFIXES = "kmgt"
 def parse_bytes(text: str) -> int:
     """Read `80GiB`, `1.5 gb` or `4096`. KB, MB, GB and TB are decimal; K, M, G, T and KiB to TiB are binary."""
     match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d{1,2})?) *(?:([kmgt])(i?b?)|b|bytes)?", text.strip().lower())
-    if match is None:
+    if match is None or float(match[1]) > 1e200:
         raise ValueError(f"{text!r} is not a size such as 80GiB")
     number, prefix, suffix = match.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
