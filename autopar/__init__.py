@@ -3,7 +3,7 @@
 from . import comm, ir
 from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
 from .checking import check
-from .checkpoint import export, load, save
+from .checkpoint import Preemption, export, load, save
 from .errors import (
     CaptureError,
     CheckError,
@@ -32,6 +32,7 @@ __all__ = [
     "LaunchError",
     "OpaqueWarning",
     "PassError",
+    "Preemption",
     "RankError",
     "ScheduleError",
     "Strategy",

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .auto import choose, choose_together, largest_example
 from .capture import Call, Captures, capture
 from .comm.launch import init_distributed, local_device
+from .comm.signals import refuse_in_signal_handler
 from .comm.watch import Watch
 from .compiler import Compiler, mesh_for, node_size_for, settings_for
 from .cost.hardware import HardwareLike, as_hardware, default_hardware
@@ -176,4 +177,5 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
 
 def unsharded(model: Model) -> contextlib.AbstractContextManager[nn.Module]:
     """A block, entered by all ranks, in which the model is an ordinary one with whole weights. Edits are kept."""
+    refuse_in_signal_handler("autopar.unsharded")
     return compiled.unsharded(model)

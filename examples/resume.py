@@ -4,7 +4,8 @@
     torchrun --standalone --nproc-per-node 2 examples/resume.py runs/whole
     cmp runs/killed/model.safetensors runs/whole/model.safetensors
 
-Both runs end with the same weights, bit for bit, although dropout is on and the batches are random.
+Both runs end with the same weights, bit for bit, although dropout is on and the batches are random. On SIGTERM the
+ranks finish their step, save and stop, and the same command goes on from there.
 """
 
 import argparse
@@ -38,6 +39,7 @@ def train(folder: Path, kill_at: int | None = None) -> None:
         if rank == 0:
             print(f"resumed after step {done}", flush=True)
 
+    preemption = autopar.Preemption(model)  # SIGTERM, to any rank, no longer ends the process
     for step in range(done + 1, STEPS + 1):
         if step == kill_at and rank == comm.get_world_size() - 1 and not (folder / "killed").exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -49,10 +51,12 @@ def train(folder: Path, kill_at: int | None = None) -> None:
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
-        if step % SAVE_EVERY == 0:
+        if (stop := preemption.requested()) or step % SAVE_EVERY == 0:
             autopar.save(checkpoint, model, optimizer, {"step": step, "scheduler": scheduler.state_dict()})
             if rank == 0:
                 print(f"step {step}: loss {loss.item():.4f}, saved", flush=True)
+        if stop:
+            return
     autopar.export(folder, model)
 
 

@@ -2,6 +2,7 @@
 
 from .exporting import export
 from .loading import load
+from .preemption import Preemption
 from .saving import save
 
-__all__ = ["export", "load", "save"]
+__all__ = ["Preemption", "export", "load", "save"]

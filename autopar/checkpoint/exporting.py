@@ -30,6 +30,8 @@ def export(path: PathLike, model: nn.Module) -> None:
     team = Team.of(engine, "autopar.export", path)
 
     def collect() -> dict[str, Tensor]:
+        if engine:
+            engine.steps.refuse_unfinished()
         state = ModelState.of(model, engine)
         _refuse_objects([name for name, value in state.others.items() if not isinstance(value, Tensor)])
         retied = pretrained.retied(model, state.weights)

@@ -46,6 +46,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, stri
             team.each(lambda: job.install_state(undo))
             undo.pop_all()
         team.each(job.install_weights)
+        if engine:
+            engine.steps.unfinished.clear()
         if engine and not engine.unsharded:
             engine.refresh()  # so that a forward on one rank needs no other
     for note in job.notes if team.rank == 0 else ():

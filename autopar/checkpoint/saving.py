@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import multiprocessing.util
 import threading
 import warnings
 from concurrent.futures import Future
@@ -48,6 +49,8 @@ def save(
     finish_background_saves()
 
     def take() -> Snapshot:
+        if engine:
+            engine.steps.refuse_unfinished()
         snapshot = Snapshot.of(model, engine, optimizer, extra)
         if not wait:
             snapshot.detach()
@@ -73,13 +76,15 @@ def finish_background_saves() -> None:
 
 
 class _BackgroundSave(threading.Thread):
-    """Not a daemon, so a script that ends first still gets its checkpoint."""
+    """A process that ends first waits for it, and so still gets its checkpoint."""
 
     def __init__(self, team: Team, snapshot: Snapshot) -> None:
         super().__init__(name="autopar-save", daemon=False)
         self._team, self._snapshot = team, snapshot
         self.future: Future[None] = Future()
         self.future.set_running_or_notify_cancel()
+        # A child of multiprocessing runs its exit hooks before it waits for threads, and those close the watches.
+        self._exit_hook = multiprocessing.util.Finalize(None, finish_background_saves, exitpriority=2)
 
     def run(self) -> None:
         try:
@@ -95,6 +100,8 @@ class _BackgroundSave(threading.Thread):
                 warnings.warn(f"The background save to {self._team.path} failed. {error}", stacklevel=1)
         else:
             self.future.set_result(None)
+        finally:
+            self._exit_hook.cancel()
 
 
 def _agree(team: Team, facts: list[str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..comm.signals import refuse_in_signal_handler
 from ..comm.watch import Watch
 from ..errors import CheckpointError, Error, RankError, UsageError
 from ..runtime.engine import Engine
@@ -49,6 +50,7 @@ class Team:
 
     @staticmethod
     def of(engine: Engine | None, doing: str, path: PathLike) -> Team:
+        refuse_in_signal_handler(doing)
         place = Path(path).expanduser().absolute()  # the script may change directory during a background save
         if engine is None:
             return Team(doing, place)

@@ -28,6 +28,7 @@ from .executor import Executor, Run
 from .fabric import Fabric
 from .gradients import Gradients
 from .sharded import shard_state
+from .steps import Steps
 from .weights import Weights
 
 
@@ -56,6 +57,7 @@ class Engine:
         self.gradients = Gradients(weights.parameters, fabric)
         self.buffers = Buffers(placed.buffers, tensor_slots(dict(self.model.named_modules())), fabric.device)
         self.agreement = Agreement(planner, self.watch)
+        self.steps = Steps()
         self.syncing = True
         self.unsharded = False
         self._stepped = False  # since the last backward that reduced
@@ -239,9 +241,11 @@ class Engine:
                 raise UsageError("The optimizer cannot step inside autopar.unsharded(model). Leave that block first.")
             self.gradients.refuse_unreduced(stepping)
             shard_state(optimizer)
+            self.steps.unfinished.add(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
+            self.steps.unfinished.discard(optimizer)
             self._stepped = True
             self.refresh()
 

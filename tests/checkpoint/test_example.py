@@ -1,7 +1,9 @@
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests import ranks
 from tests.comm.processes import started
@@ -11,6 +13,20 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "resume.py"
 
 def _uninterrupted(rank, world_size, folder):
     runpy.run_path(str(EXAMPLE))["train"](folder)
+
+
+def _preempted(rank, world_size, folder):
+    if rank == 1:
+        register_optimizer_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    _uninterrupted(rank, world_size, folder)
+
+
+def test_sigterm_to_one_rank_stops_all_and_the_next_run_ends_with_the_uninterrupted_weights(tmp_path):
+    ranks.run(2, _preempted, tmp_path / "stopped")
+    assert [path.name for path in (tmp_path / "stopped").iterdir()] == ["checkpoint"]
+    for name in ("stopped", "whole"):
+        ranks.run(2, _uninterrupted, tmp_path / name)
+    assert (tmp_path / "stopped/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
 @pytest.mark.slow
