@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .auto import choose, choose_together, largest_example
 from .capture import Call, Captures, capture
+from .capture.collector import collecting_rarely
 from .comm.launch import init_distributed, local_device
 from .comm.signals import refuse_in_signal_handler
 from .comm.watch import Watch
@@ -23,7 +24,7 @@ from .compiler import Compiler, mesh_for, node_size_for, settings_for
 from .cost.hardware import HardwareLike, as_hardware, default_hardware
 from .errors import UsageError
 from .ir import Plan
-from .planning import check_request, collecting_rarely
+from .planning import check_request
 from .report.dump import dumps_to
 from .runtime import model as compiled
 from .runtime import sharded

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .capture import Call, Capture, Captures, Settings
+from .capture.collector import collecting_rarely
 from .comm.watch import Watch
 from .compiler import Compiler, mesh_for, node_size_for
 from .cost.calibrate import calibrate
@@ -20,7 +21,6 @@ from .ir import Plan
 from .passes.pipeline.balance import balance
 from .passes.pipeline.places import blocks_of
 from .passes.pipeline.split import CannotSplit
-from .planning import collecting_rarely
 from .report.choice import Choice
 from .stager import Stager
 from .strategy.options import AutoStrategy, Strategy

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -60,14 +58,3 @@ def check_request(model: Any, example: Any, world_size: Any) -> None:
         )
     if isinstance(model, nn.Module) and compiled.find_forward(model):
         raise UsageError("This model is compiled already. Use autopar.explain(model), or plan a fresh one.")
-
-
-@contextlib.contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """Planning makes millions of objects that live on, and walking them again and again takes a third of its time."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and 200_000, 20, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)

@@ -2,7 +2,8 @@
 
 from .cache import Captures
 from .call import Call
-from .capture import Capture, capture
+from .capture import capture
+from .guards import Capture
 from .opaque import Frame
 from .subject import Settings
 

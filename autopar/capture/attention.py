@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ..ir.values import Sizes, size_of
+from ..torch_compat.tracing import recorded_constants, recorded_node
 from .fakes import Fakes
 from .masks import Mask, Pattern, find_recipe
 
@@ -41,14 +41,13 @@ class SimplerMasks(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _pattern(self, tensor: Tensor, query: Tensor, key: Tensor) -> Pattern | None:
-        mode: Any = get_proxy_mode()
-        slot = mode and get_proxy_slot(tensor, mode.tracer, None)
-        if not slot or tensor.dim() < 2 or not (tensor.dtype == torch.bool or tensor.is_floating_point()):
+        node = recorded_node(tensor)
+        if not node or tensor.dim() < 2 or not (tensor.dtype == torch.bool or tensor.is_floating_point()):
             return None
-        if (recipe := find_recipe(slot.proxy.node)) is None:
+        if (recipe := find_recipe(node)) is None:
             return None
         scores = [size_of(query.shape[-2]), size_of(key.shape[-2])]
-        mask = Mask(recipe, mode.tracer.root, list(map(size_of, tensor.shape[-2:])), scores)
+        mask = Mask(recipe, recorded_constants(), list(map(size_of, tensor.shape[-2:])), scores)
         if mask.key not in self._known:
             example = {symbol: dimension.example for symbol, dimension in self._fakes.symbols.items()}
             pattern = self._known[mask.key] = next(iter(mask.patterns(example)), None)

@@ -8,15 +8,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..errors import OpaqueWarning
+import torch
+
+from ..errors import OpaqueWarning, UsageError
 from ..ir.values import Sizes
 from .call import Call
-from .capture import Capture, capture
-from .state import Source
+from .capture import capture
+from .guards import Capture, stale_backward
+from .state import Source, substituted
 from .subject import Settings
 
 #: The least recently used capture beyond these is dropped.
-MAX_CAPTURES = 16
+MAX_CAPTURES = 64
+#: After this many captures of one model, a warning says why there are so many.
+MANY = 16
 #: After this many captures for one attribute's sake, its module runs eagerly instead; for an argument's, the model.
 PATIENCE = 4
 
@@ -30,7 +35,8 @@ class Captures:
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
         self._changes: Counter[Source] = Counter()
-        self._argument_changes = 0
+        self._argument_changes = self._shape_changes = 0
+        self._restless_sizes: set[str] = set()
         self._warned: set[str] = set()
 
     def __iter__(self) -> Iterator[Capture]:
@@ -38,16 +44,17 @@ class Captures:
 
     def get(self, call: Call) -> tuple[Capture, Sizes]:
         """A capture that holds for this call, and what its symbols stand for."""
-        reshaped: list[Capture] = []
+        reshaped, kinds = list[Capture](), call.kinds
         # An opaque root holds for nearly any call, but serves only those that resemble the one that it was made for.
         for found in sorted(self._captures, key=lambda each: each.symbolic):  # fixed sizes may need less memory
-            if found.mismatch(call) is None and (found.output is not None or self._resembles(found, call)):
-                if (sizes := found.sizes(call)) is not None:
+            if found.kinds == kinds and (found.output is not None or self._resembles(found, call)):
+                if (sizes := found.sizes(call)) is None:
+                    reshaped.append(found)
+                elif found.mismatch(call) is None:
                     self._captures.remove(found)
                     self._captures.insert(0, found)
                     return found, sizes
-                reshaped.append(found)
-        made = self._capture(call, reshaped)
+        made = self._capture(call, [found for found in reshaped if found.mismatch(call) is None])
         self._captures = [made, *self._captures[: MAX_CAPTURES - 1]]
         for slot, value in made.effects:
             slot.set(value)
@@ -74,7 +81,19 @@ class Captures:
             reason = "the first call"
         self.reasons.append(str(reason))
         log.info("capture %d: %s", len(self.reasons), reason)
+        if len(self.reasons) == MANY:
+            warnings.warn(
+                f"The model is traced for the {MANY}th time, which is slow: {reason}. If shapes are the cause, pad "
+                f"batches to a few sizes, or name the code that fixes a size (as len(x) does) in Strategy(opaque=...).",
+                RuntimeWarning,
+                stacklevel=6,
+            )
 
+        self._shape_changes += bool(reshaped)
+        if reshaped and self._shape_changes >= MAX_CAPTURES - MANY and not settings.pipelined:
+            culprits = {path for found in reshaped for path in found.shapes.culprits(call.shapes)}
+            self._restless_sizes |= (culprits - self._restless_sizes) or {""}
+            settings = replace(settings, restless_sizes=tuple(sorted(self._restless_sizes)))
         if self._argument_changes >= PATIENCE:
             settings = replace(settings, restless_arguments=True)
         volatile = [source for source, count in self._changes.items() if count >= PATIENCE]
@@ -82,7 +101,28 @@ class Captures:
         made = capture(settings, call, symbolic, volatile)
         if symbolic and made.opaque and not (similar and made.opaque.keys() <= similar[0].opaque.keys()):
             static = capture(settings, call, False, volatile)  # some code cannot take symbolic sizes
-            made = made if made.opaque.keys() == static.opaque.keys() or len(reshaped) >= PATIENCE else static
+            # A pipeline cannot run the whole model eagerly.
+            tired = len(reshaped) >= PATIENCE and not (settings.pipelined and made.output is None)
+            made = made if tired or made.opaque.keys() == static.opaque.keys() else static
+        return made
+
+    def for_backward(self, found: Capture, call: Call) -> Capture:
+        """The capture whose backward holds now, for a call whose forward `found` has run.
+
+        A custom backward reads Python state when it runs, and the script may have changed that since forward.
+        """
+        if not (read := found.changes_in_backward()):
+            return found
+        # As at a forward, state that keeps changing makes its module run eagerly.
+        self._changes.update({source for change in read for source in change.sources})
+        if found in self._captures:
+            self._captures.remove(found)
+        others = [(change.slot, change.before) for change in found.changes() if not change.is_among(read)]
+        settings = replace(self.settings, opaque=(*self.settings.opaque, *found.opaque))
+        with substituted(others), torch.autocast(settings.device.type, call.mode.autocast, bool(call.mode.autocast)):
+            made = capture(settings, call, found.symbolic)
+        if made.forward_text() != found.forward_text():
+            raise UsageError(stale_backward(read[0]))
         return made
 
     def succeeded(self, found: Capture) -> None:

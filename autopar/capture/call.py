@@ -16,11 +16,19 @@ class Mode(NamedTuple):
 
     grad: bool
     autocast: torch.dtype | None
+    #: The default dtype, the host's autocast, and the attention kernels that are allowed.
+    others: tuple[Any, ...] = ()
 
     @staticmethod
     def current(device_type: str) -> Mode:
-        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-        return Mode(torch.is_grad_enabled(), autocast)
+        kernels = torch.backends.cuda
+        allowed = (kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled())
+        others = (torch.get_default_dtype(), _autocast("cpu"), *allowed)
+        return Mode(torch.is_grad_enabled(), _autocast(device_type), others)
+
+
+def _autocast(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 class TensorKind(NamedTuple):

@@ -3,43 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ..ir.aten import Dimension
+from ..ir.region import compute_size
 from ..ir.values import Role, Size, Sizes, Value, describe, size_of
-from ..torch_compat.tracing import FakeTensorMode, enable_python_dispatcher, named_source
+from ..torch_compat.symbols import Symbols
+from ..torch_compat.tracing import FakeMode, faking
 from .call import Call, TensorKind
+from .state import lend_attributes
 from .subject import Subject
 
 Shapes = tuple[tuple[int, ...], ...]
 #: Says why a trace does not hold for some sizes, if it does not.
 Assumption = Callable[[Sizes], str | None]
-
-
-class _Shared:
-    """`copy.deepcopy` of a fake tensor or a symbolic size copies all that it refers to, and these must stay one.
-
-    A mode's copy would release each `StorageWeakRef` a second time, which frees storages that are still in use. A shape
-    environment's copy would collect guards that nobody checks.
-    """
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self
-
-
-class _FakeMode(_Shared, FakeTensorMode):
-    pass
-
-
-class _ShapeEnv(_Shared, ShapeEnv):
-    pass
 
 
 @dataclass
@@ -49,6 +32,8 @@ class ShapeGuard:
     dimensions: list[tuple[int | sympy.Symbol, ...]]
     conditions: list[Any]
     assumptions: list[Assumption]
+    #: The module whose code made each condition.
+    authors: dict[Any, str]
     _seen: dict[Shapes, Sizes | None] = field(default_factory=dict)
 
     def sizes(self, shapes: Shapes) -> Sizes | None:
@@ -62,6 +47,11 @@ class ShapeGuard:
     def _bind(self, shapes: Shapes) -> dict[sympy.Symbol, int]:
         pairs = (pair for traced, shape in zip(self.dimensions, shapes) for pair in zip(traced, shape))
         return {symbol: size for symbol, size in pairs if not isinstance(symbol, int)}
+
+    def culprits(self, shapes: Shapes) -> set[str]:
+        """The modules whose conditions these shapes break."""
+        numbers = {symbol: sympy.Integer(size) for symbol, size in self._bind(shapes).items()}
+        return {path for condition, path in self.authors.items() if not condition.xreplace(numbers)}
 
     def failure(self, shapes: Shapes) -> str | None:
         bound: dict[Any, int] = self._bind(shapes)
@@ -86,12 +76,14 @@ class Fakes:
         self._symbolic = symbolic
         self._rows = next((shape[0] for shape in call.shapes if shape), 0) if subject.settings.splits else 0
         self._shape_env = (
-            _ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+            Symbols(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
             if symbolic or self._rows > 1
             else None
         )
-        self.mode = _FakeMode(allow_non_fake_inputs=True, shape_env=self._shape_env, static_shapes=True)
+        self.mode = FakeMode(self._shape_env)
         self.assumptions: list[Assumption] = []
+        self._authors: dict[Any, str] = {}
+        self._attributed = 0
         self._numbers: dict[sympy.Symbol, torch.SymInt] = {}
         self._dimensions: dict[sympy.Symbol, Dimension] = {}
         self._device = subject.device
@@ -100,14 +92,19 @@ class Fakes:
             for (name, real), trainable in zip(subject.settings.parameters.items(), call.trainable):
                 dtype = subject.compute_dtype if subject.compute_dtype and real.is_floating_point() else real.dtype
                 self.weights[name] = nn.Parameter(torch.empty(real.shape, dtype=dtype, device=self._device), trainable)
+                lend_attributes(real, self.weights[name])
             self.state = {
                 name: self._fake(TensorKind.of(real), real.shape)
                 for name, real in subject.real_state.items()
-                if not isinstance(real, nn.Parameter)
+                if not isinstance(real, nn.Parameter) and subject.names_of(name)[0] == name
             }
+            for name, fake in self.state.items():
+                lend_attributes(subject.real_state[name], fake)
             shapes = [[self._size(i, d, size) for d, size in enumerate(shape)] for i, shape in enumerate(call.shapes)]
             self._traced_shapes = [tuple(map(size_of, shape)) for shape in shapes]
             self.inputs = list(map(self._fake, call.kinds, shapes))
+            for real, fake in zip(call.tensors, self.inputs):
+                lend_attributes(real, fake)
         named: dict[Role, dict[str, Any]] = {
             Role.SIZE: {symbol.name: number for symbol, number in self._numbers.items()},
             Role.WEIGHT: self.weights,
@@ -118,11 +115,9 @@ class Fakes:
             describe(role, name, fake): fake for role, fakes in named.items() for name, fake in fakes.items()
         }
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """C++ kernels turn symbolic sizes into numbers, so a symbolic trace takes their Python versions."""
-        with self.mode, enable_python_dispatcher() if self._shape_env else contextlib.nullcontext():
-            yield
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which new tensors are fake."""
+        return faking(self.mode)
 
     def _fake(self, kind: TensorKind, shape: Any) -> Tensor:
         device = self._device if kind.device.type == "meta" else kind.device
@@ -136,9 +131,7 @@ class Fakes:
             if dim == known.dim == 0 and size == known.example:  # inputs with equally many rows share one batch
                 return self._numbers[symbol]
         name = ("batch", "length")[dim] if index == 0 and dim < 2 else f"input{index}_dim{dim}"
-        source = named_source(name)
-        symbol = self._shape_env.create_symbol(size, source, DimDynamic.DYNAMIC)
-        number: Any = self._shape_env.create_symintnode(symbol, hint=size, source=source)
+        symbol, number = self._shape_env.dimension(name, size)
         self._numbers[symbol], self._dimensions[symbol] = number, Dimension(name, index, dim, size)
         return number
 
@@ -162,16 +155,21 @@ class Fakes:
             return int(size)
         if size.is_Symbol:
             return self._numbers[size]
-        numbers = [self._numbers[symbol] for symbol in self._numbers]
-        return sympy.lambdify(list(self._numbers), size, [{"FloorDiv": lambda a, b: a // b}])(*numbers)
+        return compute_size(size, self._numbers.__getitem__, lambda function, *operands: function(*operands))
+
+    def attribute_conditions(self, path: str) -> None:
+        """Note that the module at `path` made the conditions that are new since the last call."""
+        if self._shape_env:
+            new = self._shape_env.conditions_since(self._attributed)
+            self._authors |= dict.fromkeys(new, path)
+            self._attributed += len(new)
 
     def guard(self) -> ShapeGuard:
+        """What tracing has assumed of the shapes. Nothing more can be assumed afterwards."""
         conditions: list[Any] = []
         if self._shape_env:
-            conditions += [guard.expr for guard in self._shape_env.guards]
+            conditions += self._shape_env.conditions()
             conditions += [sympy.Eq(symbol, size_of(number)) for symbol, number in self._numbers.items()]
             conditions += [sympy.Ge(symbol, 2) for symbol in self._numbers]
-            conditions += [
-                check.expr for checks in self._shape_env.deferred_runtime_asserts.values() for check in checks
-            ]
-        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)), self.assumptions)
+            self._shape_env.seal()
+        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)), self.assumptions, self._authors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ from ..torch_compat.tensors import version_of
 from .call import Call, Mode
 from .precision import computing_in
 from .snapshot import Snapshot
-from .state import Slot, Source, substituted
+from .state import Slot, Source, lend_attributes, substituted
 from .structure import Structure, first_positions, flatten, unflatten
+from .tampering import WeightCheck
 
 
 @dataclass
@@ -59,6 +61,7 @@ class _Context:
     outputs: list[Tensor] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     running: bool = True
+    written: Tensor | None = None  # whether forward wrote to its weights, if only their device knows
 
 
 @dataclass(eq=False)
@@ -81,22 +84,26 @@ class OpaqueCall:
     #: The attributes in here that traced code read, and so froze.
     read_outside: set[Source] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self._check = WeightCheck(self.path or "the model")
+
     def forward(self, frame: Frame, *operands: Tensor) -> tuple[Any, ...]:
         """Returns a context for backward, then the module's tensors."""
         count = len(self.slots)
         weights: list[Tensor] = [nn.Parameter(t, flag) for t, flag in zip(operands[:count], self.differentiable)]
         inputs = [t.detach().requires_grad_() if flag else t for t, flag in zip(operands, self.differentiable)][count:]
+        for slots, weight in zip(self.slots, weights):
+            lend_attributes(slots[0].get(), weight)
         context = _Context(weights, inputs)
         for leaf in weights + inputs:
             if leaf.requires_grad:
                 leaf.register_hook(self._guard_against_side_doors(context))
-        sums = _checksums(weights)
+        sums = self._check.before(weights)
         snapshot = Snapshot(self.modules, self.skip)
         with self._running(weights), _saving_no_weights(weights), self._ambient():
             args, kwargs = self._arguments(frame, inputs)
             output = self.function(*args, **kwargs)
-        if weights and not torch.equal(torch.stack(sums), torch.stack(_checksums(weights))):
-            raise CaptureError(writes_weight(self.path or "the model"))
+        context.written = self._check.after(weights, sums)
         if self.mode.grad:
             refuse_training_inside(self.path or "the model", weights, self.differentiable)
         context.running = False
@@ -145,6 +152,9 @@ class OpaqueCall:
         )
         for leaf in leaves:
             leaf.grad = None
+        if context.written is not None:
+            factor = torch.where(context.written, math.nan, 1.0)
+            gradients = tuple(None if gradient is None else gradient * factor for gradient in gradients)
         _unload(context.weights)
         return gradients
 
@@ -188,13 +198,6 @@ class OpaqueCall:
         return guard
 
 
-def writes_weight(name: str) -> str:
-    return (
-        f"Forward writes to a weight of {name}, and only sees a gathered copy of it. "
-        f"Make that edit in the training loop, between steps."
-    )
-
-
 def refuse_training_inside(name: str, weights: Sequence[Tensor], trainable: Sequence[bool]) -> None:
     """Forward sees copies of the weights, so their flags and gradients would be lost."""
     if any(weight.requires_grad and not flag for weight, flag in zip(weights, trainable)):
@@ -216,13 +219,6 @@ def _escape(value: Any, put: Callable[[Any], None]) -> Escape:
         put(unflatten([next(replacements) if t.requires_grad else t for t in tensors], structure) if live else value)
 
     return Escape(live, deliver)
-
-
-def _checksums(weights: list[Tensor]) -> list[Tensor]:
-    """Sums of the bits, which work for any dtype and lose no small change to rounding."""
-    words = {1: torch.int8, 2: torch.int16}
-    bits = [weight.detach().reshape(-1).view(words.get(weight.itemsize, torch.int32)) for weight in weights]
-    return [each.sum(dtype=each.dtype) for each in bits]
 
 
 def _address(tensor: Tensor) -> int | None:

@@ -18,7 +18,7 @@ from ..torch_compat.tracing import outside_tracing
 from .opaque import OpaqueCall
 from .precision import computing_in
 from .snapshot import Snapshot
-from .state import HostRandomness, Slot, Source, substituted, tensor_slots
+from .state import HostRandomness, Slot, Source, lend_attributes, substituted, tensor_slots
 from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
 
 _TRACED_HOOKS = ("torch", "transformers", "peft")
@@ -97,6 +97,8 @@ def _run(
         stand_ins: list[tuple[Slot, Any]] = [
             (slot, nn.Parameter(weight * 0.02)) for slots, weight in zip(call.slots, weights) for slot in slots
         ]
+        for slot, weight in stand_ins:
+            lend_attributes(slot.get(), weight)
         for name, slot in tensor_slots(call.modules).items():
             tensor = real[name].detach()
             stand_ins.append((slot, torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.clone()))

@@ -1,256 +1,325 @@
-"""Finds the Python state that a model's code can reach, notices that it changed, and puts it back."""
+"""Finds the Python state that a model's code can reach, notices that it changed, and puts it back.
+
+Near the model, everything is followed. Further out, and into Python modules and large containers, the search follows
+only the attributes that some code names: the user's code that it comes across, and all code that a trace runs.
+"""
 
 from __future__ import annotations
 
 import argparse
+import array
 import collections
-import dis
+import contextvars
+import ctypes
 import functools
-import inspect
-import operator
+import gc
+import importlib.util
+import os
 import random
 import sys
-import sysconfig
+import threading
 import types
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
-from .state import MISSING, Slot, Source
-from .structure import SCALARS, same
+from ..torch_compat.tracing import is_fake
+from .authors import SHADOWED, Author, author_of, is_builtin, names_in
+from .places import GLOBALS, Attributes, Cell, Change, Contents, ContextValue, Record, entries
+from .state import Slot, Source
+from .structure import SCALARS
 
-#: How far from a module's attribute the search goes, and the longest container that it opens.
-MAX_DEPTH, MAX_ITEMS = 6, 10_000
+#: What counts as near, in references from a module's attribute, and as small, in items.
+NEAR, SMALL = 6, 10_000
+#: A module that reads a larger container than this runs eagerly: comparing it would take longer than it saves.
+MAX_ITEMS = 1_000_000
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", PARAMETERS, BUFFERS, CHILDREN, *HOOKS}
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-
-
-class Change(NamedTuple):
-    sources: frozenset[Source]
-    slot: Slot
-    before: Any
-    after: Any
-
-    @property
-    def initialises(self) -> bool:
-        """Whether a setting got its first value, as a model that works out its kind of loss on first use does."""
-        unset = self.before is None or self.before is MISSING
-        return unset and isinstance(self.slot.container, dict) and isinstance(self.after, SCALARS)
+_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_TABLES, *HOOKS}
+#: Of Python's own classes, those that hold the script's values. The rest are loggers, locks, files and the like.
+_HOLDERS = (types.SimpleNamespace, argparse.Namespace, threading.local, threading.Event)
+_HOLDING_MODULES = ("collections", "configparser", "multiprocessing.sharedctypes", "optparse")
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+_CACHED_FUNCTION = type(functools.cache(len))
 
 
-class _ClassAttributes:
-    """A class's attributes, as a dict that can be written."""
+class _Way(NamedTuple):
+    """How the search came to a value."""
 
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
+    source: Source
+    name: str  # the last attribute on the way
+    depth: int = 0
 
-    def __getitem__(self, key: str) -> Any:
-        return vars(self.cls)[key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self.cls, key, value)
+    def on(self, name: Any = None) -> _Way:
+        return _Way(self.source, name if isinstance(name, str) else self.name, self.depth + 1)
 
 
-class _Contents:
-    """An array's contents, as a dict with one entry."""
+class _Namespace(NamedTuple):
+    """A place whose entries matter only if code names them."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __getitem__(self, key: str) -> bytes:
-        return bytes(self.array.tobytes())
-
-    def __setitem__(self, key: str, value: bytes) -> None:
-        self.array.flat = sys.modules["numpy"].frombuffer(value, self.array.dtype)
-
-
-class _Cell:
-    """A closure's variable, as a dict with one entry."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self.cell = cell
-
-    def __getitem__(self, key: str) -> Any:
-        try:
-            return self.cell.cell_contents
-        except ValueError:
-            raise KeyError(key) from None
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.cell.cell_contents = value
-
-
-@dataclass
-class _Watch:
-    """A container and what it held. If `whole`, it is a dict, list, deque or set, and new entries count too."""
-
+    identity: Any
     container: Any
-    before: dict[Any, Any]
-    whole: bool
-    sources: set[Source] = field(default_factory=set)
-    module: str | None = None  # set for a module's own attributes, each of which is a source of its own
-
-    def now(self) -> Mapping[Any, Any]:
-        if not self.whole:
-            return {key: Slot(self.container, key).get() for key in self.before}
-        return _entries(self.container)
-
-    def changes(self) -> Iterator[Change]:
-        now, before = self.now(), self.before
-        if (
-            len(now) == len(before)
-            and all(map(operator.is_, now.values(), before.values()))
-            and now.keys() == before.keys()
-        ):
-            return
-        for key in {**before, **now}:
-            if not same(old := before.get(key, MISSING), new := now.get(key, MISSING)):
-                sources = self.sources if self.module is None else {Source(self.module, key)}
-                yield Change(frozenset(sources), Slot(self.container, key), old, new)
-
-    def restore(self) -> None:
-        if not self.whole:
-            for change in list(self.changes()):
-                change.slot.set(change.before)
-        elif next(self.changes(), None):
-            self.container.clear()
-            if isinstance(self.container, dict | set):
-                self.container.update(self.before)
-            else:
-                self.container.extend(self.before.values())
-
-
-def _entries(container: Any) -> Mapping[Any, Any]:
-    if isinstance(container, dict):
-        return container
-    return dict.fromkeys(container, True) if isinstance(container, set) else dict(enumerate(container))
+    way: _Way
 
 
 class Snapshot:
-    """What some modules' attributes, and the globals and closures of the user's code among them, held at one time."""
+    """What some modules' attributes, and the state of the code that they run, held at one time.
 
-    def __init__(self, modules: Mapping[str, nn.Module], skip: Collection[Source], loss_fn: Any = None) -> None:
-        self._watches: dict[int, _Watch] = {}
+    `others` are further things that their code is given, by a name for each.
+    """
+
+    def __init__(
+        self, modules: Mapping[str, nn.Module], skip: Collection[Source], others: Mapping[str, Any] = {}
+    ) -> None:
         #: Every place that holds a parameter. Modules sometimes keep second references in lists.
         self.parameter_slots: list[Slot] = []
-        #: Sources that lead to state which cannot be put back, such as an iterator or a random generator.
-        self.irreversible: set[Source] = set()
+        #: Sources that lead to state which can be neither compared nor put back, and what that is.
+        self.unguardable: dict[Source, str] = {}
         #: The modules that each source leads to.
         self.reaches: dict[Source, list[nn.Module]] = collections.defaultdict(list)
+        #: The functions with a cache that the code can reach, and how full each was.
+        self.caches: dict[Any, int] = {}
+        self.reaches_host_generators = False
+        #: The attributes that some code names.
+        self.names = set(_TABLES)
+
+        self._records: dict[int, Record] = {}
+        self._sorted: tuple[list[Record], list[Any]] | None = None
+        self._seen: dict[tuple[Source, int], int] = {}
+        self._todo: collections.deque[tuple[Any, _Way]] = collections.deque()
+        self._optional: set[str] = set()
+        self._waiting: dict[str, list[tuple[Any, _Way]]] = collections.defaultdict(list)
+        self.namespaces: list[_Namespace] = []
+
         for path, module in modules.items():
-            self._watch(vars(module), vars(module)).module = path
+            self._record(vars(module), vars(module)).module = path
+        for path, module in modules.items():
             for name, value in vars(module).items():
                 if name not in _BOOKKEEPING and Source(path, name) not in skip:
-                    self._visit(value, Source(path, name), set(), 0)
-            self._visit(type(module), Source(path, "<globals>"), set(), 0)
-        self._visit(loss_fn, Source("", "<loss_fn>"), set(), 0)
-        self._filled = [watch for watch in self._watches.values() if watch.before]
-        self._empty = [watch.container for watch in self._watches.values() if watch.whole and not watch.before]
+                    self._todo.append((value, _Way(Source(path, name), name)))
+            self._todo.append((type(module), _Way(Source(path, GLOBALS), "")))
+        self._todo += ((value, _Way(Source("", name), name)) for name, value in others.items())
+        self._search()
+
+    def add_code(self, code: types.CodeType, scope: dict[str, Any], path: str) -> None:
+        """Take in what a function names, which the module at `path` runs."""
+        self._code(code, scope, _Way(Source(path, GLOBALS), ""))
+        self._search()
+
+    def add_values(self, tensor: Tensor, path: str) -> None:
+        """Take in the values of a tensor on the host."""
+        self._record(tensor, Contents(tensor), ["contents"]).sources.add(Source(path, "<a tensor's values>"))
+
+    def add_variable(self, name: str, path: str) -> None:
+        """Take in a variable of the environment."""
+        self._record(os.environ, os.environ, [name]).sources.add(Source(path, "<environment>"))
 
     def changes(self) -> Iterator[Change]:
-        for watch in self._watches.values() if any(self._empty) else self._filled:
-            yield from watch.changes()
+        if self._sorted is None:
+            records = self._records.values()
+            self._sorted = [r for r in records if r.before], [r.container for r in records if r.whole and not r.before]
+        filled, empty = self._sorted
+        for record in self._records.values() if any(empty) else filled:
+            yield from record.changes()
 
     def restore(self) -> None:
-        for watch in self._watches.values():
-            watch.restore()
+        for record in self._records.values():
+            record.restore()
 
     def sharing(self, source: Source) -> set[Source]:
         """The sources that lead to a list, dict or set which this one leads to."""
-        shared = (w.sources for w in self._watches.values() if w.whole and source in w.sources)
+        shared = (record.sources for record in self._records.values() if record.whole and source in record.sources)
         return {source}.union(*shared)
 
-    def _watch(self, identity: Any, container: Any, keys: Collection[Any] | None = None) -> _Watch:
-        if id(identity) not in self._watches:
-            before = dict(_entries(container)) if keys is None else {}
-            self._watches[id(identity)] = _Watch(container, before, keys is None)
+    def _record(self, identity: Any, container: Any, keys: Iterable[Any] | None = None) -> Record:
+        self._sorted = None
+        record = self._records.get(id(identity))
+        if record is None or (keys is None and not record.whole):
+            before = dict(entries(container)) if keys is None else {}
+            if record:
+                record.before, record.whole = before | record.before, True
+            else:
+                record = self._records[id(identity)] = Record(container, before, keys is None)
             self.parameter_slots += (Slot(container, k) for k, v in before.items() if isinstance(v, nn.Parameter))
-        watch = self._watches[id(identity)]
-        for key in keys or ():
-            watch.before[key] = Slot(container, key).get()
-        return watch
+        for key in keys if keys and not record.whole else ():
+            if key not in record.before:
+                record.before[key] = Slot(container, key).get()
+        return record
 
-    def _visit(self, value: Any, source: Source, seen: set[int], depth: int) -> None:
-        if isinstance(value, (*SCALARS, Tensor, types.ModuleType)) or id(value) in seen or depth > MAX_DEPTH:
-            return
-        seen.add(id(value))
-        children: list[Any] = []
+    def _follow(self, identity: Any, container: Any, way: _Way, keys: Collection[Any] | None = None) -> None:
+        """Record a namespace, or these keys of it, and go on to their values."""
+        record = self._record(identity, container, keys)
+        record.sources.add(way.source)
+        for key in record.before if keys is None else keys:
+            self._todo.append((record.before.get(key), way.on(key)))
 
-        def watch(identity: Any, container: Any, keys: Collection[Any] | None = None) -> None:
-            found = self._watch(identity, container, keys)
-            found.sources.add(source)
-            children.extend(found.before.values() if keys is None else (found.before[key] for key in keys))
+    def _follow_named(self, identity: Any, container: Any, way: _Way, keys: Iterable[str]) -> None:
+        """Follow each key once some code names it."""
+        namespace = _Namespace(identity, container, way._replace(depth=max(way.depth, NEAR)))
+        self.namespaces.append(namespace)
+        for key in (*keys, *self._optional):
+            self._todo.append((namespace, namespace.way.on(key)))
 
-        package = type(value).__module__.partition(".")[0]
-        if isinstance(value, nn.Module):
-            self.reaches[source].append(value)
-            if source.attribute != CHILDREN and id(vars(value)) not in self._watches:
-                watch(vars(value), vars(value), ["training"])
-        elif isinstance(value, dict | list | set | collections.deque):
-            if len(value) <= MAX_ITEMS:
-                watch(value, value)
-        elif isinstance(value, tuple):
-            children += value
-        elif isinstance(value, functools.partial):
-            children += (value.func, value.args, value.keywords)
-        elif isinstance(value, types.MethodType):
-            children += (value.__func__, value.__self__)
-        elif isinstance(value, staticmethod | classmethod | property):
-            children.append(value.fget if isinstance(value, property) else value.__func__)
-        elif isinstance(value, types.FunctionType):
-            children.append(getattr(value, "__wrapped__", None))
-            if not is_library(value.__code__.co_filename):
-                names, scope = _names(value.__code__), value.__globals__
-                watch(scope, scope, [name for name in _global_names(value.__code__) if name in scope])
-                for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-                    watch(cell, _Cell(cell), [name])
-                for module in [child for child in children if _is_users_module(child)]:
-                    watch(vars(module), vars(module), [name for name in names if name in vars(module)])
+    def _search(self) -> None:
+        while self._todo:
+            value, way = self._todo.popleft()
+            if isinstance(value, SCALARS):
+                continue
+            if way.name not in self.names and (way.depth > NEAR or _size(value) > SMALL):
+                self._waiting[way.name].append((value, way))
+            elif type(value) is _Namespace:
+                self._follow(value.identity, value.container, value.way, [way.name])
+            elif (depth := min(way.depth, NEAR)) < self._seen.get((way.source, id(value)), NEAR + 1):
+                self._seen[way.source, id(value)] = depth
+                self._visit(value, way)
+
+    def _visit(self, value: Any, way: _Way) -> None:
+        if _size(value) > MAX_ITEMS:
+            self.unguardable[way.source] = f"a container of more than {MAX_ITEMS:,} items"
+        elif isinstance(value, Tensor):
+            if not is_fake(value):
+                self._follow_named(vars(value), vars(value), way, vars(value))
+        elif isinstance(value, nn.Module):
+            self._module(value, way)
+        elif isinstance(value, types.ModuleType):
+            self._python_module(value, way)
         elif isinstance(value, type):
-            for cls in value.__mro__:
-                if _is_users_module(sys.modules.get(cls.__module__)):
-                    names = [name for name in vars(cls) if name == "__call__" or not name.startswith("__")]
-                    watch(cls, _ClassAttributes(cls), names)
-        elif package == "numpy" and hasattr(value, "tobytes"):
-            if value.ndim and value.size <= MAX_ITEMS:
-                watch(value, _Contents(value), ["contents"])
+            self._class(value, way)
+        elif isinstance(value, types.FunctionType):
+            self._function(value, way)
+        elif not self._container(value, way) or hasattr(value, "__dict__"):
+            self._object(value, way)
+
+    def _module(self, module: nn.Module, way: _Way) -> None:
+        self.reaches[way.source].append(module)
+        known = self._records.get(id(vars(module)))
+        if known is None or known.module is None:  # no part of the model, such as a loss
+            self._record(vars(module), vars(module)).sources.add(way.source)
+            self._todo += ((value, way.on(name)) for name, value in vars(module).items() if name not in _BOOKKEEPING)
+            self._todo.append((type(module), way))
+
+    def _python_module(self, module: types.ModuleType, way: _Way) -> None:
+        scope = vars(module)
+        name = scope.get("__name__")
+        self.reaches_host_generators |= name in ("random", "numpy.random")
+        if author_of(name) in (Author.USER, Author.INSTALLED):
+            self._follow_named(scope, scope, way, scope)
+
+    def _class(self, cls: type, way: _Way) -> None:
+        for base in cls.__mro__:
+            names = [name for name in vars(base) if name == "__call__" or not name.startswith("__")]
+            author = author_of(base.__module__)
+            if author is Author.USER:
+                self._follow(base, Attributes(base), way, names)
+                self._follow_named(base, Attributes(base), way, ())
+            elif author is Author.INSTALLED:
+                self._follow_named(base, Attributes(base), way, names)
+            elif "forward" in names:
+                self._follow(base, Attributes(base), way, ["forward"])
+
+    def _function(self, function: types.FunctionType, way: _Way) -> None:
+        author, code = author_of(function.__globals__.get("__name__")), function.__code__
+        cells = [(name, Cell(cell)) for name, cell in zip(code.co_freevars, function.__closure__ or ())]
+        if author in (Author.FRAMEWORK, Author.FAMILIAR):  # it may be a decorator around the user's function
+            inside = [vars(function).get("__wrapped__"), *(Slot(cell, name).get() for name, cell in cells)]
+            self._todo += ((value, way) for value in inside if isinstance(value, types.FunctionType))
+            return
+        for name, cell in cells:
+            self._follow(cell.cell, cell, way, [name])
+        self._todo += ((value, way.on()) for value in (function.__defaults__, function.__kwdefaults__))
+        self._todo.append((vars(function).get("__wrapped__"), way))
+        self._follow_named(vars(function), vars(function), way, vars(function))
+        if author is Author.USER:
+            self._code(code, function.__globals__, way)
+
+    def _code(self, code: types.CodeType, scope: dict[str, Any], way: _Way) -> None:
+        names, author = names_in(code), author_of(scope.get("__name__"))
+        for name in names.attributes - self.names:
+            self.names.add(name)
+            self._todo += self._waiting.pop(name, ())
+        used = [name for name in names.globals if (name in scope or not is_builtin(name)) and name != SHADOWED]
+        if author is Author.FAMILIAR:
+            self._record(scope, scope, used).sources.add(way.source)
+            return
+        self._follow(scope, scope, way if author is Author.USER else way._replace(depth=NEAR), used)
+        for name in names.optional - self._optional if author is Author.USER else ():
+            self._optional.add(name)
+            self._todo += ((namespace, namespace.way.on(name)) for namespace in self.namespaces)
+        for name in names.imports:
+            for module in _imported(name, scope):
+                self._todo.append((module, way))
+
+    def _container(self, value: Any, way: _Way) -> bool:
+        """Go on to what a value of one of Python's own types holds. False if it is none of them."""
+        held: Iterable[Any] = ()
+        if isinstance(value, dict | list | set | collections.deque):
+            record = self._record(value, value)
+            record.sources.add(way.source)
+            held = record.before if isinstance(value, set) else record.before.values()
+        elif isinstance(value, tuple | frozenset):
+            held = value
+        elif isinstance(value, functools.partial):
+            held = (value.func, value.args, value.keywords)
+        elif isinstance(value, types.MethodType):
+            held = (value.__func__, value.__self__)
+        elif isinstance(value, types.BuiltinMethodType):
+            self.reaches_host_generators |= isinstance(value.__self__, random.Random)
+            held = (value.__self__,) if isinstance(value.__self__, dict | list | set) else ()
+        elif isinstance(value, staticmethod | classmethod | property):
+            held = (value.fget if isinstance(value, property) else value.__func__,)
+        elif isinstance(value, _CACHED_FUNCTION):
+            self.caches.setdefault(value, value.cache_info().misses)
+            held = (value.__wrapped__,)
+        elif isinstance(value, weakref.ref):
+            held = (value(),)
+        elif isinstance(value, types.MappingProxyType):
+            held = gc.get_referents(value)
+        elif isinstance(value, contextvars.ContextVar):
+            self._follow(value, ContextValue(value), way, [way.name])
+        elif isinstance(value, _BUFFERS):
+            self._record(value, Contents(value), ["contents"]).sources.add(way.source)
+        else:
+            return False
+        self._todo += ((item, way.on()) for item in held if not isinstance(item, SCALARS))
+        return True
+
+    def _object(self, value: Any, way: _Way) -> None:
+        cls = type(value)
+        package = str(cls.__module__).partition(".")[0]
+        if package == "numpy" and hasattr(value, "tobytes"):
+            if value.ndim:
+                self._record(value, Contents(value), ["contents"]).sources.add(way.source)
         elif isinstance(value, Iterator | random.Random | torch.Generator) or package == "numpy":
             if not hasattr(value, "write") and not callable(value) and not hasattr(value, "itemsize"):
-                self.irreversible.add(source)
-        elif hasattr(value, "__dict__") and (
-            package not in sys.stdlib_module_names or isinstance(value, _PLAIN_OBJECTS)
+                self.unguardable[way.source] = "an iterator or a random generator"
+        elif package != "autopar" and (
+            package not in sys.stdlib_module_names
+            or author_of(package) is not Author.FRAMEWORK
+            or isinstance(value, _HOLDERS)
+            or cls.__module__ in _HOLDING_MODULES
         ):
-            watch(vars(value), vars(value))
-            children.append(type(value))
-        for child in children:
-            self._visit(child, source, seen, depth + 1)
+            if cls.__dictoffset__ or isinstance(value, threading.local):
+                self._follow(vars(value), vars(value), way)
+            fields = (field for base in cls.__mro__ if "__slots__" in vars(base) for field in vars(base).items())
+            if slots := [name for name, field in fields if isinstance(field, types.MemberDescriptorType)]:
+                place = Attributes(value)
+                self._follow(place if isinstance(value, dict | list) else value, place, way, slots)
+            self._todo.append((cls, way.on()))
 
 
-def is_library(filename: str) -> bool:
-    return filename.startswith((*_LIBRARIES, "<frozen", __file__.removesuffix("capture/snapshot.py")))
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list | set | collections.deque | bytearray | array.array):
+        return len(value)
+    return int(value.size) if type(value).__name__ == "ndarray" else 0
 
 
-def _is_users_module(module: Any) -> bool:
-    if not isinstance(module, types.ModuleType):
-        return False
-    return module.__name__ == "__main__" or not is_library(vars(module).get("__file__") or _LIBRARIES[0])
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> list[str]:
-    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names(constant))
-    return [*code.co_names, *nested]
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> list[str]:
-    """Without the names of attributes: `output.loss` does not read the script's `loss`."""
-    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _global_names(constant))
-    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-    return [*own, *nested]
+def _imported(name: str, scope: Mapping[str, Any]) -> list[Any]:
+    """The loaded modules that an `import` inside a function may mean: it can be absolute, or relative to any level."""
+    package = scope.get("__package__") or ""
+    levels = range(1, package.count(".") + 2) if package else ()
+    names = [name, *(importlib.util.resolve_name("." * level + name, package) for level in levels)]
+    return [sys.modules.get(each) for full in names for each in (full, full.partition(".")[0])]

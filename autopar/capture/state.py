@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..torch_compat.modules import buffers_of
+from ..torch_compat.tensors import IS_PARAMETER
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
@@ -69,6 +70,13 @@ def tensor_slots(modules: Mapping[str, nn.Module]) -> dict[str, Slot]:
     }
 
 
+def lend_attributes(real: Tensor, stand_in: Tensor) -> None:
+    """Give a tensor's stand-in the attributes that a script has put on it."""
+    for name, value in vars(real).items():
+        if name != IS_PARAMETER:
+            vars(stand_in).setdefault(name, value)
+
+
 class HostRandomness:
     """The state of Python's and NumPy's global random generators, whose draws a trace would freeze."""
 
@@ -77,13 +85,20 @@ class HostRandomness:
         self._states = self._read()
 
     def _read(self) -> tuple[Any, Any]:
-        return random.getstate(), self._numpy.get_state() if self._numpy else None
+        return random.getstate(), self._numpy.get_state(legacy=False) if self._numpy else None
 
     def drawn(self) -> bool:
         (python, numpy), (python_before, numpy_before) = self._read(), self._states
-        return python != python_before or (numpy is not None and repr(numpy[2:]) != repr(numpy_before[2:]))
+        return python != python_before or _comparable(numpy) != _comparable(numpy_before)
 
     def restore(self) -> None:
         random.setstate(self._states[0])
         if self._numpy:
             self._numpy.set_state(self._states[1])
+
+
+def _comparable(state: Any) -> Any:
+    """NumPy's state, with bytes in place of its arrays."""
+    if isinstance(state, dict):
+        return {key: _comparable(value) for key, value in state.items()}
+    return state.tobytes() if hasattr(state, "tobytes") else state

@@ -27,6 +27,8 @@ def same(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, tuple):
         return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, float | complex):  # zero has a sign, and NaN equals nothing
+        return repr(first) == repr(second)
     return isinstance(first, (*SCALARS, types.MethodType, slice)) and bool(first == second)
 
 

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from ..errors import UsageError
 from ..torch_compat.modules import HOOKS, parameters_of
-from .call import batch_of
+from .call import Call, batch_of
 from .origins import find_layers
 from .precision import cast_floats
 from .snapshot import Snapshot
 from .state import Slot, Source, tensor_slots
+from .structure import Constant, leaves
 from .untraceable import first_line
 
 
@@ -32,6 +33,7 @@ class Settings:
     opaque: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()  # modules that must start a block
     restless_arguments: bool = False
+    restless_sizes: tuple[str, ...] = ()  # modules that need another trace for nearly every shape
     pipelined: bool = False  # backward is traced for the loss alone
     splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
 
@@ -42,14 +44,20 @@ class Subject:
     #: The root's hooks run around the compiled forward, and these attributes are ours.
     skip = frozenset(Source("", name) for name in (*HOOKS, "forward", "no_sync"))
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, call: Call) -> None:
         self.settings, self.forward = settings, settings.forward
         self.device, self.compute_dtype = settings.device, settings.compute_dtype
         self.modules = dict(settings.model.named_modules())
         self.layers = find_layers(self.modules) | set(settings.cuts)
-        self.snapshot = Snapshot(self.modules, self.skip, settings.loss_fn)
+        given = [leaf.value for leaf in leaves(call.structure) if isinstance(leaf, Constant)]
+        given += (value for tensor in call.tensors for value in vars(tensor).values())
+        self._others = {"<forward>": self.forward, "<loss_fn>": settings.loss_fn, "<arguments>": tuple(given)}
+        self.snapshot = self.new_snapshot()
         self.state = tensor_slots(self.modules)
         self.real_state: dict[str, Tensor] = {name: slot.get() for name, slot in self.state.items()}
+        self._state_names: dict[int, list[str]] = {}
+        for name, tensor in self.real_state.items():
+            self._state_names.setdefault(id(tensor), []).append(name)
 
         self._names = {id(parameter): name for name, parameter in settings.parameters.items()}
         for name, parameter in settings.model.named_parameters():
@@ -62,6 +70,21 @@ class Subject:
         for slot in self.snapshot.parameter_slots:
             if id(slot.get()) in self._names:
                 self.slots[self._names[id(slot.get())]].append(slot)
+
+    def new_snapshot(self) -> Snapshot:
+        """The state that the model's code can reach, as it is now."""
+        return Snapshot(self.modules, self.skip, self._others)
+
+    def alike(self, path: str) -> list[str]:
+        """The modules of the same class: finding them one attempt at a time would take quadratic time."""
+        cls = type(self.modules[path])
+        if not path or cls is nn.Sequential:
+            return [path]
+        return [other for other, module in self.modules.items() if other and type(module) is cls]
+
+    def names_of(self, state: str) -> list[str]:
+        """All names of the buffer that has this one. The first stands for it in a graph."""
+        return self._state_names[id(self.real_state[state])]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """What a call of the compiled model computes."""

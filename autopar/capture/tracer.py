@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from ..errors import CaptureError, Error
 from ..ir.values import Key, Role, describe
 from ..torch_compat.tensors import version_of
-from ..torch_compat.tracing import pretend_compiling
+from ..torch_compat.tracing import record, recorded_graph
 from .attention import SimplerMasks
 from .call import Call
 from .fakes import Fakes
 from .fields import field_names, find_loss
 from .marks import Marks
-from .opaque import refuse_training_inside, writes_weight
+from .opaque import refuse_training_inside
 from .origins import Origins
+from .places import Change
 from .precision import computing_in
-from .snapshot import Change, Snapshot
 from .state import Source, substituted
 from .structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
 from .subject import Subject
-from .untraceable import Untraceable, line_in
+from .tampering import writes_weight
+from .untraceable import Untraceable, is_data_dependent, line_in
 from .watcher import Watcher
 
 
@@ -44,12 +44,16 @@ class Traced:
 
 
 class Tracer:
-    """Raises `Untraceable` if more modules must be opaque. The model is left as it was either way."""
+    """Raises `Untraceable` if more modules must be opaque. The model is left as it was either way.
 
-    def __init__(self, subject: Subject, call: Call, fakes: Fakes, opaque: set[str], volatile: set[Source]) -> None:
+    With `compiling`, the user's own code is told that `torch.compiler.is_compiling()`.
+    """
+
+    def __init__(
+        self, subject: Subject, call: Call, fakes: Fakes, opaque: set[str], volatile: set[Source], compiling: bool
+    ) -> None:
         self.subject, self.call, self.fakes, self.opaque = subject, call, fakes, opaque
         self.marks = Marks(subject, fakes, volatile)
-        self.watcher = Watcher(subject, opaque, self.marks)
         self.output: Structure | None = None
         self.differentiable: list[bool] = []
         self.keys: list[Key] = []
@@ -57,49 +61,64 @@ class Tracer:
         # A pipeline's ranks know each other's calls by their shapes alone.
         self.repeats = None if subject.settings.pipelined else first_positions(call.tensors)
         self.inputs = [fakes.inputs[index] for index in self.repeats] if self.repeats else fakes.inputs
+        self._stand_ins = [(slot, fakes.weights[name]) for name, slots in subject.slots.items() for slot in slots]
+        for name, fake in fakes.state.items():
+            self._stand_ins += [(subject.state[alias], fake) for alias in subject.names_of(name)]
+        with substituted(self._stand_ins):
+            self.watcher = Watcher(subject, opaque, self.marks, subject.new_snapshot(), compiling)
 
     def trace(self) -> Traced:
-        subject, fakes, watcher = self.subject, self.fakes, self.watcher
-        values = [(slot, fakes.weights[name]) for name, slots in subject.slots.items() for slot in slots]
-        values += [(subject.state[name], fake) for name, fake in fakes.state.items()]
+        snapshot = self.watcher.snapshot
         with contextlib.ExitStack() as stack:
-            stack.callback(watcher.randomness.restore)
-            stack.enter_context(substituted(values))
-            snapshot = Snapshot(subject.modules, subject.skip, subject.settings.loss_fn)
+            stack.enter_context(substituted(self._stand_ins))
             stack.callback(snapshot.restore)
-            stack.enter_context(watcher.intercepting())
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.callback(torch.clear_autocast_cache)
-            try:
-                with (
-                    fakes.active(),
-                    pretend_compiling(),
-                    torch.inference_mode(False),
-                    torch.set_grad_enabled(self.call.mode.grad),
-                ):
-                    module = make_fx(lambda _: self._joint())(list(fakes.operands.values()))
-            except Error:
-                raise
-            except Exception as error:
-                why = "reads the values of a tensor" if _is_data_dependent(error) else f"raises {type(error).__name__}"
-                line = line_in(traceback.extract_tb(error.__traceback__))
-                culprits = watcher.alike(watcher.origins.current.path)
-                raise Untraceable(culprits, f"{why} while it is traced", line) from error
-            finally:
-                watcher.watching = False
+            stack.callback(_clear_filled, snapshot.caches)
+            module = self._record()
             changes = list(snapshot.changes())
             if not all(change.initialises for change in changes):
-                raise watcher.blame(changes)
-        for node, value in zip(module.graph.find_nodes(op="placeholder"), fakes.operands):
+                raise self.watcher.blame(changes)
+        for source, what in snapshot.unguardable.items() if "" not in self.opaque else ():
+            raise Untraceable([source.path], f"reads {what} in {source}", self.subject.first_line(source.path))
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), self.fakes.operands):
             node.meta["value"] = value
         return Traced(
             module, self.output, self.differentiable, self.marks.calls, self.marks.read_outside, self.keys, changes
         )
 
+    def _record(self) -> fx.GraphModule:
+        watcher = self.watcher
+
+        def joint(_: Any) -> list[Any]:
+            with watcher.reads.following():
+                return self._joint()
+
+        with (
+            watcher.intercepting(),
+            torch.autograd.set_multithreading_enabled(False),
+            self.fakes.active(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.call.mode.grad),
+        ):
+            try:
+                module = record(joint, list(self.fakes.operands.values()))
+            except Error:
+                raise
+            except Exception as error:
+                why = "reads the values of a tensor" if is_data_dependent(error) else f"raises {type(error).__name__}"
+                line = line_in(traceback.extract_tb(error.__traceback__))
+                culprits = watcher.alike(watcher.origins.current.path)
+                raise Untraceable(culprits, f"{why} while it is traced", line) from error
+            finally:
+                torch.clear_autocast_cache()
+            if watcher.reads.detour:
+                raise watcher.reads.detour
+            watcher.check_host_randomness()
+        return module
+
     def _joint(self) -> list[Any]:
         """Results carry their keys in `self.keys`; tangents start as marked `empty` nodes."""
         subject, fakes, watcher = self.subject, self.fakes, self.watcher
-        graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        graph = recorded_graph()
         watcher.origins = Origins(graph, subject.layers)
         memory = {name: fake.untyped_storage() for name, fake in (fakes.weights | fakes.state).items()}
         outputs: list[Tensor] = []
@@ -112,6 +131,7 @@ class Tracer:
             with SimplerMasks(fakes), computing_in(subject.compute_dtype):
                 output = subject.run(*args, **kwargs)
             watcher.watching = False
+            fakes.attribute_conditions("")
             watcher.check_host_randomness()
             outputs, self.output = flatten(output)
             self.fields = field_names(output, outputs)
@@ -166,5 +186,8 @@ def _tangent(graph: fx.Graph, name: str, output: Tensor) -> Tensor:
     return tangent
 
 
-def _is_data_dependent(error: Exception) -> bool:
-    return any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape"))
+def _clear_filled(caches: dict[Any, int]) -> None:
+    """Empty the caches that a trace has added to, since they may now hold fake tensors."""
+    for function, misses in caches.items():
+        if function.cache_info().misses != misses:
+            function.cache_clear()

@@ -6,6 +6,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,8 +31,19 @@ def line_in(frames: Iterable[traceback.FrameSummary]) -> str:
     return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown line"
 
 
+def line_of(frame: FrameType | None) -> str:
+    """The innermost line of the model that led to this frame."""
+    return line_in(reversed(traceback.StackSummary.extract(traceback.walk_stack(frame), lookup_lines=False)))
+
+
 def current_line() -> str:
-    return line_in(reversed(traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)))
+    return line_of(inspect.currentframe())
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    """Whether a fake tensor raised this because it has no values."""
+    named = any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape"))
+    return named or "data pointer" in str(error)
 
 
 def first_line(function: Any) -> str:

@@ -8,9 +8,10 @@ import json
 import torch
 
 from .. import api
+from ..capture.collector import collecting_rarely
 from ..cost.hardware import PRESETS, as_hardware
 from ..cost.memory import OPTIMIZERS
-from ..planning import collecting_rarely, explain
+from ..planning import explain
 from ..strategy.options import from_fields
 from . import arguments
 

@@ -239,10 +239,10 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
 
 
 def _attention_flops(op: _Op) -> Size:
-    """Torch registers its formula for some kernels only. Backward has five products where forward has two."""
+    """The flops of attention's products: two in forward, and five in backward."""
     backward = "backward" in op.target.__name__
     query, key, value = op.arguments[backward : backward + 3]
-    flops: Size = flop_counter.sdpa_flop_count(query, (*query[:-2], *key[-2:]), (*query[:-2], *value[-2:]))
+    flops: Size = 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
     return 5 * flops // 2 if backward else flops
 
 

@@ -5,6 +5,7 @@ The graph is functional. The exceptions are a `copy_` into a buffer, and batch n
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from ..torch_compat.operators import schema_of
+from ..torch_compat.tensors import pytree
+from ..torch_compat.tracing import faking, is_fake, mode_of
 from .values import Key, Role, Value, size_of
 
 aten = torch.ops.aten
@@ -206,6 +209,7 @@ def add_node(graph: fx.Graph, target: Callable[..., Any], *args: Any, like: fx.N
     """Add an op at the graph's insertion point, with the origin of `like`, and work out its fake result."""
     node = graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-    with torch.no_grad():
+    fakes = [fake for fake in pytree.tree_leaves((fake_args, fake_kwargs)) if is_fake(fake)]
+    with torch.no_grad(), faking(mode_of(fakes[0])) if fakes else contextlib.nullcontext():
         node.meta.update(val=target(*fake_args, **fake_kwargs), origin=like.meta.get("origin"))
     return node

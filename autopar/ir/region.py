@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -81,6 +83,51 @@ def _layout(node: fx.Node) -> tuple[Any, ...]:
     return fake.dtype, *map(size_of, fake.shape)
 
 
+#: The functions in sizes' formulas, by their names in sympy. The first kind combines any number of operands in turn.
+_COMBINING: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+}
+_UNARY: dict[str, Callable[..., Any]] = {
+    "Abs": operator.abs,
+    "ToFloat": torch.sym_float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "RoundToInt": round,
+}
+
+
+def is_computable(size: Any) -> bool:
+    """Whether `compute_size` knows every function in a size's formula."""
+    if isinstance(size, int) or size.is_Integer or size.is_Float or size.is_Symbol:
+        return True
+    if size.is_Pow and not (size.exp.is_Integer and size.exp > 0):  # a fraction
+        return False
+    known = type(size).__name__ in (_UNARY if len(size.args) == 1 else _COMBINING)
+    return known and all(map(is_computable, size.args))
+
+
+def compute_size(size: Any, symbol: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:
+    """Work out a formula from the value of each `symbol`, with `apply(function, *operands)` for each step."""
+    if size.is_Integer or size.is_Float:
+        return int(size) if size.is_Integer else float(size)
+    if size.is_Symbol:
+        return symbol(size)
+    result, *rest = (compute_size(part, symbol, apply) for part in size.args)
+    if not rest:
+        return apply(_UNARY[type(size).__name__], result)
+    for operand in rest:
+        result = apply(_COMBINING[type(size).__name__], result, operand)
+    return result
+
+
 def size_node(graph: fx.Graph, size: Any, like: fx.Node | None = None) -> Any:
     """A traced size as an argument: a number, or nodes that compute it from the graph's `SIZE` placeholders."""
     expression = size_of(size)
@@ -91,32 +138,8 @@ def size_node(graph: fx.Graph, size: Any, like: fx.Node | None = None) -> Any:
         for node in graph.find_nodes(op="placeholder")
         if node.meta["value"].role is Role.SIZE
     }
-    operators: dict[str, Callable[..., Any]] = {
-        "Add": operator.add,
-        "Mul": operator.mul,
-        "Pow": operator.pow,
-        "PowByNatural": operator.pow,
-        "FloorDiv": operator.floordiv,
-        "CleanDiv": operator.floordiv,
-        "Mod": operator.mod,
-        "PythonMod": operator.mod,
-        "Max": torch.sym_max,
-        "Min": torch.sym_min,
-    }
-
-    def build(part: Any) -> Any:
-        if part.is_Integer:
-            return int(part)
-        if part.is_Symbol:
-            return symbols[part.name]
-        result, *rest = map(build, part.args)
-        for operand in rest:
-            result = add_node(
-                graph, operators[type(part).__name__], result, operand, like=like or symbols[min(symbols)]
-            )
-        return result
-
-    return build(expression)
+    apply = functools.partial(add_node, graph, like=like or symbols[min(symbols)])
+    return compute_size(expression, lambda symbol: symbols[symbol.name], apply)
 
 
 def separate_gradients(graph: fx.Graph, results: tuple[Value, ...]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 
+from ..torch_compat.symbols import expression_of
 from .placement import Placements
 
 Size: TypeAlias = int | sympy.Expr
@@ -80,7 +81,7 @@ def size_of(size: Any) -> Size:
     """A traced dimension, as a number or an expression in the input's symbolic dimensions."""
     if not isinstance(size, torch.SymInt):
         return int(size)
-    expression = size.node.expr
+    expression = expression_of(size)
     return int(expression) if expression.is_number else expression
 
 

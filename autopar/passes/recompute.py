@@ -16,6 +16,7 @@ from ..ir import aten as graphs
 from ..ir.aten import Origin, aten, origin_of
 from ..ir.plan import copy_graph
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state
+from ..torch_compat.tracing import mode_of
 from .pipeline.places import Place, inner_cuts
 from .registry import register_pass
 
@@ -107,7 +108,7 @@ class _Recomputer:
     def record_randomness(self, node: fx.Node) -> None:
         graph, copy = self.graph, self.copies[node]
         device: Any = next(iter(n.meta["val"] for n in (node, *node.users) if isinstance(n.meta["val"], torch.Tensor)))
-        with device.fake_mode:
+        with mode_of(device):
             state_type = torch.empty(torch.get_rng_state().numel() if device.is_cpu else 16, dtype=torch.uint8)
         with graph.inserting_before(node):
             both = graph.call_function(run_and_save_rng_state, (node.target, *node.args), node.kwargs)  # type: ignore[arg-type]

@@ -17,14 +17,14 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ..errors import StrategyError
 from ..ir.aten import addresses_storage, aten, has_effect, is_mutation, is_number, viewed
 from ..ir.values import Role, size_of
 from ..torch_compat.inductor import compile_with_inductor, has_cpp_compiler
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state
-from ..torch_compat.tracing import FakeTensorMode, named_source
+from ..torch_compat.symbols import Symbols
+from ..torch_compat.tracing import FakeMode
 
 #: Inductor would call the same library kernels for these, so alone they are not worth a compilation.
 _LIBRARY = (aten.mm.default, aten.addmm.default, aten.bmm.default, operator.getitem)
@@ -161,8 +161,8 @@ class _Variant:
     """One compilation, and the conditions on its operands under which it holds."""
 
     def __init__(self, body: fx.Graph, operands: Sequence[Any], symbolic: _Symbolic) -> None:
-        self._shapes, self._kinds = ShapeEnv(), list(map(_kind, operands))
-        mode = FakeTensorMode(shape_env=self._shapes)
+        self._shapes, self._kinds = Symbols(), list(map(_kind, operands))
+        mode = FakeMode(self._shapes)
         fakes = [self._fake(mode, *each) for each in zip(itertools.count(), operands, symbolic)]
         self._lifted, graph = _symbols_in(fakes), fx.Graph()
         for position in range(len(self._lifted)):
@@ -177,19 +177,13 @@ class _Variant:
 
     def _fake(self, mode: Any, position: int, operand: Any, symbolic: Sequence[bool]) -> Any:
         """Sizes that are equal now get one symbol, so that the kernel may loop over them together."""
-        source = named_source(f"operand_{position}")
+        name = f"operand_{position}"
         if not isinstance(operand, Tensor):
-            if not any(symbolic):
-                return operand
-            symbol = self._shapes.create_symbol(operand, source, DimDynamic.DUCK, positive=operand > 0 or None)
-            return self._shapes.create_symintnode(symbol, hint=operand, source=source)
+            return self._shapes.number(name, operand) if any(symbolic) else operand
         shape: Any = operand.shape
         strides: Any = operand.stride()
         if any(symbolic):
-            kinds = [DimDynamic.DUCK if flag else DimDynamic.STATIC for flag in symbolic]
-            shape, strides, _ = self._shapes.create_symbolic_sizes_strides_storage_offset(
-                _stand_in(operand), source, symbolic_context=StatelessSymbolicContext(kinds)
-            )
+            shape, strides = self._shapes.layout(name, _stand_in(operand), symbolic)
         with mode:
             return torch.empty_strided(shape, strides, dtype=operand.dtype, device=operand.device)
 

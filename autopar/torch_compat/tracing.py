@@ -1,43 +1,92 @@
-"""Fake tensors, symbolic sizes and the tracer."""
+"""Fake tensors, and the tracer that records what is done to them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from unittest.mock import patch
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._guards import Source
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensorMode", "enable_python_dispatcher"]
-
-
-def named_source(name: str) -> Source:
-    """What a `ShapeEnv` wants to know about where a symbol comes from."""
-    from torch._dynamo.source import ConstantSource  # importing dynamo takes a second
-
-    return ConstantSource(name)
+from .symbols import Symbols
 
 
-def pretend_compiling() -> contextlib.AbstractContextManager[object]:
-    """Make libraries take the paths that they keep for `torch.compile`, which do not look at tensors' values."""
-    return patch.object(torch.compiler, "_is_compiling_flag", True)
+class FakeMode(FakeTensorMode):
+    """Makes tensors that have types and no values. Real tensors may meet them."""
+
+    def __init__(self, symbols: Symbols | None) -> None:
+        super().__init__(allow_non_fake_inputs=True, shape_env=symbols, static_shapes=True)
+        # Otherwise `data_ptr()` answers 0, and Triton or a C++ extension launches a kernel on that address.
+        self._allow_unsafe_data_ptr_access = False
+
+    def __deepcopy__(self, memo: Any) -> FakeMode:
+        """Itself: a copy would release each `StorageWeakRef` a second time, and so free storages that are in use."""
+        return self
+
+
+class OperatorMode(TorchDispatchMode):
+    """A base for modes that see each operator of this thread, in backward too."""
+
+    supports_higher_order_operators = True
+
+
+def is_fake(value: Any) -> bool:
+    """Whether this is a fake tensor."""
+    return isinstance(value, FakeTensor)
+
+
+def mode_of(fake: Any) -> Any:
+    """The mode that made a fake tensor."""
+    return fake.fake_mode
+
+
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Make new tensors fake. C++ kernels turn symbolic sizes into numbers, so their Python versions run instead."""
+    with mode, enable_python_dispatcher() if mode.shape_env else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
     """Compute on real tensors in the middle of a trace."""
-    with (
-        disable_proxy_modes_tracing(),
-        unset_fake_temporarily(),
-        no_python_dispatcher(),
-        patch.object(torch.compiler, "_is_compiling_flag", False),
-    ):
+    with _disable_current_modes(), no_python_dispatcher():
         yield
 
 
 def is_tracing() -> bool:
+    """Whether new tensors are fake on this thread."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def record(function: Callable[[list[Any]], Any], operands: list[Any]) -> fx.GraphModule:
+    """The ATen ops that `function(operands)` runs. Without an empty table, torch 2.14 turns `detach` into `alias`."""
+    return proxy_tensor.make_fx(lambda operands: function(operands), decomposition_table={})(operands)
+
+
+def _tracer() -> Any:
+    mode = proxy_tensor.get_proxy_mode()
+    return mode and mode.tracer
+
+
+def recorded_graph() -> fx.Graph:
+    """The graph that `record` is building."""
+    graph: fx.Graph = _tracer().graph
+    return graph
+
+
+def recorded_constants() -> Any:
+    """The object whose attributes are the constants of the graph that `record` is building."""
+    return _tracer().root
+
+
+def recorded_node(tensor: Tensor) -> fx.Node | None:
+    """The node that stands for a tensor in the graph that `record` is building, if one does."""
+    tracer = _tracer()
+    slot = tracer and proxy_tensor.get_proxy_slot(tensor, tracer, None)
+    return slot.proxy.node if slot else None

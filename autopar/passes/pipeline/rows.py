@@ -18,6 +18,7 @@ from ...ir import Role
 from ...ir.aten import OPAQUE, arguments, is_number, is_random, origin_of, results_of, written
 from ...ir.values import Key, size_of
 from ...torch_compat.operators import schema_of
+from ...torch_compat.symbols import expression_of
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class RowAnalysis:
 
     def counts_rows(self, number: Any) -> bool:
         fake = number.meta["val"] if isinstance(number, fx.Node) else number
-        return isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool) and fake.node.expr.has(self.rows)
+        return isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool) and expression_of(fake).has(self.rows)
 
     def dims(self, tensor: Any) -> list[int]:
         """The dimensions whose size depends on the number of rows."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from ...errors import StrategyError, UsageError
 from ...ir import Plan, Role, value_of
@@ -18,7 +17,8 @@ from ...ir.plan import copy_graph
 from ...ir.rewrite import placeholders
 from ...ir.values import Key, describe, size_of
 from ...strategy.options import suggest
-from ...torch_compat.tracing import named_source
+from ...torch_compat.symbols import symbols_of
+from ...torch_compat.tracing import faking, is_fake, mode_of
 from ..registry import register_pass
 from .request import microbatches_for
 from .rows import COUNTING_LOSSES, LOSSES, Constant, Mixed, RowAnalysis, Rows, Sum, op_name, value_arguments
@@ -126,7 +126,7 @@ class _Splitter:
     def run(self) -> None:
         analysis = self.analysis = self.prove()
         nodes = [node for node in self.graph.nodes if node.op == "call_function"]
-        with next(n.meta["val"].fake_mode for n in self.graph.nodes if hasattr(n.meta["val"], "fake_mode")):
+        with faking(next(mode_of(n.meta["val"]) for n in self.graph.nodes if is_fake(n.meta["val"]))):
             self.add_whole_count()
             for node in nodes:
                 with self.graph.inserting_before(node):
@@ -134,11 +134,10 @@ class _Splitter:
         graphs.remove_dead(self.graph)
 
     def add_whole_count(self) -> None:
-        trace, shapes = self.trace, self.count.meta["val"].node.shape_env
-        rows, source = trace.symbols[trace.rows], named_source("whole_batch")
-        symbol = trace.whole_rows = shapes.create_symbol(rows.example, source, DimDynamic.DYNAMIC)
-        trace.symbols = trace.symbols | {symbol: replace(rows, name="whole_batch")}
-        number = shapes.create_symintnode(symbol, hint=rows.example, source=source)
+        trace = self.trace
+        rows = trace.symbols[trace.rows]
+        symbol, number = symbols_of(self.count.meta["val"]).dimension("whole_batch", rows.example)
+        trace.whole_rows, trace.symbols = symbol, trace.symbols | {symbol: replace(rows, name="whole_batch")}
         self.copies[self.count] = self.placeholder(Role.SIZE, symbol.name, number)
 
     def placeholder(self, role: Role, name: str, fake: Any) -> fx.Node:

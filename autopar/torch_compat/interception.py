@@ -1,0 +1,71 @@
+"""Puts a function of the tracer between a model's code and torch, on this thread.
+
+Each takes `handle(original, ...)`, which is called with the intercepted function and its arguments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+from .patching import patched
+
+Handler = Callable[..., Any]
+
+
+def module_calls(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept each call of a module, hooks included. A public hook could not skip the module."""
+    return patched(nn.Module, "_call_impl", handle)
+
+
+def module_writes(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept each assignment to a module's attribute."""
+    return patched(nn.Module, "__setattr__", handle)
+
+
+def module_reads(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept each read of a module's attribute."""
+    return patched(nn.Module, "__getattribute__", handle)
+
+
+def list_conversions(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept `Tensor.tolist`, which reads a tensor's values without running an operator."""
+    return patched(Tensor, "tolist", handle)
+
+
+def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept `torch.compiler.is_compiling`. Where it is true, libraries do not look at tensors' values."""
+    importlib.import_module("torch._dynamo")  # it keeps tables of torch's functions, which must hold the real one
+    return patched(torch.compiler, "is_compiling", handle)
+
+
+@contextlib.contextmanager
+def checkpoints(wanted: Callable[[], bool], region: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region()`."""
+
+    def once() -> Iterator[None]:
+        with region():
+            yield
+
+    def generator(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return once() if wanted() else original(*args, **kwargs)
+
+    def reentrant(original: Any, function: Callable[..., Any], keeps_random_state: bool, *args: Any) -> Any:
+        if not wanted():
+            return original(function, keeps_random_state, *args)
+        # Autograd sees only the arguments of a reentrant checkpoint, and none of the weights inside.
+        connected = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        with region(), torch.set_grad_enabled(connected):
+            return function(*args)
+
+    older = "_checkpoint_without_reentrant_generator"
+    name = f"{older}_impl" if hasattr(checkpoint, f"{older}_impl") else older  # since torch 2.14
+    with patched(checkpoint, name, generator), patched(checkpoint.CheckpointFunction, "apply", reentrant):
+        yield
