@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...torch_compat.collectives import is_collective
 from ...torch_compat.operators import schema_of
 
 
@@ -23,6 +24,8 @@ class Kind(Enum):
     POINTWISE = auto()
     FOREACH = auto()  # pointwise over lists, fused optimizers included
     EDIT = auto()  # each written element depends on no other element of the written tensor
+    COLLECTIVE = auto()
+    FOREIGN = auto()  # may write to an argument without declaring it
     OTHER = auto()
 
 
@@ -54,12 +57,18 @@ def _kind(func: Any, name: str) -> Kind:
         return Kind.ALIAS
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return Kind.COMPOSITE
+    if is_collective(func):
+        return Kind.COLLECTIVE
     if torch.Tag.inplace_view in func.tags:
         return Kind.RESHAPE_IN_PLACE
     if name in ("_conj", "_neg_view"):  # strides cannot describe these views
         return Kind.OTHER
     if func.is_view:
         return Kind.VIEW
+    if func.namespace not in ("aten", "prims") and torch.Tag.pointwise not in func.tags:
+        return Kind.FOREIGN
+    if any(argument.name == "running_mean" for argument in schema_of(func).arguments):  # the batch norms
+        return Kind.FOREIGN
     if name in _LIKE or name in _FACTORIES:
         return Kind.FACTORY
     if torch.Tag.nondeterministic_seeded in func.tags:

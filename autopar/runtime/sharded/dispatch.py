@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UsageError
-from . import local, reductions
+from . import foreign, local, reductions
 from .calls import Call, Kind, describe, replace
 from .tensor import ShardedTensor, ShardedView, Spread
 
@@ -37,6 +37,8 @@ def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[
             f"`{call.op.name}` would change the shape or memory of a sharded tensor. "
             "Use the form that returns a new tensor, or do this before `autopar.compile`."
         )
+    if kind is Kind.COLLECTIVE:
+        return foreign.collective(call)
     if kind is Kind.FACTORY:
         return _create(call)
     if kind is Kind.FOREACH:
@@ -48,6 +50,8 @@ def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[
 def _single(call: Call) -> Any:
     if torch.is_grad_enabled():
         _refuse_local_data(call)
+    if call.op.kind is Kind.FOREIGN:
+        return foreign.watched(call)
     if call.op.kind is Kind.POINTWISE or call.op.kind is Kind.FOREACH:
         result = local.pointwise(call)
     elif call.op.name == "index_put_":
