@@ -22,12 +22,15 @@ from ..torch_compat.distributed import (
     reduce_scatter_single,
 )
 from ..torch_compat.operators import foreach_copy_
+from .launch_order import warn_if_unordered
 from .transport import Channel, Job, Messages, Spread, Transport, drive
 
 #: NCCL's fastest copies need each member's row to start at a multiple of this.
 _ALIGNMENT_BYTES = 16
 #: An abort can hang behind a kernel of the script's own, and must not hold back the error for ever.
 _ABORT_SECONDS = 5
+#: Averages are sums too: NCCL's own average cannot use NVLink SHARP.
+_SUM = dist.ReduceOp.SUM
 
 # torch's list of groups outlives a model, so their descriptions say whether one still needs them.
 _IN_USE, _DROPPED = "autopar", "autopar-dropped"
@@ -56,6 +59,8 @@ class Native(Transport):
         # NCCL's watchdog kills the process. Ours must come first, since it names the rank at fault.
         self._timeout = datetime.timedelta(seconds=2 * timeout + 60)
         self._rank = dist.get_rank()
+        if self._backend == "nccl" and dist.get_world_size() > 1:
+            warn_if_unordered()
         self._prepared: set[tuple[str, tuple[int, ...]]] = set()
         self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
         weakref.finalize(self, _drop, self._groups.values()).atexit = False
@@ -160,42 +165,30 @@ class _Channel(Channel):
         if not rows:
             for member, parts in self._by_owner(tensors):
                 flat = _joined(parts, fill=True)
-                dist.reduce(_real(flat), self.ranks[member], self._averaging(flat, divisor), self._group)
+                dist.reduce(_real(_divided(flat, divisor)), self.ranks[member], _SUM, self._group)
                 if member == self.me:
                     _share_out(flat, [result for result in results if result.numel()])
             return
         if len(tensors) == 1 and self._is_even(tensors[0]) and results[0].dtype == tensors[0].whole.dtype:
-            whole = tensors[0].whole
-            reduce_scatter_single(_real(results[0]), _real(whole), self._averaging(whole, divisor), self._group)
+            reduce_scatter_single(_real(results[0]), _real(_divided(tensors[0].whole, divisor)), _SUM, self._group)
             return
         table, columns = self._table(tensors)
         for tensor, column in zip(tensors, columns):
             for whole, cells in _matching(tensor.whole, column):
-                cells.copy_(whole)
-        reduce_scatter_single(
-            _real(table[self.me]), _real(table.view(-1)), self._averaging(table, divisor), self._group
-        )
+                torch.div(whole, divisor, out=cells)
+        reduce_scatter_single(_real(table[self.me]), _real(table.view(-1)), _SUM, self._group)
         for result, column in zip(results, columns):
             result.copy_(column[self.me, : len(result)])
 
     def all_reduce(self, tensors: Sequence[Tensor], divisor: int) -> Job:
         yield ()
         flat = _joined(tensors, fill=True)
-        dist.all_reduce(flat, self._averaging(flat, divisor), self._group)
+        dist.all_reduce(_divided(flat, divisor), _SUM, self._group)
         _share_out(flat, tensors)
 
     def extreme(self, tensor: Tensor, largest: bool) -> Job:
         yield ()
         dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.MIN, self._group)
-
-    def _averaging(self, operand: Tensor, divisor: int) -> Any:
-        """The reduction that divides the sum. Dividing first keeps a float16 sum from overflowing."""
-        if divisor == 1:  # before NCCL 2.29.7, an average over one rank can lose its last elements
-            return dist.ReduceOp.SUM
-        if divisor == len(self.ranks) and operand.is_cuda:
-            return dist.ReduceOp.AVG
-        operand.div_(divisor)
-        return dist.ReduceOp.SUM
 
     def _by_owner(self, tensors: Sequence[Spread]) -> list[tuple[int, list[Tensor]]]:
         parts: dict[int, list[Tensor]] = {}
@@ -214,6 +207,11 @@ class _Channel(Channel):
         padding = -sum(widths) % max(1, _ALIGNMENT_BYTES // tensors[0].whole.itemsize)
         table = tensors[0].whole.new_empty(len(self.ranks), sum(widths) + padding)
         return table, table.split([*widths, padding], dim=1)[:-1]
+
+
+def _divided(terms: Tensor, divisor: int) -> Tensor:
+    """Divide in place. Doing so before the sum keeps float16 from overflowing."""
+    return terms if divisor == 1 else terms.div_(divisor)
 
 
 def _bytes(flat: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +17,13 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 def process_groups() -> list[Any]:
     """Every process group of this process."""
     return list(dist.distributed_c10d._world.pg_map)
+
+
+def has_nccl_communicators() -> bool:
+    """Whether any process group has started NCCL. Most groups do so at their first call."""
+    gpu = torch.device("cuda")
+    backends = [group._get_backend(gpu) for group in process_groups() if gpu in group._device_types]
+    return any(isinstance(backend, dist.ProcessGroupNCCL) and backend._is_initialized() for backend in backends)
 
 
 def describe_group(group: Any, description: str) -> None:

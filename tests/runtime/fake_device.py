@@ -258,10 +258,10 @@ def fake_device():
     device = FakeDevice()
     queued = {name: device.collective(getattr(dist, name)) for name in ("broadcast", "reduce", "all_reduce")}
     backend = SimpleNamespace(**vars(dist) | queued | {"batch_isend_irecv": device.batch_isend_irecv})
-    gather, scatter = device.collective(native._all_gather), device.collective(native._reduce_scatter)
+    gather, scatter = map(device.collective, (native.all_gather_single, native.reduce_scatter_single))
     with (
         native_transport(device),
-        patch.multiple(native, dist=backend, _all_gather=gather, _reduce_scatter=scatter),
+        patch.multiple(native, dist=backend, all_gather_single=gather, reduce_scatter_single=scatter),
         device,
     ):
         yield device
