@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ from ..torch_compat.tracing import outside_tracing
 BLOCK_ELEMENTS = 2**22
 #: A mask stays if that would take a larger tensor than this whole.
 WHOLE_ELEMENTS = 2**26
+#: Up to this size the host evaluates a mask itself. Beyond it, waiting for the device takes less time.
+HOST_ELEMENTS = 2**26
 
 #: These read only the type of their first operand.
 _LIKE = (aten.new_ones, aten.new_zeros, aten.new_full, aten.ones_like, aten.zeros_like, aten.full_like)
@@ -71,13 +74,14 @@ class Mask:
         rows, columns = scores = [evaluate(size, sizes) for size in self._scores]
         if any(evaluate(size, sizes) not in (1, full) for size, full in zip(self._shape, scores)):
             return []
-        with outside_tracing(), torch.autocast(self._device.type, enabled=False):
+        on_host = rows * columns <= HOST_ELEMENTS
+        with outside_tracing(), torch.autocast("cpu" if on_host else self._device.type, enabled=False):
             try:
-                return _judge(self._blocks(sizes, rows, columns), columns)
+                return _judge(self._blocks(sizes, rows, columns, on_host), columns)
             except (RuntimeError, IndexError):  # with its mask kept, the call fails as it does eagerly
                 return []
 
-    def _blocks(self, sizes: Sizes, rows: int, columns: int) -> Iterator[tuple[range, Tensor]]:
+    def _blocks(self, sizes: Sizes, rows: int, columns: int, on_host: bool) -> Iterator[tuple[range, Tensor]]:
         """The mask's values, some rows at a time. Nothing, if that would take too much memory."""
         nodes, by_rows = list(self._graph.nodes), set[fx.Node]()
         shapes = {node: [evaluate(size, sizes) for size in node.meta.get("shape", ())] for node in nodes}
@@ -89,7 +93,7 @@ class Mask:
         whole: dict[fx.Node, Any] = {}
         for node in nodes:
             if node not in by_rows:
-                whole[node] = _run(node, whole, sizes)
+                whole[node] = _run(node, whole, sizes, on_host)
         read = {node: _once(x) for node, x in whole.items() if node is nodes[-1] or not by_rows.isdisjoint(node.users)}
         tensors = {node: x for node, x in read.items() if isinstance(x, Tensor)}
         copies = math.prod(torch.broadcast_shapes(*(x.shape[:-2] for x in tensors.values())))
@@ -102,7 +106,7 @@ class Mask:
                     source = values[node.all_input_nodes[0]]
                     values[node] = source[(None,) * (len(shapes[node]) - source.dim())]
                 else:
-                    values[node] = _run(node, values, sizes)
+                    values[node] = _run(node, values, sizes, on_host)
             yield block, values[nodes[-1]]
 
 
@@ -156,21 +160,32 @@ class _Literal:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
+    @functools.cached_property
+    def on_host(self) -> Tensor:
+        return self.tensor.cpu()
+
     def __repr__(self) -> str:
         return f"literal {id(self.tensor)}"
 
 
-def _literal(literal: _Literal) -> Tensor:
-    return literal.tensor
+def _literal(literal: _Literal, on_host: bool) -> Tensor:
+    return literal.on_host if on_host else literal.tensor
 
 
 def _blank(shape: tuple[Size, ...], dtype: torch.dtype, device: torch.device, sizes: Sizes) -> Tensor:
     return torch.empty((), dtype=dtype, device=device).expand([evaluate(size, sizes) for size in shape])
 
 
-def _run(node: fx.Node, values: dict[fx.Node, Any], sizes: Sizes) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+def _run(node: fx.Node, values: dict[fx.Node, Any], sizes: Sizes, on_host: bool) -> Any:
+    def given(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return values[argument]
+        return torch.device("cpu") if on_host and isinstance(argument, torch.device) else argument
+
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), given)
     target: Any = node.target
+    if target is _literal:
+        return target(*args, on_host)
     return target(*args, sizes) if target in (evaluate, _blank) else target(*args, **kwargs)
 
 

@@ -166,11 +166,13 @@ class DeviceStreams(Streams):
 
     def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:
         """Call `check` with the tensor's values, on a thread, once they exist. What it raises stops all ranks."""
-        copy, watch = tensor.to("cpu", non_blocking=True), self._watch
-        copied = self._api.current_stream(self._device).record_event(self._api.Event(blocking=True))
+        copy, watch, device = tensor.to("cpu", non_blocking=True), self._watch, self._device
+        copied = self._api.current_stream(device).record_event(self._api.Event(blocking=True))
 
         def read() -> None:
             try:
+                if device.type != "cpu":  # a new thread starts on device 0, and would make a context there
+                    torch.accelerator.set_device_index(device)
                 copied.synchronize()
                 check(copy.tolist())
             except Exception as error:

@@ -115,6 +115,42 @@ def test_a_pipeline_compares_its_scales_on_the_device(rank):
                 engine_of(model).watch.check()
 
 
+class Counting(torch.nn.Module):
+    """Writes to its buffer when told to, openly or through `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.tensor([0.0, torch.nan]))
+        self.writes = None
+
+    def forward(self, x):
+        if self.writes:
+            (self.count.data if self.writes == "hidden" else self.count).add_(1)
+        return x * 2
+
+
+@on_ranks(2)
+def test_a_pipeline_compares_an_eager_modules_buffers_on_the_device(rank):
+    model = Stack()
+    model.layers.append(counting := Counting())
+    with fake_device() as device:
+        autopar.compile(model, dict(pipeline=2, opaque=["layers.2"]))
+        model(**batches(0, rank))
+        device.host_reads.clear()
+        model(**batches(0, rank))
+        assert not device.host_reads
+
+        counting.writes = "openly"
+        with pytest.raises(autopar.CaptureError, match=r"Forward changes layers\.2\.count"):
+            model(**batches(0, rank))
+        counting.writes = "hidden"
+        with pytest.raises(autopar.RankError, match=r"Forward changes layers\.2\.count"):
+            model(**batches(0, rank))
+            for _ in range(1000):
+                time.sleep(0.01)
+                engine_of(model).watch.check()
+
+
 def test_lanes_have_priority_and_are_timed_by_events():
     with fake_device() as device:
         source, target, timers = torch.ones(4), torch.zeros(4), []

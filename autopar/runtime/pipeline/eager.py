@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...capture.snapshot import Snapshot
 from ...capture.subject import Subject, within
+from ...errors import CaptureError
 from ...torch_compat.modules import WEIGHT_CACHES
+from ...torch_compat.tensors import version_of
+from ..fabric import Fabric
+from ..streams import DeviceStreams
+
+
+class _Buffer(NamedTuple):
+    tensor: Tensor
+    before: Tensor
+    version: int | None
 
 
 class EagerModules:
@@ -20,19 +33,52 @@ class EagerModules:
         modules = {path: module for path, module in named if any(within(path, top) for top in paths)}
         self._snapshot = Snapshot(modules, Subject.skip)
         self._buffers = {
-            name: (buffer, buffer.clone())
+            name: _Buffer(buffer, buffer.clone(), _version(buffer))
             for path, module in modules.items()
             for name, buffer in module.named_buffers(path, recurse=False)
         }
 
-    def complaint(self, escaped: bool) -> str | None:
+    def complaint(self, escaped: bool, fabric: Fabric) -> str | None:
+        """Why the step is refused, if it is.
+
+        The host does not wait for a buffer on the device unless its version has moved. A write that hides from the
+        version, as one through `.data` does, is found on the device, and a call soon after raises.
+        """
         sources = [min(change.sources) for change in self._snapshot.changes()]
         changed = [str(source) for source in sources if source.attribute not in WEIGHT_CACHES]
-        changed += [name for name, (buffer, before) in self._buffers.items() if not torch.equal(buffer, before)]
-        if not changed and not escaped:
-            return None
-        return (
-            f"Forward changes {changed[0] if changed else 'an attribute'} in a module that runs eagerly. In a pipeline "
-            f"that module sees every rank's batch, so its state would not be DDP's. Return that value from forward, "
-            f"keep it in the training loop, or leave pipeline out."
-        )
+        streams = fabric.streams if isinstance(fabric.streams, DeviceStreams) else None
+        later: dict[str, Tensor] = {}
+        for name, (buffer, before, version) in self._buffers.items():
+            if (buffer.shape, buffer.dtype, buffer.device) != (before.shape, before.dtype, before.device):
+                changed.append(name)
+            elif streams and buffer.device == fabric.device and _version(buffer) == version:
+                later[name] = _differs(buffer, before)
+            elif _differs(buffer, before):
+                changed.append(name)
+        if changed or escaped:
+            return _refusal(changed[0] if changed else "an attribute")
+        if streams and later:
+            streams.read_later(torch.stack(list(later.values())), functools.partial(_refuse_any, list(later)))
+        return None
+
+
+def _version(buffer: Tensor) -> int | None:
+    return None if buffer.is_inference() else version_of(buffer)
+
+
+def _differs(one: Tensor, other: Tensor) -> Tensor:
+    """Whether any element does. A NaN that stays is no change."""
+    return ((one != other) & ~(one.isnan() & other.isnan())).any()
+
+
+def _refuse_any(names: Sequence[str], changed: Sequence[bool]) -> None:
+    for name in itertools.compress(names, changed):
+        raise CaptureError(_refusal(name))
+
+
+def _refusal(changed: str) -> str:
+    return (
+        f"Forward changes {changed} in a module that runs eagerly. In a pipeline that module sees every rank's batch, "
+        f"so its state would not be DDP's. Return that value from forward, keep it in the training loop, or leave "
+        f"pipeline out."
+    )

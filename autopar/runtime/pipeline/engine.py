@@ -123,7 +123,7 @@ class PipelineEngine(Engine):
             step, any_eager = Step(batches, self.fabric, self.executor, alike), _AnyRank.RUNS_EAGERLY in any_rank
             with self._own_randomness(batches):
                 gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
-            complaints = self.watch.share("forward", eager.complaint(step.escaped)) if any_eager else []
+            complaints = self.watch.share("forward", eager.complaint(step.escaped, self.fabric)) if any_eager else []
         for complaint in filter(None, complaints):
             raise CaptureError(complaint)
         self.latest = own.plan
