@@ -116,7 +116,7 @@ def compile(
         parts = compiler, fabric, weights, placed
         engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
         engine.latest = expected
-        compiled.install(model, engine)
+        compiled.install(model, engine, initialiser)
     except BaseException as error:
         watch.fail(error)
         raise

@@ -17,7 +17,7 @@ from .directory import make_directory, sync_directory, write_synced
 from .snapshot import check_storable
 from .sources import Checkpoint
 from .state import ModelState
-from .team import PathLike, Team, engine_of, listed
+from .team import PathLike, Team, engine_of, listed, require_values
 from .tensorfile import Spec
 
 
@@ -28,6 +28,7 @@ def export(path: PathLike, model: nn.Module) -> None:
     """
     engine = engine_of(model)
     team = Team.of(engine, "autopar.export", path)
+    require_values(model)
 
     def collect() -> dict[str, Tensor]:
         if engine:

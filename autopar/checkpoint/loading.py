@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..runtime.engine import Engine
+from ..runtime.model import forward_of
 from ..runtime.sharded import ShardedTensor
 from . import optimizers
 from .manifest import MANIFEST, Section
@@ -48,6 +49,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, stri
         team.each(job.install_weights)
         if engine:
             engine.steps.unfinished.clear()
+            forward_of(model).initialiser.note_values()
         if engine and not engine.unsharded:
             engine.refresh()  # so that a forward on one rank needs no other
     for note in job.notes if team.rank == 0 else ():

@@ -19,7 +19,7 @@ from .directory import NOT_SHARED, Replacement
 from .manifest import Section, rank_file
 from .snapshot import Snapshot, digest
 from .state import Optimizers
-from .team import PathLike, Team, engine_of, listed
+from .team import PathLike, Team, engine_of, listed, require_values
 from .tensorfile import Seal, Spec
 
 
@@ -47,6 +47,7 @@ def save(
     engine = engine_of(model)
     team = Team.of(engine, "autopar.save" if wait else "autopar.save(wait=False)", path)
     finish_background_saves()
+    require_values(model)
 
     def take() -> Snapshot:
         if engine:

@@ -34,6 +34,12 @@ def engine_of(model: nn.Module) -> Engine | None:
     return forward.engine if forward else None
 
 
+def require_values(model: nn.Module) -> None:
+    """Refuse a model from the meta device that still awaits some of its values."""
+    if forward := find_forward(model):
+        forward.initialiser.require_values()
+
+
 def listed(items: list[Any], limit: int = 12) -> str:
     return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 

@@ -7,6 +7,7 @@ fill, so the values depend on neither the number of ranks nor the strategy.
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import sys
 from collections.abc import Collection, Iterator
@@ -19,7 +20,9 @@ from ..comm.watch import Watch
 from ..errors import UninitialisedError
 from ..torch_compat.modules import own_initialiser, parameters_of
 from ..torch_compat.tensors import version_of
+from .constructors import constructor_of, is_transformers_model
 from .sharded import ShardedTensor
+from .unrepeated import Audit, Constructors
 
 _NAMES_SHOWN = 12
 
@@ -57,12 +60,21 @@ class Initialiser:
     def __init__(self, model: nn.Module, device: torch.device, watch: Watch) -> None:
         self._model, self._device, self._watch = model, device, watch
         self._slots, self._meta = _slots(model), meta_tensors(model)
+        self._read: Constructors = functools.cache(constructor_of)
+        self._unset = self._audit() if self._meta else []
         made: dict[Tensor, Tensor] = {}
         for name in self._meta:
             tensor = self._slots[name].get()
             if not isinstance(tensor, nn.Parameter):
                 self._slots[name].set(made.setdefault(tensor, blank(tensor, device)))
         self._untouched = {tensor: version_of(tensor) for tensor in made.values()}
+
+    def _audit(self) -> list[str]:
+        adapters = _adapter_parameters(self._model)
+        names = [name for name in self._meta if self._slots[name].get() not in adapters]
+        audit = Audit(self._model, self._slots, names, self._read)
+        with seeded(0, torch.device("cpu")), torch.no_grad(), torch.device("meta"), self._writing_only(()):
+            return audit.unrepeated(_take_step)
 
     def run(self) -> None:
         """Collective, once the parameters are placed."""
@@ -71,25 +83,62 @@ class Initialiser:
         model = self._model
         adapters = _adapter_parameters(model)
         own = [name for name in self._meta if self._slots[name].get() not in adapters]
-        # A tied tensor gets the values of the first module that holds it, as an embedding comes before its head.
-        first = {self._slots[name].get(): name for name in reversed(own)}.values()
+        # A tied tensor gets the values of the module that a constructor took it from. Failing that, of the first that
+        # holds it, as an embedding comes before its head.
+        sources = {
+            f"{path}.{source}".lstrip(".")
+            for path, module in model.named_modules()
+            for source in self._read(type(module)).tie_sources
+        }
+        first = {self._slots[name].get(): name for name in sorted(reversed(own), key=sources.__contains__)}.values()
         seed = self._watch.share("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
         with seeded(seed, self._device), torch.no_grad(), self._device:
             with self._writing_only(set(first)):
-                _initialise(model, trust_models=True)
+                self._initialise(model, trust_models=True)
             if left := self._blank(own):  # what a transformers model leaves to its layers' constructors
                 with self._writing_only(set(left)):
-                    _initialise(model, trust_models=False)
+                    self._initialise(model, trust_models=False)
             with self._writing_only(set(self._meta) - set(own)):
                 _initialise_lora(model)
-        if left := self._blank(self._meta):
-            more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+            for tensor in (self._slots[name].get() for name in self._unset):
+                tensor.fill_(_mark(tensor.dtype))
+                self._untouched[tensor] = version_of(tensor)
+        left = self._blank(self._meta)
+        if left and not self._unset:
             raise UninitialisedError(
-                f"The model was built on the meta device, and nothing initialised {', '.join(left[:_NAMES_SHOWN])}"
-                f"{more}. Fill each in place in its module's reset_parameters() (in a transformers model, in "
-                f"_init_weights), or create it with a real device, as device='{self._device.type}'. "
-                f"Then build the model again."
+                f"The model was built on the meta device, and nothing initialised {_listed(left)}. Fill each in "
+                "place in its module's reset_parameters() (in a transformers model, in _init_weights), or create it "
+                f"with a real device, as device='{self._device.type}'. Then build the model again."
             )
+        self._unset = left  # a checkpoint or the script may yet fill them
+
+    def note_values(self) -> None:
+        """Collective, while any tensor awaits its values: find out which still do."""
+        if self._unset:
+            self._unset = self._blank(self._unset)
+
+    def require_values(self) -> None:
+        """Collective, while any tensor awaits its values: raise if one still does."""
+        self.note_values()
+        if self._unset:
+            raise UninitialisedError(
+                f"The model was built on the meta device, and {_listed(self._unset)} have no values yet: a constructor "
+                "or the script set them in a way that compile cannot repeat. Move that code into the module's "
+                "reset_parameters() (in a transformers model, into _init_weights). Or fill them after compile, with "
+                "autopar.load or torch.nn.init."
+            )
+
+    def _initialise(self, module: nn.Module, trust_models: bool) -> None:
+        """Children first, as constructors run, so that a parent may overrule them."""
+        if trust_models and is_transformers_model(type(module)):
+            for inner in module.modules():
+                vars(inner).pop("_is_hf_initialized", None)  # set if transformers has initialised the meta tensors
+            module.initialize_weights()  # type: ignore[operator]
+            return
+        for child in module.children():
+            self._initialise(child, trust_models)
+        for step in self._read(type(module)).steps:
+            _take_step(module, step)
 
     @contextlib.contextmanager
     def _writing_only(self, names: Collection[str]) -> Iterator[None]:
@@ -119,7 +168,7 @@ class Initialiser:
         return [name for index, name in enumerate(names) if flags >> index & 1]
 
     def _is_blank(self, tensor: Tensor) -> bool:
-        local = tensor.local if isinstance(tensor, ShardedTensor) else tensor
+        local = tensor.settled() if isinstance(tensor, ShardedTensor) else tensor
         if local.is_floating_point() or local.is_complex():
             return bool(local.isnan().any())
         marked = local == _mark(local.dtype)
@@ -131,18 +180,17 @@ class Initialiser:
         )
 
 
-def _initialise(module: nn.Module, trust_models: bool) -> None:
-    """Children first, as constructors run, so that a parent may overrule them."""
-    if trust_models and hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights"):
-        for inner in module.modules():
-            vars(inner).pop("_is_hf_initialized", None)  # set if transformers has initialised the meta tensors
-        module.initialize_weights()  # type: ignore[operator]
-        return
-    for child in module.children():
-        _initialise(child, trust_models)
+def _take_step(module: nn.Module, step: str | None) -> None:
+    if step is not None:
+        module.apply(getattr(module, step))
     # Looked up on the class, since wrappers pass unknown attributes on to the model within.
-    if reset := own_initialiser(type(module)):
+    elif reset := own_initialiser(type(module)):
         reset(module)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def _adapter_parameters(model: nn.Module) -> set[Tensor]:

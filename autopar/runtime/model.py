@@ -15,6 +15,7 @@ from ..capture.state import Slot, substituted
 from ..errors import UsageError
 from ..torch_compat.modules import parameters_of
 from .engine import Engine
+from .initialise import Initialiser
 from .recorder import Activity
 from .sharded import ShardedTensor
 
@@ -22,8 +23,8 @@ from .sharded import ShardedTensor
 class CompiledForward:
     """Stands in for the model's `forward`, with its signature: libraries choose arguments by it."""
 
-    def __init__(self, engine: Engine, own: Any) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, initialiser: Initialiser, own: Any) -> None:
+        self.engine, self.initialiser = engine, initialiser
         self.own = own  # the instance's own `forward` attribute, if it had one
         self.running = False
         forward = engine.captures.settings.forward
@@ -33,6 +34,7 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.running or self.engine.unsharded:  # the model calls itself, or the script kept `model.forward`
             return self.engine.captures.settings.forward(*args, **kwargs)
+        self.initialiser.require_values()
         self.running = True
         try:
             with self.engine.fabric.recorder.span("call", "the model", Activity.CALL):
@@ -55,8 +57,8 @@ class CompiledForward:
         )
 
 
-def install(model: nn.Module, engine: Engine) -> None:
-    forward = CompiledForward(engine, vars(model).get("forward"))
+def install(model: nn.Module, engine: Engine, initialiser: Initialiser) -> None:
+    forward = CompiledForward(engine, initialiser, vars(model).get("forward"))
     vars(model).update(forward=forward, no_sync=forward.no_sync)
 
 
