@@ -35,10 +35,10 @@ class Applies(Base):
 
 
 class AppliesAndResets(Base):
-    def __init__(self):
+    def __init__(this):
         super().__init__()
-        self.apply(self._init_weights)
-        self.reset_parameters()
+        this.apply(this._init_weights)
+        this.reset_parameters()
 
     def reset_parameters(self):
         nn.init.normal_(self.inner.weight, 0, 0.002)
@@ -157,6 +157,7 @@ def edited(make, edit):
 ALL = "embed.weight, inner.weight, inner.bias, head.weight, head.bias"
 MISSED = [
     (Scales, "gain, inner.weight"),
+    (edited(Base, lambda model: setattr(model, "gain", nn.Parameter(torch.ones(3)))), "gain"),
     (FillsATie, "embed.weight, head.weight"),
     (AppliesSometimes, ALL),
     (AddsAfterApplying, ALL),

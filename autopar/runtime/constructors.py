@@ -101,11 +101,20 @@ def _code_names(code: CodeType) -> Iterator[str]:
 
 @functools.lru_cache(256)
 def _statements(function: FunctionType) -> list[ast.stmt]:
-    """A function's body, or nothing if it is a library's or has no source."""
-    try:
-        return [] if _of_library(function) else ast.parse(textwrap.dedent(inspect.getsource(function))).body[0].body  # type: ignore[attr-defined]
-    except (OSError, TypeError, SyntaxError, AttributeError):
+    """A method's body, with its first argument named `self`. Nothing if it is a library's, or has no source."""
+    if _of_library(function):
         return []
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return []
+    if not isinstance(definition, ast.FunctionDef):
+        return []
+    first = [argument.arg for argument in (*definition.args.posonlyargs, *definition.args.args)][:1]
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Name) and node.id in first:
+            node.id = "self"
+    return definition.body
 
 
 def _steps(cls: type, statements: list[ast.stmt]) -> tuple[str | None, ...]:

@@ -62,6 +62,8 @@ class Initialiser:
         self._slots, self._meta = _slots(model), meta_tensors(model)
         self._read: Constructors = functools.cache(constructor_of)
         self._unset = self._audit() if self._meta else []
+        stored = {id(value) for value in model.state_dict(keep_vars=True).values()} if self._meta else set()
+        self._loadable = {name for name in self._meta if id(self._slots[name].get()) in stored}
         made: dict[Tensor, Tensor] = {}
         for name in self._meta:
             tensor = self._slots[name].get()
@@ -104,7 +106,7 @@ class Initialiser:
                 tensor.fill_(_mark(tensor.dtype))
                 self._untouched[tensor] = version_of(tensor)
         left = self._blank(self._meta)
-        if left and not self._unset:
+        if set(left) - set(self._unset) - self._loadable:
             raise UninitialisedError(
                 f"The model was built on the meta device, and nothing initialised {_listed(left)}. Fill each in "
                 "place in its module's reset_parameters() (in a transformers model, in _init_weights), or create it "
