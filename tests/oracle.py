@@ -93,8 +93,6 @@ def assert_equals_ddp(rank, make, script, strategies=STRATEGIES, opaque=False):
     module = make()
     expected = script(DistributedDataParallel(module, find_unused_parameters=True), module, rank)
     state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    for tensor in state.values():
-        torch.distributed.broadcast(tensor, 0)  # DDP's buffers follow rank 0 only at the next forward
     for strategy in strategies:
         torch.manual_seed(rank)
         model = autopar.compile(make(), strategy)

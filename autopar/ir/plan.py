@@ -66,7 +66,7 @@ class Program:
     forward: fx.Graph | None = None
     backward: fx.Graph | None = None
     refresh: fx.Graph | None = None  # starts after an update of mirrored weights; forward holds its waits
-    sync_buffers: fx.Graph | None = None  # runs after a backward, if a rank has changed a buffer
+    sync_buffers: fx.Graph | None = None  # fills the tensors that it is given with rank 0's buffers
     #: Every region, in the order in which they must run: random ops and opaque modules depend on it.
     regions: list[Region] = field(default_factory=list)
     #: In a pipeline, the graphs of this position's stages, which forward calls.

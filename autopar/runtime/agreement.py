@@ -14,8 +14,8 @@ from torch import fx
 
 from ..capture import Capture
 from ..comm.watch import Watch
-from ..ir import Plan, Role, calls, collective_of, ops
-from ..ir.aten import owner, results_of, updates_statistics, written
+from ..ir import Plan, Role, calls, collective_of, ops, value_of
+from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes
@@ -44,6 +44,7 @@ class Prepared:
     differentiable: list[Key]  # the operands, weights aside, that get a gradient
     read_in_backward: list[str]
     touches_buffers: bool
+    transformed: set[str]  # the gradients to which a plugin applies a function
     written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
 
@@ -56,6 +57,8 @@ class Prepared:
         fed = (Role.TANGENT, Role.PENDING)
         regions: list[Any] = [node.args[0] for node in calls(program.backward or fx.Graph(), ops.run)]
         targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
+        applied = calls(program.backward or fx.Graph(), ops.apply)
+        changed = [value_of(node) for node in applied if not isinstance(node.args[0], ops.Cast)]
         return Prepared(
             plan,
             program.forward,
@@ -65,7 +68,8 @@ class Prepared:
             ),
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
             read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
-            touches_buffers=bool(plan.trace.opaque) or any(map(updates_statistics, plan.trace.graph.nodes)),
+            touches_buffers=bool(plan.trace.opaque or targets),
+            transformed={value.name for value in changed if value.role is Role.GRADIENT},
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
         )

@@ -1,57 +1,197 @@
-"""Makes the model's buffers follow rank 0's."""
+"""Makes the model's buffers follow rank 0's when DDP's do.
+
+That is before the first forward, and before each one that follows a forward with gradients outside `no_sync`.
+
+Below `zero=3` one rank may evaluate alone, so an evaluation cannot wait for rank 0. If forward writes buffers, rank 0
+therefore sends its values ahead, after each training forward, and the others put them in place when they are due.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import ctypes
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntFlag, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..capture.state import Slot
+from ..errors import UsageError
 from ..ir import Value
 from ..ir.values import Key
-from ..torch_compat.tensors import version_of
+from .fabric import Fabric
+from .streams import DeviceStreams
+
+
+class _AnyRank(IntFlag):
+    """What holds for at least one rank before a forward. The bits above these are `_reshaped`."""
+
+    DUE = auto()
+    EDITED = auto()
+    WRITES = auto()
+    DID_NOT_ASSUME = auto()
 
 
 class Buffers:
-    def __init__(self, values: Mapping[str, Value], slots: Mapping[str, Slot], device: torch.device) -> None:
-        self._values, self._slots, self._device = values, {name: slots[name] for name in values}, device
-        self._synced = self._versions()
-        #: Set when code has run that may write a buffer without changing its version.
-        self.touched = False
+    def __init__(
+        self,
+        values: Mapping[str, Value],
+        slots: Mapping[str, Slot],
+        fabric: Fabric,
+        broadcast: Callable[[dict[Key, Any]], object],
+    ) -> None:
+        """`broadcast` fills the tensors that it is given with rank 0's."""
+        self._values = list(values.values()) if fabric.mesh.world_size > 1 else []
+        self._slots, self._fabric, self._broadcast = [slots[v.name] for v in self._values], fabric, broadcast
+        self._due = True
+        self._written = False  # by some rank's forward, at any time so far
+        self._settled: list[int] | None = None  # a digest, from when ranks were equal or rank 0 sent its values ahead
+        self._ahead: list[tuple[int, Tensor, Tensor]] | None = None  # a buffer's index, own value, and rank 0's
+        self._assumed: Tensor | None = None  # a checksum of what a forward took for rank 0's values
 
-    def _versions(self) -> list[tuple[int, int]]:
-        tensors = [slot.get() for slot in self._slots.values()]
-        return [(id(t), version_of(t)) for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
+    def __bool__(self) -> bool:
+        return bool(self._values)
 
-    def changed(self) -> bool:
-        return bool(self._values) and (self.touched or self._versions() != self._synced)
+    def flags(self, writes: bool = False) -> int:
+        """This rank's part of the header before a forward. `writes` says that the forward may write a buffer."""
+        if not self._values:
+            return 0
+        flags = _AnyRank.DUE * self._due | _AnyRank.EDITED * self._edited() | _AnyRank.WRITES * writes
+        return int(flags | _AnyRank.DID_NOT_ASSUME * (self._assumed is None)) | self._reshaped() << len(_AnyRank)
 
-    def reshaped(self) -> int:
+    def follow(self, flags: int) -> bool:
+        """Collective, with the OR of all ranks' `flags`. Returns whether their buffers are now equal."""
+        if not self._values:
+            return True
+        reshaped = flags >> len(_AnyRank)
+        self._written |= bool(flags & _AnyRank.WRITES)
+        self.verify(flags)
+        if not flags & _AnyRank.DUE:
+            return not (flags & _AnyRank.EDITED or reshaped)
+        if flags & _AnyRank.EDITED:
+            self.sync(reshaped)
+        elif self._ahead is not None:
+            for index, _, theirs in self._ahead:
+                _write(self._slots[index].get(), theirs)
+            self._ahead, self._settled = None, self._digest()
+        return not reshaped
+
+    def sync(self, reshaped: int = 0) -> None:
+        """Collective: take rank 0's values now."""
+        tensors, device = self._tensors(reshaped), self._fabric.device
+        wire = [
+            t.data if t is not None and t.is_contiguous() and t.device == device and not t.is_inference() else None
+            for t in tensors
+        ]
+        for tensor, direct, received in zip(tensors, wire, self._receive(tensors, wire)):
+            if tensor is not None and direct is None:
+                _write(tensor, received)
+        self._ahead, self._settled = None, self._digest()
+
+    def follow_alone(self) -> None:
+        """Before a forward that no other rank need make. A buffer that the script has edited since stays as it is."""
+        if not (self._values and self._due):
+            return
+        tensors = self._tensors(self._reshaped())
+        for index, own, theirs in self._ahead or ():
+            if (tensor := tensors[index]) is not None:
+                now = tensor.detach().to(own.device)
+                _write(tensor, torch.where((_bytes(now) == _bytes(own)).all(), theirs, now))
+        if self._ahead is not None:
+            self._ahead = self._settled = None
+        sums = [_checksum(tensor).to(self._fabric.device) for tensor in tensors if tensor is not None]
+        self._assumed = torch.stack(sums).sum().remainder(2**52).double() if sums else None
+
+    def verify(self, flags: int) -> None:
+        """Collective: if every rank went by `follow_alone`, refuse to go on unless all arrived at rank 0's values."""
+        assumed, self._assumed = self._assumed, None
+        if assumed is not None and not flags & _AnyRank.DID_NOT_ASSUME:
+            sums = self._fabric.from_each(assumed, "the comparison of buffers")
+            if isinstance(streams := self._fabric.streams, DeviceStreams):
+                streams.read_later(sums, _check)
+            else:
+                _check(sums.tolist())
+
+    def after_forward(self, syncs: bool, sends_ahead: bool = False) -> None:
+        """`syncs` is true of a forward with gradients, outside `no_sync`. Collective if it `sends_ahead`."""
+        self._due = syncs
+        if not (syncs and sends_ahead and self._written):
+            return
+        flags = self._fabric.watch.agree("the sync of buffers", flags=self._edited() | self._reshaped() << 1).result()
+        if flags & 1:
+            tensors = self._tensors(flags >> 1)
+            received = self._receive(tensors, [None] * len(tensors))
+            self._settled = self._digest()
+            self._ahead = [
+                (index, tensor.detach().to(theirs.device, copy=True), theirs)
+                for index, (tensor, theirs) in enumerate(zip(tensors, received))
+                if tensor is not None and self._fabric.rank
+            ]
+
+    def _receive(self, tensors: Sequence[Tensor | None], into: Sequence[Tensor | None]) -> list[Tensor]:
+        """Rank 0's values, in new memory where none is given."""
+        device, wire = self._fabric.device, []
+        with torch.inference_mode(False):
+            for value, tensor, target in zip(self._values, tensors, into):
+                if tensor is None:
+                    target = torch.zeros(value.shape, dtype=value.dtype, device=device)  # type: ignore[arg-type]
+                elif target is None:
+                    target = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
+                wire.append(target)
+        self._broadcast({value.key: tensor for value, tensor in zip(self._values, wire)})
+        return wire
+
+    def _tensors(self, reshaped: int) -> list[Tensor | None]:
+        return [None if reshaped >> index & 1 else slot.get() for index, slot in enumerate(self._slots)]
+
+    def _reshaped(self) -> int:
         """A bit for each buffer that now has another type, as a cache may. Those stay each rank's own."""
         return sum(
             1 << index
-            for index, (name, value) in enumerate(self._values.items())
-            if not isinstance(tensor := self._slots[name].get(), Tensor)
-            or (tuple(tensor.shape), tensor.dtype) != (value.shape, value.dtype)
+            for index, (slot, value) in enumerate(zip(self._slots, self._values))
+            if not isinstance(tensor := slot.get(), Tensor)
+            or (tensor.shape, tensor.dtype) != (value.shape, value.dtype)
         )
 
-    def sync(self, run: Callable[[dict[Key, Any]], object], reshaped: int) -> None:
-        """Broadcast through `run`, which fills the tensors that it is given."""
-        tensors = {
-            value.key: None if reshaped >> index & 1 else self._slots[name].get()
-            for index, (name, value) in enumerate(self._values.items())
-        }
-        copies = {
-            value.key: torch.zeros(value.shape, dtype=value.dtype, device=self._device)
-            if (tensor := tensors[value.key]) is None
-            else tensor.detach().to(self._device, memory_format=torch.contiguous_format, copy=True)
-            for value in self._values.values()
-        }
-        run(dict(copies))
-        for key, tensor in tensors.items():
-            if tensor is not None:
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(copies[key])  # `.data`, as a graph that awaits its backward may have saved it
-        self._synced, self.touched = self._versions(), False
+    def _edited(self) -> bool:
+        return self._settled is None or self._digest() != self._settled
+
+    def _digest(self) -> list[int] | None:
+        """Only their values show edits through `.data`. An accelerator's cannot be read without waiting for it."""
+        if isinstance(self._fabric.streams, DeviceStreams):
+            return None
+        return [_crc(t) if isinstance(t := slot.get(), Tensor) and t.is_cpu else -1 for slot in self._slots]
+
+
+def _write(buffer: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(buffer.is_inference()):
+        buffer.data.copy_(values)  # `.data`, as a graph that awaits its backward may have saved it
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _crc(tensor: Tensor) -> int:
+    dense = tensor.contiguous()
+    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """A sum of the bits, each word weighted by an odd number for its position. It wraps around."""
+    data = _bytes(tensor)
+    words = data.view(torch.int32) if data.numel() % 4 == 0 and data.numel() else data.int()
+    weights = torch.arange(len(words), dtype=torch.int32, device=words.device).mul_(2).add_(1)
+    return words.mul_(weights).sum(dtype=torch.int32)
+
+
+def _check(sums: Sequence[float]) -> None:
+    for rank, checksum in enumerate(sums):
+        if checksum != sums[0]:
+            raise UsageError(
+                f"Rank {rank} evaluated with other buffers than rank 0's, which DDP would have sent it first: the "
+                f"script edited a buffer on some ranks only. An evaluation waits for no other rank below zero=3, so "
+                f"make that edit on every rank, or before a training call."
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from .bridge import attach
 from .buffers import Buffers
 from .executor import Executor, Run
 from .fabric import Fabric
-from .gradients import Gradients
+from .gradients import Backward, Gradients
 from .sharded import shard_state
 from .steps import Steps
 from .weights import Weights
@@ -38,7 +39,8 @@ class _Invocation:
 
     capture: Capture
     order: Order
-    reduces: bool
+    syncs: bool  # it was made outside `no_sync`
+    met: bool  # the other ranks, before it began
     frame: Frame | None  # like `saved`, dropped by backward: a script may keep the loss, and so this object
     saved: dict[Key, Any] | None
     versions: list[int]
@@ -55,7 +57,8 @@ class Engine:
         self.placed, self.latest = placed, placed
         self.executor = Executor(fabric, weights, self.strategy.backend)
         self.gradients = Gradients(weights.parameters, fabric)
-        self.buffers = Buffers(placed.buffers, tensor_slots(dict(self.model.named_modules())), fabric.device)
+        slots, sync = tensor_slots(dict(self.model.named_modules())), self._program(placed).sync_buffers
+        self.buffers = Buffers(placed.buffers, slots, fabric, functools.partial(_broadcast, self.executor, sync))
         self.agreement = Agreement(planner, self.watch)
         self.steps = Steps()
         self.syncing = True
@@ -63,10 +66,13 @@ class Engine:
         self._stepped = False  # since the last backward that reduced
         self._refresh_plan = placed  # the latest that all ranks are known to share
         self._gathers = self.strategy.zero == 3 and fabric.mesh.shard > 1
+        self._always_reduces = self.strategy.zero >= 2 and fabric.mesh.shard > 1
+        self._synced = True  # the last training call was outside `no_sync`
+        self._trains_in_eval = False  # a backward has followed a call in evaluation mode
 
         self.connect(placed)
-        self._sync_buffers(0)
-        self.gradients.watch_plain_parameters()
+        if self.buffers:
+            self.buffers.sync()
         for register, method in (
             (register_optimizer_step_pre_hook, self._before_step),
             (register_optimizer_step_post_hook, self._after_step),
@@ -96,24 +102,31 @@ class Engine:
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
-        reduces = (
-            self.syncing or self.fabric.mesh.world_size == 1 or (self.strategy.zero >= 2 and self.fabric.mesh.shard > 1)
-        )
-        with self.collectively(self._gathers):
+        syncs = self.syncing or self.fabric.mesh.world_size == 1
+        reduces = syncs or self._always_reduces
+        trains = call.mode.grad and (self.model.training or self._trains_in_eval)
+        meets = self._gathers or (trains and self._synced and bool(self.buffers))
+        with self.collectively(meets):
             self.watch.check()
             capture, sizes = self.captures.get(call)
             self.planner.admit(capture, sizes)
             self.refresh()
             order = self._forward_order(call, capture)
             prepared = self.agreement.prepared(capture, order, reduces, not reduces)
+            if meets and self.buffers:
+                flags = self.buffers.flags(prepared.touches_buffers)
+                self.buffers.follow(self.watch.agree("forward", flags=flags).result())
+            else:
+                self.buffers.follow_alone()
             self.latest, frame, operands = prepared.plan, Frame(call, sizes), capture.operands(call, sizes)
-            self.buffers.touched |= prepared.touches_buffers
             try:
                 results = self.executor.run(prepared.forward, Run(dict(operands), frame))
             except Exception:
                 self.captures.failed(capture)
                 raise
             self.captures.succeeded(capture)
+            self._synced = syncs if trains else self._synced
+            self.buffers.after_forward(syncs and call.mode.grad, sends_ahead=trains and not self._gathers)
 
         outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         escaped = [tensor for escape in frame.escapes for tensor in escape.tensors]
@@ -121,7 +134,7 @@ class Engine:
             leaves = self._leaves(prepared, operands)
             saved = {key: results[key] if key in results else operands[key] for key in prepared.saved}
             versions = self._versions(prepared, saved)
-            invocation = _Invocation(capture, order, reduces, frame, saved, versions, list(leaves))
+            invocation = _Invocation(capture, order, syncs, meets or trains, frame, saved, versions, list(leaves))
             flags = capture.differentiable + [True] * len(escaped)
             both = attach(outputs + escaped, flags, list(leaves.values()), lambda t: self._backward(invocation, t))
             outputs, escaped = list(both[: len(outputs)]), list(both[len(outputs) :])
@@ -139,7 +152,6 @@ class Engine:
 
     def _leaves(self, prepared: Prepared, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
         """What backward returns gradients for."""
-        self.gradients.watch_plain_parameters()
         weights = {Key(Role.GRADIENT, name): p for name, p in self.weights.parameters.items() if p.requires_grad}
         return {**weights, **{Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in prepared.differentiable}}
 
@@ -154,8 +166,10 @@ class Engine:
         )
 
     def _backward(self, invocation: _Invocation, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        capture, reduces, given = invocation.capture, invocation.reduces, invocation.saved
-        frame = invocation.frame
+        capture, given, frame = invocation.capture, invocation.saved, invocation.frame
+        trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
+        backward = self.gradients.join(trainable, invocation.syncs, invocation.syncs or self._always_reduces)
+        reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
         with self.collectively(reduces):
             if given is None or frame is None:
                 raise RuntimeError(
@@ -177,27 +191,46 @@ class Engine:
             else:
                 invocation.saved = invocation.frame = None
             self._give_tangents(capture, frame, given, tangents)
-            trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
             if accumulates:
-                given |= {Key(Role.PENDING, name): t for name, t in self.gradients.take(trainable, reduces).items()}
+                totals = self.gradients.take(backward, trainable, reduces)
+                given |= {Key(Role.PENDING, name): total for name, total in totals.items()}
             if reduces:
-                results, gradients = self._run_and_reduce(capture, prepared, Run(given, frame), trainable)
+                results, gradients = self._run_and_reduce(capture, prepared, Run(given, frame), backward, trainable)
+                if self.buffers and not invocation.met and not capture.training and backward.accumulating:
+                    self._trains_in_eval = True
+                    self.buffers.verify(self.watch.agree("backward", flags=self.buffers.flags()).result())
             else:
                 results = self.executor.run(prepared.backward, Run(given, frame))
-                gradients = self.gradients.keep({name: results[Key(Role.PENDING, name)] for name in trainable})
+                totals = {name: results[Key(Role.PENDING, name)] for name in trainable}
+                gradients = self.gradients.keep(backward, totals)
         return [gradients.get(key.name) if key.role is Role.GRADIENT else results[key] for key in invocation.leaves]
 
     def _run_and_reduce(
-        self, capture: Capture, prepared: Prepared, run: Run, trainable: list[str]
+        self, capture: Capture, prepared: Prepared, run: Run, backward: Backward, trainable: list[str]
     ) -> tuple[dict[Key, Any], dict[str, Tensor]]:
         """Backward's results, and the gradients for autograd. The header travels while the first region runs."""
+        gradients = self.gradients
         facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
         self._stepped = False
-        run.before_communicating = self.watch.agree("backward", facts).result
+        header = self.watch.agree("backward", facts, gradients.flags(backward.seen_here))
+
+        def agree() -> None:
+            run.unreduced = gradients.agreed(backward, header.result())
+            for name in sorted(prepared.transformed.intersection(run.unreduced)):
+                raise UsageError(
+                    f"The script sees this rank's gradient of {name}, through a hook or torch.autograd.grad, and a "
+                    f"pass in Strategy(passes=...) changes that gradient as it is reduced. Do both in the hook."
+                )
+
+        run.before_communicating = agree
         self.latest = self._refresh_plan = prepared.plan
         results = self.executor.run(prepared.backward, run)
-        parts = {name: results[Key(Role.GRADIENT, name)] for name in self._finish_backward(trainable, run.unused)}
-        return results, self.gradients.deliver({name: part for name, part in parts.items() if part is not None})
+        # A parameter that no rank used keeps `grad` None.
+        flags = gradients.flags([name for name in trainable if name not in run.unused])
+        used = gradients.named(self.watch.agree("the end of a call's backward", flags=flags).result())
+        parts = {name: results[Key(Role.GRADIENT, name)] for name in trainable if name in used}
+        parts = {name: part for name, part in parts.items() if part is not None}
+        return results, gradients.deliver(backward, parts, run.own or {})
 
     @staticmethod
     def _give_tangents(capture: Capture, frame: Frame, given: dict[Key, Any], tangents: Sequence[Any]) -> None:
@@ -207,19 +240,6 @@ class Engine:
         for escape in frame.escapes:
             escape.tangents = tangents[count : count + len(escape.tensors)]
             count += len(escape.tensors)
-
-    def _finish_backward(self, trainable: list[str], unused: set[str]) -> list[str]:
-        """Bring buffers into line, and return the parameters that any rank used. The others keep `grad` None."""
-        changed = self.buffers.changed()
-        flags = int(changed) | sum(2 << index for index, name in enumerate(trainable) if name not in unused)
-        flags = self.watch.agree("the end of a call's backward", flags=flags).result()
-        if flags & 1:
-            self._sync_buffers(self.watch.agree("the sync of buffers", flags=self.buffers.reshaped()).result())
-        return [name for index, name in enumerate(trainable) if flags >> index & 2]
-
-    def _sync_buffers(self, reshaped: int) -> None:
-        if graph := self._program(self.placed).sync_buffers:
-            self.buffers.sync(lambda given: self.executor.run(graph, Run(given)), reshaped)
 
     def refresh(self) -> None:
         """Start refreshing the whole copies of weights that were written. Collective, if there are any."""
@@ -248,6 +268,10 @@ class Engine:
             self.steps.unfinished.discard(optimizer)
             self._stepped = True
             self.refresh()
+
+
+def _broadcast(executor: Executor, graph: Any, tensors: dict[Key, Any]) -> None:
+    executor.run(graph, Run(tensors))
 
 
 def _weakly(method: Any) -> Any:

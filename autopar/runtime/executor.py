@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,6 +33,10 @@ class Run:
     before_communicating: Callable[[], object] | None = None
     #: The gradients that this rank had no term for.
     unused: set[str] = field(default_factory=set)
+    #: The gradients that no rank reduces. It may be set until the first collective starts.
+    unreduced: Collection[str] = ()
+    #: Receives this rank's terms of those. With None they are dropped.
+    own: dict[str, Any] | None = field(default_factory=dict)
     slots: list[Any] = field(default_factory=list)
 
 
@@ -113,7 +117,7 @@ class Executor:
         return wait if node.target is ops.wait else release
 
     def _start(self, bucket: Bucket, sources: list[int]) -> Callable[[Run], Transfer]:
-        collective, weights = bucket.collective, self._weights
+        collective, weights, fabric = bucket.collective, self._weights, self._fabric
 
         def start(run: Run) -> Transfer:
             if run.before_communicating:
@@ -122,14 +126,28 @@ class Executor:
             operands = [run.slots[slot] for slot in sources]
             if collective.reduces:
                 run.unused.update(name for name, operand in zip(collective.names, operands) if operand is None)
-                return bucket.reduce(operands)
+                return reduce_others(run, operands) if run.unreduced else bucket.reduce(operands)
             if not collective.in_place:
                 return bucket.gather(operands, None)
             if collective.operands[0].role is Role.STATE:
                 return bucket.gather([t if is_source else t.new_empty(0) for t in operands], operands)
             return weights.refresh(bucket, operands)
 
-        is_source = self._fabric.rank == 0
+        def reduce_others(run: Run, operands: list[Any]) -> Transfer:
+            places = [place for place, name in enumerate(collective.names) if name not in run.unreduced]
+            for name, operand in zip(collective.names, operands):
+                if name in run.unreduced and operand is not None and run.own is not None:
+                    run.own[name] = operand
+            transfer = Transfer([])
+            if places:
+                given, results = (tuple(each[p] for p in places) for each in (collective.operands, collective.results))
+                smaller = Bucket(replace(collective, operands=given, results=results), fabric)
+                transfer = smaller.reduce([operands[place] for place in places])
+            reduced = dict(zip(places, transfer.results))
+            transfer.results = [reduced.get(place) for place in range(len(operands))]
+            return transfer
+
+        is_source = fabric.rank == 0
         return start
 
 

@@ -1,4 +1,9 @@
-"""Hands gradients to autograd, and keeps track of those that are not reduced yet."""
+"""Hands gradients to autograd, and keeps track of those that are not averaged yet.
+
+As a rule, the compiled backward reduces a gradient, and autograd accumulates the result. A gradient that the script
+will see, through a hook or `torch.autograd.grad`, is instead given to autograd as this rank computed it. What then lies
+in `.grad` is averaged when backward ends, as under DDP.
+"""
 
 from __future__ import annotations
 
@@ -6,142 +11,265 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from ..torch_compat.autograd import after_backward, passed_over
+from ..torch_compat.autograd import after_backward, backward_id, passed_over
 from .fabric import Fabric
-from .sharded import Mirror, ShardedTensor
+from .hooks import is_hooked, put_first, skip_when_unused
+from .sharded import ShardedTensor
+from .sharded.parameters import ShardGradient
+from .sharded.tensor import Spread
+from .sharded.unaveraged import Carrier, Unaveraged, terms_of
 
 
 @dataclass
-class _Pending:
-    """A sharded parameter's whole, unreduced gradient. It stands and falls with `.grad`, which `zero_grad` can see."""
+class Backward:
+    """One run of autograd's engine, in which any number of compiled calls take part."""
 
-    total: Tensor
-    marker: weakref.ref[ShardedTensor]
-    writes: int = 0
+    syncs: bool = False  # one of the calls was outside `no_sync`
+    reduces: bool = False  # one of them communicates
+    calls: int = 0
+    accumulating: set[str] = field(default_factory=set)  # whose `.grad` it adds to
+    returned: set[str] = field(default_factory=set)  # whose gradient `torch.autograd.grad` returns
+    seen_here: set[str] = field(default_factory=set)  # whose gradient the script sees on this rank
+    seen: set[str] | None = None  # and on any rank, once they have agreed
+    carried: dict[str, Tensor] = field(default_factory=dict)  # the terms for which autograd has a `Carrier`
+    delivered: dict[str, Tensor] = field(default_factory=dict)  # plain parameters' averaged terms
+    deliveries: Counter[str] = field(default_factory=Counter)
 
 
 class Gradients:
-    """Plain parameters accumulate in `.grad`, as under DDP; sharded ones, beside it."""
+    """A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], fabric: Fabric) -> None:
         self._parameters, self._fabric = parameters, fabric
-        self._pending: dict[str, _Pending] = {}
-        self._local: set[str] = set()  # plain parameters whose `.grad` holds a term of this rank's alone
-        self._hooked: set[str] = set()
-        self._delivered: dict[str, Tensor] = {}
-        self._deliveries: Counter[str] = Counter()
+        self._bits = {name: 1 << index for index, name in enumerate(parameters)}
+        self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one
+        # A backward's final callback holds its entry, which so goes even if that backward raises.
+        self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
+        self._plain: set[str] = set()
+        if fabric.mesh.world_size > 1 and fabric.mesh.pipeline == 1:  # a pipeline's parameters are yet to be placed
+            for name, parameter in parameters.items():
+                if not isinstance(parameter, ShardedTensor):
+                    self._plain.add(name)
+                put_first(parameter, functools.partial(_on_arrival, weakref.ref(self), name))
 
-    def watch_plain_parameters(self) -> None:
-        """Notice gradients that reach a plain parameter from outside the compiled forward, and so are not averaged."""
-        if self._fabric.mesh.world_size > 1 and self._fabric.mesh.pipeline == 1:  # a pipeline's are soon sharded
-            for name, parameter in self._parameters.items():
-                if name not in self._hooked and parameter.requires_grad and not isinstance(parameter, ShardedTensor):
-                    self._hooked.add(name)
-                    parameter.register_hook(functools.partial(_on_arrival, weakref.ref(self), name))
+    def flags(self, names: Collection[str]) -> int:
+        """A set of parameters, as bits for a header."""
+        return sum(self._bits[name] for name in names)
 
-    def arrived(self, name: str, gradient: Tensor | None) -> None:
-        # Holding on to what was delivered keeps autograd from adding to it in place.
-        delivered, count = self._delivered.pop(name, None), self._deliveries.pop(name, 0)
-        if gradient is not None and (delivered is None or count > 1 or delivered.data_ptr() != gradient.data_ptr()):
-            self._local.add(name)
+    def named(self, flags: int) -> set[str]:
+        return {name for name, bit in self._bits.items() if flags & bit} if flags else set()
+
+    def hooked(self) -> set[str]:
+        """The trainable parameters that have a hook of the script's on this rank."""
+        return {name for name, p in self._parameters.items() if is_hooked(p) and p.requires_grad}
+
+    def _current(self) -> Backward:
+        if (backward := self._running.get(backward_id())) is None:
+            backward = self._running[backward_id()] = Backward(seen_here=self.hooked())
+            for name in backward.seen_here:
+                skip_when_unused(self._parameters[name])
+            after_backward(functools.partial(self._finish, backward))
+        return backward
+
+    def join(self, names: Collection[str], syncs: bool, reduces: bool) -> Backward:
+        """Note that a compiled call's backward starts, with these parameters as its leaves."""
+        backward, (skipped, returned) = self._current(), passed_over()
+        backward.syncs |= syncs
+        backward.reduces |= reduces
+        backward.calls += 1
+        parameters = self._parameters
+        backward.accumulating.update(n for n in names if id(p := parameters[n]) not in skipped and p.requires_grad)
+        backward.returned.update(name for name in names if id(parameters[name]) in returned)
+        backward.seen_here |= backward.returned
+        return backward
+
+    def agreed(self, backward: Backward, flags: int) -> set[str]:
+        """The gradients that a backward must not reduce, given those that any rank's script sees."""
+        backward.seen = self.named(flags) | (set() if backward.syncs else self._plain)
+        return backward.seen
 
     def unreduced(self) -> list[str]:
         """The parameters that have a gradient of this rank's alone."""
-        for name, pending in list(self._pending.items()):
-            marker = self._parameters[name].grad
-            mirror = marker.mirror if isinstance(marker, ShardedTensor) and marker is pending.marker() else None
-            if mirror is None or (mirror.writes != pending.writes and mirror.zeroed):
-                del self._pending[name]
-            elif mirror.writes != pending.writes:
-                del self._pending[name]
-                raise UsageError(
-                    f"The gradient of {name} was edited between no_sync steps, when it is not yet in `.grad`. "
-                    f"Edit it after the last backward, or use zero=2, which reduces in every step."
-                )
-        self._local = {name for name in self._local if self._parameters[name].grad is not None}
-        return [*self._pending, *self._local]
-
-    def take(self, names: Collection[str], reducing: bool) -> dict[str, Tensor | None]:
-        """The totals that a backward adds to. Call `unreduced` first."""
-        totals: dict[str, Tensor | None] = dict.fromkeys(names)
-        for name in self._accumulated(names):
-            if name in self._pending:
-                totals[name] = self._pending.pop(name).total
-            elif reducing and name in self._local:
+        found = []
+        for name in sorted(self._local):
+            gradient = self._parameters[name].grad
+            if gradient is None or isinstance(gradient, ShardedTensor):
                 self._local.remove(name)
-                totals[name], self._parameters[name].grad = self._parameters[name].grad, None
+            elif not isinstance(gradient, Unaveraged) or gradient.terms.own is not None:
+                found.append(name)
+        return found
+
+    def take(self, backward: Backward, names: Collection[str], reducing: bool) -> dict[str, Tensor | None]:
+        """The totals that a compiled backward adds to, which leave `.grad` meanwhile. Call `unreduced` first."""
+        totals: dict[str, Tensor | None] = dict.fromkeys(names)
+        for name in self._local.intersection(names, backward.accumulating) - backward.seen_here:
+            parameter = self._parameters[name]
+            if isinstance(gradient := parameter.grad, Unaveraged):
+                totals[name], gradient.terms.own = gradient.terms.own, None
+            elif reducing or isinstance(parameter, ShardedTensor):
+                totals[name], parameter.grad = gradient, None
         return totals
 
-    def _accumulated(self, names: Collection[str]) -> list[str]:
-        """Those whose `.grad` the running backward adds to."""
-        skipped = passed_over()
-        return [name for name in names if id(p := self._parameters[name]) not in skipped and p.requires_grad]
-
-    def keep(self, totals: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-        """Hold unreduced gradients. Returns those that autograd accumulates."""
-        gradients = {name: total for name, total in totals.items() if total is not None}
-        for name in self._accumulated(gradients):
+    def keep(self, backward: Backward, totals: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+        """Hold the gradients of a backward that did not reduce. Returns those that autograd accumulates."""
+        given = {}
+        for name, total in totals.items():
             parameter = self._parameters[name]
-            if isinstance(parameter, ShardedTensor):
-                if parameter.grad is None:
-                    parameter.grad = parameter.like(torch.zeros_like(parameter.local))
-                assert isinstance(parameter.grad, ShardedTensor)
-                self._pending[name] = _Pending(gradients.pop(name), weakref.ref(parameter.grad))
-        after_backward(self._mark)
-        return gradients
+            if total is None:
+                continue
+            if name in backward.seen_here or not isinstance(parameter, ShardedTensor):
+                given[name] = self._carry(backward, name, total)
+            elif name in backward.accumulating:
+                self._local.add(name)
+                if parameter.grad is None and self._fabric.mesh.pipeline == 1:
+                    parameter.grad = total
+                elif (terms := terms_of(parameter)).own is None:
+                    terms.own = total
+                else:
+                    terms.add(total)
+        return given
 
-    def _mark(self) -> None:
-        """Only now has autograd added what other terms of the loss contribute to the markers."""
-        for pending in self._pending.values():
-            if (marker := pending.marker()) is not None:
-                marker.mirror, pending.writes = Mirror(), 0
-
-    def deliver(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Reduced gradients, in the form that their parameters have."""
-        gradients = {}
+    def deliver(self, backward: Backward, parts: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What autograd gets from a backward that reduced: those `parts`, and the gradients that stayed its `own`."""
+        seen = backward.seen or set()
+        self._unwrap(backward.accumulating - seen)
+        for name in sorted(seen & backward.accumulating):
+            self._make_whole(name)
+        given = {name: self._carry(backward, name, term) for name, term in own.items()}
         for name, part in parts.items():
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor):
-                gradients[name] = ShardedTensor(part.view(parameter.local.shape), parameter.placed, self._fabric)
+                given[name] = ShardedTensor(part.view(parameter.local.shape), parameter.placed, self._fabric)
+                if name in self._local and parameter.grad is not None:
+                    terms_of(parameter)
             else:
-                gradients[name] = part.view(parameter.shape)
-                if self._hooked:
-                    self._delivered[name] = gradients[name]
-                    self._deliveries[name] += 1
-        if self._hooked:
-            after_backward(self._average_strays)
-        return gradients
+                given[name] = part.view(parameter.shape)
+                if name in self._plain:  # holding on to it keeps autograd from adding to it in place
+                    backward.delivered[name] = given[name]
+                    backward.deliveries[name] += 1
+        return given
 
-    def _average_strays(self) -> None:
-        """Averaging `.grad` again leaves its averaged part as it is, and averages the rest."""
-        self._delivered.clear()
-        self._deliveries.clear()
-        local = set(self.unreduced())
-        flags = sum(1 << index for index, name in enumerate(self._parameters) if name in local)
-        flags = self._fabric.watch.agree("the end of backward", flags=flags).result()
-        self._local.clear()
-        for index, parameter in enumerate(self._parameters.values()) if flags else ():
-            if flags >> index & 1:
+    def _carry(self, backward: Backward, name: str, term: Tensor) -> Tensor:
+        """What to give autograd for a term of this rank's alone."""
+        parameter = self._parameters[name]
+        if not isinstance(parameter, ShardedTensor):
+            return term
+        term = term.to(parameter.dtype)
+        backward.carried[name] = backward.carried[name].add_(term) if name in backward.carried else term
+        return Carrier(parameter.local, parameter.placed, parameter.peers)
+
+    def _make_whole(self, name: str) -> None:
+        """Collective. A hook may read `.grad` on one rank, where it could not be gathered."""
+        parameter = self._parameters[name]
+        if isinstance(parameter, ShardedTensor) and parameter.grad is not None:
+            self._local.add(name)
+            if not (terms := terms_of(parameter)).refusal:
+                parameter.grad = None if terms.reduced is None and terms.own is None else terms.value()
+
+    def _unwrap(self, names: Collection[str]) -> None:
+        for name in self._local.intersection(names):
+            parameter = self._parameters[name]
+            if isinstance(gradient := parameter.grad, Unaveraged) and gradient.terms.own is None:
+                parameter.grad = gradient.terms.reduced
+                self._local.remove(name)
+
+    def arrived(self, name: str, gradient: Tensor | None) -> Tensor | None:
+        """The first hook on each parameter. Returns what the script's hooks get, and autograd accumulates."""
+        if gradient is None:
+            return None
+        backward, parameter = self._current(), self._parameters[name]
+        if not isinstance(parameter, ShardedTensor):
+            delivered, count = backward.delivered.pop(name, None), backward.deliveries.pop(name, 0)
+            if delivered is None or count > 1 or delivered.data_ptr() != gradient.data_ptr():
+                self._mark(backward, name)
+            return None
+        if isinstance(gradient, Carrier):
+            gradient = backward.carried.pop(name)
+        else:
+            if isinstance(gradient, Spread) or backward.reduces or not backward.calls:
+                if name not in self._seen(backward):
+                    if name in self._local and parameter.grad is not None:
+                        terms_of(parameter)
+                    return ShardGradient(parameter.placed, parameter.peers)(gradient)
+                gradient = gradient.whole() if isinstance(gradient, Spread) else gradient
+            if name in backward.carried:
+                gradient = backward.carried.pop(name).add_(gradient)
+        if self._mark(backward, name) and isinstance(parameter.grad, ShardedTensor):
+            terms_of(parameter)
+        return gradient
+
+    def _mark(self, backward: Backward, name: str) -> bool:
+        if accumulates := name not in backward.returned:
+            self._local.add(name)
+        return accumulates
+
+    def _seen(self, backward: Backward) -> set[str]:
+        """Collective, if no call has communicated: a regulariser's gradient arrives on all ranks, hooked or not."""
+        if backward.seen is None:
+            flags = self.flags(backward.seen_here)
+            backward.seen = self.named(self._fabric.watch.agree("a regulariser's backward", flags=flags).result())
+        return backward.seen
+
+    def _finish(self, backward: Backward) -> None:
+        if not backward.syncs:
+            self._set_aside(backward)
+        elif self._plain or backward.seen:
+            self._average(backward.accumulating)
+            self._unwrap(backward.accumulating)
+
+    def _set_aside(self, backward: Backward) -> None:
+        """After `no_sync`, a sharded gradient reads as DDP's would, or not at all."""
+        pipelined = self._fabric.mesh.pipeline > 1
+        for name in backward.accumulating:
+            parameter = self._parameters[name]
+            if isinstance(parameter, ShardedTensor) and isinstance(parameter.grad, ShardedTensor | Unaveraged):
+                self._local.add(name)
+                terms = terms_of(parameter)
+                if pipelined or (backward.reduces and name not in (backward.seen or ())):
+                    terms.refusal = _unreadable(name, pipelined)
+
+    def _average(self, names: set[str]) -> None:
+        """Collective. Averaging a whole `.grad` again leaves its averaged part as it is, and averages the rest."""
+        flags = self.flags(names.intersection(self.unreduced()))
+        for name in sorted(self.named(self._fabric.watch.agree("the end of backward", flags=flags).result())):
+            parameter = self._parameters[name]
+            if isinstance(parameter, ShardedTensor):
+                terms = terms_of(parameter)
+                whole = parameter.local.new_zeros(parameter.shape) if terms.own is None else terms.own
+                self._fabric.average(whole)
+                terms.add(parameter.like(parameter.part_of(whole)))
+                parameter.grad, terms.own = terms.reduced, None
+            else:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 self._fabric.average(parameter.grad)
+            self._local.discard(name)
 
     def refuse_unreduced(self, stepping: Collection[int]) -> None:
-        for name in self.unreduced():
+        self.unreduced()
+        for name in sorted(self._local):
             gradient = self._parameters[name].grad
-            if id(self._parameters[name]) in stepping and (name in self._pending or gradient.any()):  # type: ignore[union-attr]
+            if id(self._parameters[name]) in stepping and (isinstance(gradient, Unaveraged) or gradient.any()):  # type: ignore[union-attr]
                 raise UsageError(
                     f"The optimizer is about to step on a gradient of {name} that ranks have not averaged. Either the "
-                    f"last backward ran under no_sync, or its loss did not go through the compiled model's forward."
+                    f"last backward ran under no_sync, or its loss did not go through the compiled model's forward, "
+                    f"or the step is made in a hook."
                 )
 
 
-def _on_arrival(reference: weakref.ref[Gradients], name: str, gradient: Tensor | None) -> None:
-    if gradients := reference():
-        gradients.arrived(name, gradient)
+def _unreadable(name: str, pipelined: bool) -> str:
+    why = "a pipeline sums it over the ranks' batches" if pipelined else "from zero=2 on it is reduced at once"
+    return (
+        f"The gradient of {name} is used after a backward under no_sync. DDP would give this rank's own, but {why}. "
+        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no pipeline."
+    )
+
+
+def _on_arrival(reference: weakref.ref[Gradients], name: str, gradient: Tensor | None) -> Tensor | None:
+    return gradients.arrived(name, gradient) if (gradients := reference()) else None

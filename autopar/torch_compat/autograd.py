@@ -13,6 +13,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_id() -> int:
+    """A number that tells the running backward pass from all others."""
+    return int(torch._C._current_graph_task_id())
+
+
 def keeps_graph() -> bool:
     """Whether the running backward was asked to `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -23,21 +28,20 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def passed_over() -> set[int]:
-    """The ids of the running node's leaves whose `.grad` stays as it is, as under `autograd.grad` or `inputs=`."""
-    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
-        return set()
-
-    engine: Any = torch._C
-
-    def accumulates(node: Any) -> bool:
-        try:
-            return bool(engine._will_engine_execute_node(node))
-        except RuntimeError:  # `autograd.grad` returns this leaf's gradient
-            return False
-
-    nodes = [node for node, _ in engine._current_autograd_node().next_functions]
-    return {id(node.variable) for node in nodes if hasattr(node, "variable") and not accumulates(node)}
+def passed_over() -> tuple[set[int], set[int]]:
+    """The ids of the running node's leaves whose `.grad` stays as it is, and of those that `autograd.grad` returns."""
+    skipped: set[int] = set()
+    returned: set[int] = set()
+    if not torch.autograd._is_checkpoint_valid():  # else a plain `backward()`
+        engine: Any = torch._C
+        for node, _ in engine._current_autograd_node().next_functions:
+            if hasattr(node, "variable"):
+                try:
+                    if not engine._will_engine_execute_node(node):
+                        skipped.add(id(node.variable))
+                except RuntimeError:
+                    returned.add(id(node.variable))
+    return skipped | returned, returned
 
 
 def next_sequence_number() -> int:

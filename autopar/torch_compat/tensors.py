@@ -15,6 +15,7 @@ __all__ = [
     "allow_foreach",
     "base_of",
     "gradient_hooks",
+    "hook_tables",
     "pytree",
     "swap_contents",
     "use_count",
@@ -73,6 +74,11 @@ def swap_contents(first: Any, second: Any) -> None:
         first._backward_hooks = first._backward_hooks
     if first._post_accumulate_grad_hooks is not None:
         first._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
+
+
+def hook_tables(tensor: Any) -> tuple[Any, Any]:
+    """A leaf's hooks on its gradient, and those that run once it is accumulated. Either may be None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def gradient_hooks(tensor: Any) -> OrderedDict[int, Any]:

@@ -28,6 +28,7 @@ from ..bridge import attach
 from ..engine import Engine
 from ..executor import Run
 from ..fabric import Fabric
+from ..gradients import Backward
 from ..initialise import seeded
 from ..weights import Weights
 from .eager import EagerModules
@@ -56,7 +57,6 @@ class _AnyRank(IntFlag):
     """What holds in a call for at least one rank."""
 
     RUNS_EAGERLY = auto()
-    CHANGED_BUFFERS = auto()
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class _Kept:
     loss: int  # its position among them
     trainable: list[str]
     used: set[str]
+    syncs: bool  # the call was made outside `no_sync`
     gradients: dict[Key, Tensor | None] | None
 
 
@@ -111,7 +112,7 @@ class PipelineEngine(Engine):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
         with self.collectively():
-            batches, refusal, any_rank = self._prepare(call)
+            batches, refusal, any_rank, buffers = self._prepare(call)
         if refusal:  # every rank raises, so none waits, and the model stays usable
             raise refusal
         own = batches[self._ranks.index(self.fabric.rank)]
@@ -119,7 +120,7 @@ class PipelineEngine(Engine):
             eager = EagerModules(self.model, {path for batch in batches for path in batch.capture.opaque})
             self._connect(own.plan, call)
             self.refresh()
-            alike = () if _AnyRank.CHANGED_BUFFERS in any_rank else self.placed.buffers
+            alike = self.placed.buffers if self.buffers.follow(buffers) else ()
             step, any_eager = Step(batches, self.fabric, self.executor, alike), _AnyRank.RUNS_EAGERLY in any_rank
             with self._own_randomness(batches):
                 gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
@@ -130,6 +131,7 @@ class PipelineEngine(Engine):
         if own.plan.trains and own.plan.reduces:
             self._refresh_plan = own.plan
         self.captures.succeeded(own.capture)
+        self.buffers.after_forward(self.syncing and call.mode.grad)
         return self._output(own, step, gradients)
 
     def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
@@ -139,7 +141,7 @@ class PipelineEngine(Engine):
         seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.fabric.rank)
         return seeded(seed, self.fabric.device)
 
-    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, _AnyRank]:
+    def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, _AnyRank, int]:
         """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
         mesh, description = self.fabric.mesh, self._header.describe(call)
         reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
@@ -170,10 +172,10 @@ class PipelineEngine(Engine):
         summaries = [self._summaries[batch.capture] for batch in batches]
         digests = _digest([summary.graph for summary in summaries]), [summary.staging for summary in summaries[:1]]
         flags = _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for batch in batches)
-        flags |= _AnyRank.CHANGED_BUFFERS * bool(self.buffers.changed() or self.buffers.reshaped())
-        any_rank = self.watch.agree("forward", flags=int(flags))
+        header = self.watch.agree("forward", flags=int(flags) | self.buffers.flags() << len(_AnyRank))
         reports = self.watch.share("forward", [refusal and str(refusal), *digests])
-        return batches, refusal or self._disagreement(reports), _AnyRank(any_rank.result())
+        buffers, any_rank = divmod(header.result(), 1 << len(_AnyRank))
+        return batches, refusal or self._disagreement(reports), _AnyRank(any_rank), buffers
 
     def _disagreement(self, reports: list[Any]) -> Error | None:
         for rank, (refusal, *_) in enumerate(reports):
@@ -221,15 +223,13 @@ class PipelineEngine(Engine):
         for key, tensor in step.returned.items():
             if key.role is Role.STATE:
                 capture.state[key.name].get().data.copy_(tensor)
-                self.buffers.touched = True
         fields = [names[0] if names else str(index) for index, names in enumerate(trace.fields)]
         outputs = {int(key.name): tensor for key, tensor in step.returned.items() if key.role is Role.OUTPUT}
         if own.plan.trains:
             (loss,) = (int(value.name) for value in trace.operands if value.role is Role.TANGENT)
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
-            kept = _Kept(
-                own.plan, [fields[i] for i in outputs], list(outputs).index(loss), trainable, step.used, gradients
-            )
+            known, place = [fields[index] for index in outputs], list(outputs).index(loss)
+            kept = _Kept(own.plan, known, place, trainable, step.used, self.syncing, gradients)
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
@@ -250,14 +250,15 @@ class PipelineEngine(Engine):
                     "Trying to backward through the graph a second time, after its saved values were freed. "
                     "Pass retain_graph=True to the first backward."
                 )
+            backward = self.gradients.join(kept.trainable, kept.syncs, plan.reduces)
             pending = set(self.gradients.unreduced()) if plan.accumulates else set()
-            flags = sum(2 << index for index, name in enumerate(kept.trainable) if name in kept.used or name in pending)
-            strays = [field for i, field in enumerate(kept.fields) if i != kept.loss and tangents[i] is not None]
-            flags |= self.buffers.changed() | (2 * bool(strays)) << len(kept.trainable)
+            refusal = _refusal(kept, tangents, backward)
+            flags = self.gradients.flags(kept.used | pending) << 1 | bool(refusal)
             flags = self.watch.agree("backward", self._progress(), flags).result()
             self._stepped = False
-        if flags >> len(kept.trainable) & 2:
-            _refuse_strays(self.watch.share("backward", strays))
+        if flags & 1:
+            reports = self.watch.share("backward", refusal)
+            raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
         scale = self._scale.agree(tangents[kept.loss])
         with self.collectively():
             if keeps_graph():
@@ -266,16 +267,17 @@ class PipelineEngine(Engine):
                 kept.gradients = None
             rescale([tensor for tensor in given.values() if tensor is not None], scale)
             if graph := self._program(plan).backward:
-                totals = self.gradients.take(kept.trainable, plan.reduces)
+                totals = self.gradients.take(backward, kept.trainable, plan.reduces)
                 given |= {Key(Role.PENDING, n): t if t is not None and t.numel() else None for n, t in totals.items()}
                 given = self.executor.run(graph, Run(given))
             found = {key.name: tensor for key, tensor in given.items() if tensor is not None}
-            used = [name for index, name in enumerate(kept.trainable) if flags >> index & 2]
+            used = self.gradients.named(flags >> 1).intersection(kept.trainable)
             # A rank that does not hold a parameter has an empty part of its gradient.
             parts = {name: found[name] if name in found else parameters[name].local.new_empty(0) for name in used}  # type: ignore[attr-defined]
-            gradients = self.gradients.deliver(parts) if plan.reduces else self.gradients.keep(parts)
-            if flags & 1 and plan.reduces:
-                self._sync_buffers(self.watch.agree("the sync of buffers", flags=self.buffers.reshaped()).result())
+            if plan.reduces:
+                gradients = self.gradients.deliver(backward, parts, {})
+            else:
+                gradients = self.gradients.keep(backward, parts)
         return [gradients.get(name) for name in kept.trainable]
 
 
@@ -283,10 +285,18 @@ def _digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:16]
 
 
-def _refuse_strays(reports: list[list[str]]) -> None:
-    for rank, strays in enumerate(reports):
-        if strays:
-            raise UsageError(
-                f"The loss of rank {rank} uses the output {strays[0]!r}, but a pipeline has run backward for the "
-                f"model's own loss only. Compute the whole loss in autopar.compile(..., loss_fn=...)."
+def _refusal(kept: _Kept, tangents: Sequence[Tensor | None], backward: Backward) -> str | None:
+    """What this rank's script asks of backward that is too late to do."""
+    for index, field in enumerate(kept.fields):
+        if index != kept.loss and tangents[index] is not None:
+            return (
+                f"the loss uses the output {field!r}, but a pipeline has run backward for the model's own loss only. "
+                f"Compute the whole loss in autopar.compile(..., loss_fn=...)."
             )
+    for name in sorted(backward.seen_here):
+        asks = "torch.autograd.grad asks for" if name in backward.returned else "a hook waits for"
+        return (
+            f"{asks} that rank's own gradient of {name}, but a pipeline only has the sum over all ranks' batches. "
+            f"Read or edit `.grad` after backward, or leave pipeline out."
+        )
+    return None

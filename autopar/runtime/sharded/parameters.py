@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ...errors import UsageError
 from ...ir.placement import Layout
-from ...torch_compat.tensors import IS_PARAMETER, gradient_hooks, swap_contents, use_count
+from ...torch_compat.tensors import IS_PARAMETER, swap_contents, use_count
+from ..hooks import put_first
 from .local import agree
 from .tensor import Peers, ShardedTensor, Spread
 
 _OWN_ATTRIBUTES = ("local", "placed", "peers", "mirror", IS_PARAMETER)
-_GRADIENT_HOOK = -1  # torch numbers the user's hooks from zero
 
 
 def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
@@ -39,7 +39,7 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
         kept = {name: value for name, value in kept.items() if name not in _OWN_ATTRIBUTES}
     swap_contents(parameter, new)
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
-    _hook_gradient(parameter)
+    put_first(parameter, ShardGradient(sharded.placed, sharded.peers) if isinstance(sharded, ShardedTensor) else None)
     if gradient is not None and not gradient.is_meta:
         parameter.grad = _laid_out_as(parameter, gradient)
 
@@ -85,17 +85,8 @@ def _refuse_graph(*_: Any) -> NoReturn:
     )
 
 
-def _hook_gradient(parameter: Tensor) -> None:
-    """Put the hook that shards a whole gradient in front of the user's, or take it away."""
-    hooks = gradient_hooks(parameter)
-    hooks.pop(_GRADIENT_HOOK, None)
-    if isinstance(parameter, ShardedTensor):
-        hooks[_GRADIENT_HOOK] = _ShardGradient(parameter.placed, parameter.peers)
-        hooks.move_to_end(_GRADIENT_HOOK, last=False)
-
-
 @dataclass(frozen=True)
-class _ShardGradient:
+class ShardGradient:
     """Averages and shards a gradient that arrives whole, from a use outside the compiled forward."""
 
     placed: Layout

@@ -1,0 +1,43 @@
+"""Finds the script's hooks on a parameter, and keeps autopar's own in front of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..torch_compat.tensors import gradient_hooks, hook_tables
+
+_OURS = -1  # torch numbers the script's hooks from zero
+
+
+def put_first(parameter: Tensor, hook: Callable[[Any], Tensor | None] | None) -> None:
+    """Make this autopar's hook on the parameter's gradient, or with None take that hook away."""
+    table = gradient_hooks(parameter)
+    others = {key: other for key, other in table.items() if key != _OURS}
+    table.clear()  # autograd goes by the order of insertion, which `move_to_end` does not change
+    table.update(others if hook is None else {_OURS: hook} | others)
+
+
+def is_hooked(parameter: Tensor) -> bool:
+    """Whether the script has a hook that runs before or after the parameter's gradient is accumulated."""
+    before, after = hook_tables(parameter)
+    return bool(after or (before and len(before) > (_OURS in before)))
+
+
+def skip_when_unused(parameter: Tensor) -> None:
+    """Keep the script's hooks from being called with None: a compiled call has edges to weights that it skips."""
+    table = gradient_hooks(parameter)
+    for key, hook in table.items():
+        counts_calls = getattr(hook, "__module__", "") == "torch.autograd.graph"  # `register_multi_grad_hook`
+        if key != _OURS and not isinstance(hook, _WhenUsed) and not counts_calls:
+            table[key] = _WhenUsed(hook)
+
+
+class _WhenUsed:
+    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        self._hook, self.__name__ = hook, getattr(hook, "__name__", "hook")
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self._hook(gradient)
