@@ -8,6 +8,7 @@ import datetime
 import functools
 import os
 import socket
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from .auto import choose, choose_together, largest_example
 from .capture import Call, Captures, capture
 from .capture.collector import collecting_rarely
+from .capture.ties import find_ties
 from .comm.launch import init_distributed, local_device
 from .comm.signals import refuse_in_signal_handler
 from .comm.watch import Watch
@@ -70,15 +72,23 @@ def compile(
         settings = dataclasses.replace(settings, device=local_device())
     init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
     watch = Watch(strategy.timeout)
+    ties = find_ties(model)
     described = {
         "strategy": strategy.to_dict(),
         "parameters": [f"{n}: {tuple(p.shape)} {p.dtype}" for n, p in settings.parameters.items()],
         "buffers": [f"{name}: {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()],
         "tensors on the meta device": meta_tensors(model),
+        "tensors that share memory": [str(tie) for tie in ties],
         "device type": settings.device.type,
         "hardware": repr(machine),
     }
     watch.agree("compile", described).result()
+    for tie in ties:
+        if settings.parameters[tie.parameter].is_meta:
+            raise UsageError(
+                f"{tie} on the meta device, and would each get their own. Keep one Parameter, and transpose or "
+                f"detach it in forward; or build the model on a real device."
+            )
     hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
     initialiser = Initialiser(model, settings.device, watch)
     captures = Captures(settings)
@@ -92,6 +102,13 @@ def compile(
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
         compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
         compiler.instruments += dumps_to(dump, dist.get_rank())
+        if ties and mesh.shard > 1:
+            others = f", as do {len(ties) - 1} more pairs" if ties[1:] else ""
+            warnings.warn(
+                f"{ties[0]}{others}. Such parameters stay whole on every rank. To shard them, keep one Parameter, and "
+                f"transpose or detach it in forward.",
+                stacklevel=2,
+            )
         stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
         if stager and example is not None:
             call = Call.of_example(example, settings.parameters, settings.device.type)

@@ -13,10 +13,12 @@ from torch import nn
 
 from .capture import Capture, Settings
 from .capture.origins import find_layers
+from .capture.ties import Tie, find_ties
 from .cost.budget import Load, check_resting, fit_schedule, refit, within_limit
 from .cost.hardware import Hardware, default_hardware
-from .errors import StrategyError, UsageError
+from .errors import CaptureError, StrategyError, UsageError
 from .ir import Axis, Mesh, Parameter, Plan, Role
+from .ir.aten import owner, written
 from .ir.order import Order
 from .ir.pipeline import Staging
 from .ir.values import Sizes, describe
@@ -100,6 +102,15 @@ def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
     )
 
 
+def _refuse_writes_through(ties: Sequence[Tie], capture: Capture) -> None:
+    """The graph takes tied tensors for separate ones, so the weight's readers would not see the write in its place."""
+    targets = [owner(target) for node in capture.trace.graph.nodes for target in written(node)] if ties else []
+    names = {target.meta["value"].name for target in targets if target.op == "placeholder"}
+    for tie in ties:
+        if tie.other in names:
+            raise CaptureError(f"{tie}, and forward writes to {tie.other}. Make that edit in the training loop.")
+
+
 class Compiler:
     """Makes the plans of one model. It needs no process group and no device.
 
@@ -116,8 +127,16 @@ class Compiler:
         choice: Any = None,
         refuses: bool = True,
     ) -> None:
+        #: The memory that parameters share with other tensors.
+        self.ties = find_ties(settings.model)
+        if self.ties and mesh.pipeline > 1:
+            raise StrategyError(
+                f"{self.ties[0]}, and a pipeline's stages would each update their own copy. Keep one Parameter, "
+                f"and transpose or detach it in forward; or leave pipeline out."
+            )
+        tied = {name for tie in self.ties for name in tie}
         parameters = {
-            name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype)
+            name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype, tied=name in tied)
             for name, p in settings.parameters.items()
         }
         buffers = {name: describe(Role.STATE, name, buffer) for name, buffer in settings.model.named_buffers()}
@@ -161,6 +180,7 @@ class Compiler:
     def _front_plan(self, capture: Capture, staging: Staging | None) -> Plan:
         plan = self._blank.copy()
         plan.trace, plan.staging = capture.trace, staging
+        _refuse_writes_through(self.ties, capture)
         for name, trainable in zip(self._names, capture.trainable):
             plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
         run_passes(plan, self._front, self.instruments)

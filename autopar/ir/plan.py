@@ -36,6 +36,8 @@ class Parameter:
     gradient: Placements = field(default_factory=Placements)
     #: Where the weight lives between uses.
     weight: Placements = field(default_factory=Placements)
+    #: It shares memory with another tensor of the model, and so stays whole on every rank.
+    tied: bool = False
 
     def value(self, role: Role, dtype: torch.dtype, placements: Placements) -> Value:
         return Value(role, self.name, self.shape, dtype, placements)

@@ -177,12 +177,14 @@ def _deliver(plan: Plan, graph: fx.Graph, parameter: Parameter, results: dict[Ke
 
 def reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
     steps = []
-    if plan.mesh.shard > 1:
+    if plan.mesh.shard > 1 and parameter.tied:
+        steps.append(Step(Kind.ALL_REDUCE, Axis.SHARD))
+    elif plan.mesh.shard > 1:
         steps.append(Step(Kind.REDUCE_SCATTER if isinstance(parameter.state.shard, Shard) else Kind.REDUCE, Axis.SHARD))
     if plan.mesh.replica > 1:
         steps.append(Step(Kind.ALL_REDUCE, Axis.REPLICA))
     value = value_of(gradient)
     result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
-    stays_whole = plan.mesh.shard == 1 or parameter.gradient != parameter.state
+    stays_whole = plan.mesh.shard == 1 or parameter.tied or parameter.gradient != parameter.state
     in_place = stays_whole and value.dtype == parameter.dtype
     return Collective(tuple(steps), (value,), (result,), parameter.reduce_dtype, in_place=in_place)

@@ -16,14 +16,15 @@ from .registry import register_pass
 def shard_optimizer_states(plan: Plan) -> None:
     """ZeRO-1: give each rank of a shard group a part of every update, by rows or by whole parameters.
 
-    Needs: the parameters, in the order in which owners are to be assigned.
+    Needs: the parameters, in the order in which owners are to be assigned. Those that are `tied` stay whole.
     Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
     """
     if plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement):  # whole until the stages are cut
         return
     stages: dict[Placement, list[Parameter]] = {}
     for parameter in plan.parameters.values():
-        stages.setdefault(parameter.state.pipeline, []).append(parameter)
+        if not parameter.tied:
+            stages.setdefault(parameter.state.pipeline, []).append(parameter)
     for parameters in stages.values():
         for name, placement in _partition(parameters, plan.strategy.partition, plan.mesh.shard).items():
             parameter = plan.parameters[name]

@@ -17,6 +17,7 @@ __all__ = [
     "gradient_hooks",
     "hook_tables",
     "pytree",
+    "storage_id",
     "swap_contents",
     "use_count",
     "version_of",
@@ -55,6 +56,11 @@ def version_of(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that tells a tensor's storage from all others, even where it has no address."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def use_count(tensor: Any) -> int:
