@@ -81,7 +81,15 @@ def _capture(
     tracer.watcher.reads.extend(subject.snapshot)
     tops = {path: why for path, why in opaque.items() if not any(path != top and within(path, top) for top in opaque)}
     return Capture(
-        trace=Trace(graph, fakes.symbols, traced.opaque, _notes(tops), tracer.fields, fakes.rows),
+        trace=Trace(
+            graph,
+            fakes.symbols,
+            traced.opaque,
+            _notes(tops),
+            tracer.fields,
+            fakes.rows,
+            custom_backward=tracer.watcher.origins.custom_backward,
+        ),
         output=traced.output,
         differentiable=traced.differentiable,
         constants=constants,

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..ir.aten import Origin
-from ..torch_compat.autograd import next_sequence_number, sequence_number
+from ..torch_compat.autograd import hooks_so_far, is_custom, next_sequence_number, sequence_number
 
 
 def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
@@ -32,7 +32,9 @@ class Origins:
     def __init__(self, graph: fx.Graph, layers: Collection[str]) -> None:
         self._graph, self._layers = graph, layers
         self.current = Origin("", 0, "inputs")
-        self._checkpoints = 0
+        #: Whether backward runs a custom function or a hook that forward registered.
+        self.custom_backward = False
+        self._checkpoints, self._hooks = 0, hooks_so_far()
         self._parts: set[str] = set()
         self._sequence_numbers, self._history = [0], [self.current]
 
@@ -74,11 +76,13 @@ class Origins:
     def start_backward(self, roots: Iterable[Tensor]) -> None:
         """An autograd node belongs to the origin that was current when it got its sequence number."""
         self.switch(replace(self.current, backward=True))
+        self.custom_backward = hooks_so_far() != self._hooks
         seen, todo = set(), [root.grad_fn for root in roots]
         while todo:
             function: Any = todo.pop()
             if function is not None and function not in seen and function.next_functions:
                 seen.add(function)
+                self.custom_backward |= is_custom(function)
                 origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
                 function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))
                 todo += [parent for parent, _ in function.next_functions]

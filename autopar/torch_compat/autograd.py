@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 
 def in_backward() -> bool:
@@ -42,6 +43,16 @@ def passed_over() -> tuple[set[int], set[int]]:
                 except RuntimeError:
                     returned.add(id(node.variable))
     return skipped | returned, returned
+
+
+def is_custom(node: Any) -> bool:
+    """Whether an autograd node is a custom function's, in Python or in C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def hooks_so_far() -> int:
+    """How many hooks of any kind this process has registered."""
+    return RemovableHandle.next_id
 
 
 def next_sequence_number() -> int:

@@ -48,26 +48,26 @@ class Mixed:
 Form = Constant | Rows | Sum | Mixed
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-LOSSES = _words(
+LOSSES = words(
     "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
 )
-COUNTING_LOSSES = _words("nll_loss_forward nll_loss2d_forward")
-_RESHAPES = _words("view _unsafe_view reshape view_copy")
-_LAYOUTS = _words("t transpose permute unsqueeze squeeze expand repeat alias clone _to_copy")
-_FACTORIES = _words("zeros ones full empty rand randn randint new_zeros new_ones new_full new_empty")
-_ELEMENTWISE = LOSSES | _words(
+COUNTING_LOSSES = words("nll_loss_forward nll_loss2d_forward")
+_RESHAPES = words("view _unsafe_view reshape view_copy")
+_LAYOUTS = words("t transpose permute unsqueeze squeeze expand repeat alias clone _to_copy")
+_FACTORIES = words("zeros ones full empty rand randn randint new_zeros new_ones new_full new_empty")
+_ELEMENTWISE = LOSSES | words(
     "copy fill zero stack native_dropout bernoulli uniform normal_functional masked_fill where hardswish hardtanh "
     "log_sigmoid_forward _prelu_kernel floor_divide view_as_real view_as_complex polar mm addmm bmm baddbmm mv"
 )
-_LINEAR = _RESHAPES | _LAYOUTS | _words("neg sum mean select slice stack cat")
+_LINEAR = _RESHAPES | _LAYOUTS | words("neg sum mean select slice stack cat")
 #: These work along every dimension but the one that they name.
-_CROSSWISE = _words("renorm _weight_norm_interface unique_dim unique_dim_consecutive")
+_CROSSWISE = words("renorm _weight_norm_interface unique_dim unique_dim_consecutive")
 #: Prefixes of the ops that take their first dimension for a batch.
-_BATCHED = (
+BATCHED = (
     *("convolution", "native_group_norm", "max_pool", "avg_pool", "adaptive_", "_adaptive_", "upsample_", "pixel_"),
     *("reflection_pad", "replication_pad", "im2col", "grid_sampler", "nll_loss"),
 )
@@ -106,9 +106,12 @@ class RowAnalysis:
             if node.op == "placeholder":
                 self.learned.update([node] if node.meta["value"].key in trained else [])
                 self.forms[node] = self._along(node, node.meta["val"], 1) if self.dims(node) else Constant()
-            elif node.op == "call_function" and not origin_of(node).backward:
+            elif node.op == "call_function" and self.covers(node):
                 self.learned.update([] if self.learned.isdisjoint(node.all_input_nodes) else [node])
                 self.forms[node] = self._form(node)
+
+    def covers(self, node: fx.Node) -> bool:
+        return not origin_of(node).backward
 
     def counts_rows(self, number: Any) -> bool:
         fake = number.meta["val"] if isinstance(number, fx.Node) else number
@@ -237,7 +240,7 @@ class RowAnalysis:
             return self._indexes_own_rows(first, given["indices"], forms)
         if name == "embedding":
             return first not in forms and not given["scale_grad_by_freq"]
-        if name.startswith(_BATCHED) or ("batch_norm" in name and not given.get("training")):
+        if name.startswith(BATCHED) or ("batch_norm" in name and not given.get("training")):
             return first in forms and all(form.dim == 0 for form in forms.values()) and given.get("weight") not in forms
         if name == "constant_pad_nd":
             place = 2 * (first.meta["val"].ndim - 1 - forms[first].dim)

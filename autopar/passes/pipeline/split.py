@@ -20,6 +20,8 @@ from ...strategy.options import suggest
 from ...torch_compat.symbols import symbols_of
 from ...torch_compat.tracing import faking, is_fake, mode_of
 from ..registry import register_pass
+from .backward_rows import JointRowAnalysis
+from .linearity import backward_is_linear
 from .request import microbatches_for
 from .rows import COUNTING_LOSSES, LOSSES, Constant, Mixed, RowAnalysis, Rows, Sum, op_name, value_arguments
 from .writes import write_back_early
@@ -37,7 +39,7 @@ def split_batches(plan: Plan) -> None:
 
     Needs: the trace; to split it, one in which the number of rows is a symbol.
     Leaves: a trace in which every divisor is the whole batch's, in forward and in backward alike, and in which
-    a buffer is written as soon as its old value has been read.
+    a buffer is written as soon as its old value has been read. It says whether backward is `linear`.
     """
     if not plan.staging or not plan.trace:
         return
@@ -46,6 +48,7 @@ def split_batches(plan: Plan) -> None:
     if not trace.trains:
         return
     _keep_returned(trace, plan.strategy.outputs)
+    trace.linear = backward_is_linear(trace)
     if trace.rows is not None:
         splits = microbatches_for(plan) // plan.mesh.pipeline
         _Splitter(trace, plan.mesh.pipeline).run()
@@ -91,6 +94,7 @@ class _Splitter:
         where = origin_of(node).path or "the model's own forward"
         if node.target is graphs.OPAQUE:
             return self.refuse(f"{where} runs eagerly, so it may mix rows")
+        where = f"the backward of {where}" if origin_of(node).backward else where
         if "batch_norm" in op_name(node):
             return self.refuse(f"{node.target} in {where} computes batch statistics")
         return self.refuse(f"{node.target} in {where} mixes rows in a way that is not a sum over them")
@@ -102,7 +106,7 @@ class _Splitter:
                 "the model's code fixes the number of rows (len(x) does, and x.shape[0] does not), "
                 "or ties it to another dimension"
             )
-        analysis = RowAnalysis(self.graph, trace.rows)
+        analysis = (JointRowAnalysis if trace.custom_backward else RowAnalysis)(self.graph, trace.rows)
         losses = {key.name for key in placeholders(self.graph, Role.TANGENT)}
         for key, node in trace.results.items():
             form = analysis.forms[node] if key.role is Role.OUTPUT else None
@@ -121,6 +125,12 @@ class _Splitter:
                 raise self.blame(node)
             for target in graphs.written(node):
                 raise self.refuse(f"{node.target} writes to {value_of(graphs.owner(target)).name}, once for each batch")
+        if isinstance(analysis, JointRowAnalysis):
+            for key, node in trace.results.items():
+                if key.role is Role.GRADIENT and isinstance(form := analysis.forms[node], Mixed):
+                    raise self.blame(form.culprit)
+                if key.role is Role.GRADIENT and analysis.forms[node] != Sum() and node not in analysis.zeros:
+                    raise self.refuse(f"the gradient of {key.name} is not a sum over rows")
         return analysis
 
     def run(self) -> None:

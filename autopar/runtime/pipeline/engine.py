@@ -57,6 +57,7 @@ class _AnyRank(IntFlag):
     """What holds in a call for at least one rank."""
 
     RUNS_EAGERLY = auto()
+    NOT_LINEAR = auto()  # its backward must be fed the very tangent that DDP would feed it
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class _Kept:
     trainable: list[str]
     used: set[str]
     syncs: bool  # the call was made outside `no_sync`
+    linear: bool  # if not, the gradients are sums over the batches, and are yet to be divided
     gradients: dict[Key, Tensor | None] | None
 
 
@@ -121,7 +123,10 @@ class PipelineEngine(Engine):
             self._connect(own.plan, call)
             self.refresh()
             alike = self.placed.buffers if self.buffers.follow(buffers) else ()
-            step, any_eager = Step(batches, self.fabric, self.executor, alike), _AnyRank.RUNS_EAGERLY in any_rank
+            # Gradients are averaged over all ranks. The other axes' reductions divide; this one's sums.
+            linear = _AnyRank.NOT_LINEAR not in any_rank
+            step = Step(batches, self.fabric, self.executor, alike, 1 / len(batches) if linear else 1)
+            any_eager = _AnyRank.RUNS_EAGERLY in any_rank
             with self._own_randomness(batches):
                 gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
             complaints = self.watch.share("forward", eager.complaint(step.escaped, self.fabric)) if any_eager else []
@@ -132,7 +137,7 @@ class PipelineEngine(Engine):
             self._refresh_plan = own.plan
         self.captures.succeeded(own.capture)
         self.buffers.after_forward(self.syncing and call.mode.grad)
-        return self._output(own, step, gradients)
+        return self._output(own, step, gradients, linear)
 
     def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
         """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
@@ -172,6 +177,7 @@ class PipelineEngine(Engine):
         summaries = [self._summaries[batch.capture] for batch in batches]
         digests = _digest([summary.graph for summary in summaries]), [summary.staging for summary in summaries[:1]]
         flags = _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for batch in batches)
+        flags |= _AnyRank.NOT_LINEAR * any(not batch.plan.trace.linear for batch in batches if batch.plan.trace)
         header = self.watch.agree("forward", flags=int(flags) | self.buffers.flags() << len(_AnyRank))
         reports = self.watch.share("forward", [refusal and str(refusal), *digests])
         buffers, any_rank = divmod(header.result(), 1 << len(_AnyRank))
@@ -218,7 +224,7 @@ class PipelineEngine(Engine):
                 self.fabric.prepare(lane, Axis.PIPELINE, pair)
             self.connect(plan)
 
-    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any]) -> Any:
+    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any], linear: bool) -> Any:
         capture, trace = own.capture, own.capture.trace
         for key, tensor in step.returned.items():
             if key.role is Role.STATE:
@@ -229,7 +235,7 @@ class PipelineEngine(Engine):
             (loss,) = (int(value.name) for value in trace.operands if value.role is Role.TANGENT)
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
             known, place = [fields[index] for index in outputs], list(outputs).index(loss)
-            kept = _Kept(own.plan, known, place, trainable, step.used, self.syncing, gradients)
+            kept = _Kept(own.plan, known, place, trainable, step.used, self.syncing, linear, gradients)
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
@@ -259,7 +265,8 @@ class PipelineEngine(Engine):
         if flags & 1:
             reports = self.watch.share("backward", refusal)
             raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
-        scale = self._scale.agree(tangents[kept.loss])
+        scale = self._scale.agree(tangents[kept.loss], kept.linear)
+        scale = scale if kept.linear else scale / len(self._ranks)
         with self.collectively():
             if keeps_graph():
                 given = {key: None if tensor is None else tensor.clone() for key, tensor in given.items()}

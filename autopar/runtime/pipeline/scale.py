@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -23,18 +24,18 @@ class LossScale:
     def __init__(self, fabric: Fabric) -> None:
         self._fabric, self._agreed_once = fabric, False
 
-    def agree(self, tangent: Tensor | None) -> float | Tensor:
-        """Collective: the factor for the gradients. A refusal is raised on every rank."""
-        fabric = self._fabric
+    def agree(self, tangent: Tensor | None, linear: bool) -> float | Tensor:
+        """Collective: the factor for the gradients, which must be one unless they are `linear`. All ranks refuse."""
+        fabric, check = self._fabric, functools.partial(_check, linear=linear)
         if not (self._agreed_once and isinstance(fabric.streams, DeviceStreams)):
             scale = 0.0 if tangent is None else float(tangent)
-            _check(fabric.watch.share("backward", scale))
+            check(fabric.watch.share("backward", scale))
             self._agreed_once = True
             return scale
         own = torch.zeros((), device=fabric.device) if tangent is None else tangent.reshape(())
         scales = fabric.from_each(own.double(), "backward")
-        fabric.streams.read_later(scales, _check)
-        return own.masked_fill((scales != scales[0]).any(), math.nan)
+        fabric.streams.read_later(scales, check)
+        return own.masked_fill((scales != (scales[0] if linear else 1)).any(), math.nan)
 
 
 def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
@@ -42,8 +43,14 @@ def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
         foreach_mul_(list(gradients), scale)
 
 
-def _check(scales: Sequence[float]) -> None:
+def _check(scales: Sequence[float], linear: bool) -> None:
     for rank, scale in enumerate(scales):
+        if not linear and scale != 1:
+            raise UsageError(
+                f"Rank {rank} scales the loss by {scale}, but a pipeline has run backward for a scale of one. That "
+                f"backward has a custom function, a hook or a module that runs eagerly, and is not proven linear, so "
+                f"its result cannot be scaled now. Apply the scale in autopar.compile(..., loss_fn=...)."
+            )
         if repr(scale) != repr(scales[0]):
             raise UsageError(
                 f"Rank 0 scales its loss by {scales[0]} and rank {rank} by {scale}, but a pipeline has summed "

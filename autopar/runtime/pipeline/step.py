@@ -58,8 +58,11 @@ class _Microbatch:
 class Step:
     """Microbatch `k` comes from the batch of position `k` modulo the pipeline's depth. An empty one is skipped."""
 
-    def __init__(self, batches: Sequence[Batch], fabric: Fabric, executor: Executor, alike: Collection[str]) -> None:
+    def __init__(
+        self, batches: Sequence[Batch], fabric: Fabric, executor: Executor, alike: Collection[str], tangent: float
+    ) -> None:
         """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
+        self._tangent = tangent
         self.batches, self._fabric, self._executor, self._alike = batches, fabric, executor, alike
         self._position = fabric.mesh.coordinate(fabric.rank, Axis.PIPELINE)
         self._ranks, self._plan = fabric.group(Axis.PIPELINE), batches[self._position].plan
@@ -190,8 +193,8 @@ class Step:
             shared[value.key] = batch.pieces[value.key][0] = shared[value.key].clone()
         values = {value.key: value for value in trace.operands}
         for value in values.values():
-            if value.role is Role.TANGENT:  # gradients are averaged over all ranks; the other axes' reductions divide
-                shared[value.key] = self._empty(value, {}).fill_(1 / len(self.batches))
+            if value.role is Role.TANGENT:
+                shared[value.key] = self._empty(value, {}).fill_(self._tangent)
         rows, first = batch.sizes[trace.rows] if trace.rows else 1, 0
         for place, number in enumerate(numbers[:rows]):
             count, sizes = len(range(place, rows, len(numbers))), dict(batch.sizes)
