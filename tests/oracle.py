@@ -91,8 +91,11 @@ def assert_equals_ddp(rank, make, script, strategies=STRATEGIES, opaque=False):
     """
     torch.manual_seed(rank)
     module = make()
-    expected = script(DistributedDataParallel(module, find_unused_parameters=True), module, rank)
+    ddp = DistributedDataParallel(module, find_unused_parameters=True)
+    expected = script(ddp, module, rank)
     state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    for tensor in state.values() if ddp.will_sync_module_buffers() else ():
+        torch.distributed.broadcast(tensor, 0)  # as `unsharded` does, and as DDP would before its next forward
     for strategy in strategies:
         torch.manual_seed(rank)
         model = autopar.compile(make(), strategy)

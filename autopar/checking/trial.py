@@ -83,10 +83,11 @@ class Trial:
         for rank, plain in enumerate(plains):
             for name, parameter in plain.named_parameters():
                 parameter.detach().copy_(weights[name])
+            own = _buffers(plain)  # rank 0's arrive only before the next forward
             for name, buffer in plain.named_buffers():
                 buffer.data = buffers[name].clone()
             losses = before[rank].detach(), self._plain_loss(plain, rank).detach()
-            self.expected.append(Outcome(gradients, weights, buffers, losses))
+            self.expected.append(Outcome(gradients, weights, own, losses))
 
     def _plain_copy(self) -> nn.Module:
         plain = copy.deepcopy(self.model)

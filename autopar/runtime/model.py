@@ -95,7 +95,8 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         yield model
         return
     with engine.collectively(), torch.inference_mode(False):
-        engine.watch.agree("unsharded").result()
+        # Forwards in the block bypass the engine, so buffers that are due to follow rank 0 do that now.
+        engine.buffers.follow(engine.watch.agree("unsharded", flags=engine.buffers.flags()).result())
         engine.refresh()
         wholes = {
             name: nn.Parameter(parameter.whole(), parameter.requires_grad)
