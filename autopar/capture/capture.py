@@ -107,6 +107,7 @@ def _capture(
         read_outside=traced.read_outside,
         state_types={name: type_of(slot.get()) for name, slot in state.items()},
         repeats=tracer.repeats,
+        kinship=tracer.kinship,
         tensor_slots={(id(slot.container), slot.key) for slot in subject.state.values()},
         twins=[(slot, subject.state[other]) for name, slot in state.items() for other in subject.names_of(name)[1:]],
         written=frozenset(writers),

@@ -14,6 +14,7 @@ from ..torch_compat.modules import has_global_hooks
 from .aliases import written_alias
 from .call import Call, Mode, TensorKind
 from .fakes import ShapeGuard
+from .kinship import Kinship
 from .places import Change
 from .snapshot import Snapshot
 from .state import Slot, Source
@@ -55,6 +56,7 @@ class Capture:
     global_hooks: bool = field(default_factory=has_global_hooks)
     #: What the first call sets once and for all. The guards hold once that is done.
     effects: list[tuple[Slot, Any]] = field(default_factory=list)
+    kinship: Kinship = field(default_factory=Kinship)
 
     def mismatch(self, call: Call) -> str | None:
         """The first guard that fails, shapes aside."""

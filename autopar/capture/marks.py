@@ -45,6 +45,13 @@ class _Placeholder(torch.autograd.Function):
         return None, None, None, None, *(next(gradients) if flag else None for flag in call.differentiable)
 
 
+def opaque_result(tensor: Tensor) -> tuple[OpaqueCall, int] | None:
+    """The opaque call that returned this tensor among others, and its place."""
+    node: Any = tensor.grad_fn
+    call = getattr(node, "call", None)
+    return (call, tensor.output_nr - 1) if isinstance(call, OpaqueCall) and len(call.result_types) > 1 else None
+
+
 class Marks:
     def __init__(self, subject: Subject, fakes: Fakes, volatile: set[Source]) -> None:
         self.subject, self.fakes, self.volatile = subject, fakes, volatile

@@ -50,6 +50,8 @@ class Frame:
     sizes: Sizes
     escapes: list[Escape] = field(default_factory=list)
     output: Any = None  # of an opaque root
+    results: dict[OpaqueCall, list[Tensor]] = field(default_factory=dict)  # filled in for the calls that it names
+    probing: bool = False  # this backward will be run again
 
 
 @dataclass
@@ -114,6 +116,8 @@ class OpaqueCall:
         else:
             self._check_result(tensors, structure, frame.sizes)
             context.outputs = tensors
+            if self in frame.results:
+                frame.results[self] = tensors
         for change in snapshot.changes():
             if frozen := change.sources & self.read_outside:
                 raise CaptureError(
@@ -144,7 +148,7 @@ class OpaqueCall:
         with self._running(context.weights):
             if pairs:
                 roots, tangents = zip(*pairs)
-                torch.autograd.backward(roots, tangents, retain_graph=keeps_graph())
+                torch.autograd.backward(roots, tangents, retain_graph=keeps_graph() or frame.probing)
         context.running = False
         leaves = [leaf for leaf, flag in zip(context.weights + context.inputs, self.differentiable) if flag]
         gradients = tuple(

@@ -85,4 +85,4 @@ def _span(tensor: Tensor) -> tuple[str, int, int]:
     space = f"meta {storage_id(tensor)}" if tensor.is_meta else str(tensor.device)
     start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return space, start, start + (last + 1) * tensor.itemsize
+    return space, int(start), int(start + (last + 1) * tensor.itemsize)

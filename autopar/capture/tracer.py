@@ -19,6 +19,7 @@ from .attention import SimplerMasks
 from .call import Call
 from .fakes import Fakes
 from .fields import field_names, find_loss
+from .kinship import Kinship, mark_sources, relate, repeats_among
 from .marks import Marks
 from .opaque import refuse_training_inside
 from .origins import Origins
@@ -56,6 +57,7 @@ class Tracer:
         self.marks = Marks(subject, fakes, volatile)
         self.output: Structure | None = None
         self.differentiable: list[bool] = []
+        self.kinship = Kinship()
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
         # A pipeline's ranks know each other's calls by their shapes alone.
@@ -137,15 +139,18 @@ class Tracer:
             self.fields = field_names(output, outputs)
             self._check_root(args, kwargs, memory)
 
+        # In a pipeline only the loss has a gradient.
+        self.kinship = Kinship(repeats_among(outputs)) if subject.settings.pipelined else relate(outputs)
         results = {Key(Role.OUTPUT, str(index)): tensor for index, tensor in enumerate(outputs)}
         self.differentiable = [tensor.requires_grad for tensor in outputs]
         inputs = {value: t for value, t in fakes.operands.items() if isinstance(t, Tensor) and t.requires_grad}
-        roots = {key.name: tensor for key, tensor in results.items() if tensor.requires_grad}
+        roots = {str(i): t for i, t in enumerate(outputs) if t.requires_grad and not self.kinship.is_derived(i)}
         if subject.settings.pipelined:
             roots = {str(index): outputs[index] for index in find_loss(outputs, self.fields)}
         contexts = [context for context in self.marks.contexts if context.requires_grad]
         if self.call.mode.grad and inputs and (roots or contexts):
             watcher.origins.start_backward([*roots.values(), *contexts])
+            mark_sources(outputs, self.kinship, watcher.origins)
             tangents = [_tangent(graph, name, root) for name, root in roots.items()]
             with torch.autocast(subject.device.type, enabled=False):
                 gradients = torch.autograd.grad(

@@ -45,6 +45,7 @@ class Origin:
     checkpoint: int | None = None  # counts the model's own calls of `torch.utils.checkpoint`
     backward: bool = False
     part: tuple[int, str] = (0, "")  # the latest of the layer's own modules to have started: a count, and its path
+    completes: int | None = None  # on an `alias` of the complete gradient of this output
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,12 @@ def set_results(graph: fx.Graph, results: dict[Key, fx.Node]) -> None:
 def origin_of(node: fx.Node) -> Origin:
     origin: Origin = node.meta["origin"]
     return origin
+
+
+def completed_output(node: fx.Node) -> int | None:
+    """The output whose complete gradient this node marks, if it is such a mark."""
+    origin: Origin | None = node.meta.get("origin")
+    return origin.completes if origin and node.target is aten.alias.default else None
 
 
 def is_number(node: fx.Node) -> bool:

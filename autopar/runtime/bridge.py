@@ -21,6 +21,24 @@ def attach(
     return _Compiled.apply([outputs, differentiable, backward], *leaves)
 
 
+def link(outputs: Sequence[Tensor], earlier: Tensor, backward: Callable[[Sequence[Any]], Tensor | None]) -> Any:
+    """The same outputs, with an edge to an `earlier` one. `backward` gives what flows along it, from their tangents."""
+    return _Link.apply(backward, earlier, *outputs)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: Any, earlier: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run = backward
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+        return None, ctx.run(tangents), *tangents
+
+
 class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: list[Any], *leaves: Tensor) -> tuple[Tensor, ...]:
@@ -32,9 +50,13 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "A compiled model has no second derivatives, so backward cannot take create_graph=True. "
-                "Compute that gradient inside the model's forward."
-            )
+        _refuse_second_derivatives()
         return None, *ctx.run(tangents)
+
+
+def _refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise UsageError(
+            "A compiled model has no second derivatives, so backward cannot take create_graph=True. "
+            "Compute that gradient inside the model's forward."
+        )

@@ -26,10 +26,11 @@ from .streams import DeviceStreams
 
 
 class _AnyRank(IntFlag):
-    """What holds for at least one rank before a forward. The bits above these are `_reshaped`."""
+    """What holds for at least one rank before a forward. Above these come two sets of buffers; see `flags`."""
 
     DUE = auto()
     EDITED = auto()
+    EDITED_ON_HOST = auto()
     WRITES = auto()
     DID_NOT_ASSUME = auto()
 
@@ -47,7 +48,7 @@ class Buffers:
         self._slots, self._fabric, self._broadcast = [slots[v.name] for v in self._values], fabric, broadcast
         self._due = True
         self._written = False  # by some rank's forward, at any time so far
-        self._settled: list[int] | None = None  # a digest, from when ranks were equal or rank 0 sent its values ahead
+        self._settled: list[int | None] | None = None  # a digest, from when rank 0 last sent its values
         self._ahead: list[tuple[int, Tensor, Tensor]] | None = None  # a buffer's index, own value, and rank 0's
         self._assumed: Tensor | None = None  # a checksum of what a forward took for rank 0's values
 
@@ -58,29 +59,39 @@ class Buffers:
         """This rank's part of the header before a forward. `writes` says that the forward may write a buffer."""
         if not self._values:
             return 0
-        flags = _AnyRank.DUE * self._due | _AnyRank.EDITED * self._edited() | _AnyRank.WRITES * writes
-        return int(flags | _AnyRank.DID_NOT_ASSUME * (self._assumed is None)) | self._reshaped() << len(_AnyRank)
+        digest = self._digest()
+        flags = _AnyRank.DUE * self._due | _AnyRank.WRITES * writes | _AnyRank.DID_NOT_ASSUME * (self._assumed is None)
+        flags |= _AnyRank.EDITED_ON_HOST * (digest != self._settled)
+        flags |= _AnyRank.EDITED * (digest != self._settled or None in digest)
+        on_host = sum(1 << index for index, crc in enumerate(digest) if crc is not None)
+        return int(flags) | (on_host << len(digest) | self._reshaped()) << len(_AnyRank)
+
+    def _left_out(self, flags: int) -> tuple[int, int]:
+        """The buffers that are reshaped, and those that need not travel. Sending the host's would stall a device."""
+        on_host, reshaped = divmod(flags >> len(_AnyRank), 1 << len(self._values))
+        return reshaped, reshaped | (0 if flags & _AnyRank.EDITED_ON_HOST else on_host)
 
     def follow(self, flags: int) -> bool:
         """Collective, with the OR of all ranks' `flags`. Returns whether their buffers are now equal."""
         if not self._values:
             return True
-        reshaped = flags >> len(_AnyRank)
+        reshaped, left_out = self._left_out(flags)
         self._written |= bool(flags & _AnyRank.WRITES)
         self.verify(flags)
         if not flags & _AnyRank.DUE:
             return not (flags & _AnyRank.EDITED or reshaped)
-        if flags & _AnyRank.EDITED:
-            self.sync(reshaped)
-        elif self._ahead is not None:
-            for index, _, theirs in self._ahead:
+        for index, _, theirs in self._ahead or ():
+            if (left_out & ~reshaped) >> index & 1:
                 _write(self._slots[index].get(), theirs)
+        if flags & _AnyRank.EDITED:
+            self.sync(left_out)
+        elif self._ahead is not None:
             self._ahead, self._settled = None, self._digest()
         return not reshaped
 
-    def sync(self, reshaped: int = 0) -> None:
+    def sync(self, left_out: int = 0) -> None:
         """Collective: take rank 0's values now."""
-        tensors, device = self._tensors(reshaped), self._fabric.device
+        tensors, device = self._tensors(left_out), self._fabric.device
         wire = [
             t.data if t is not None and t.is_contiguous() and t.device == device and not t.is_inference() else None
             for t in tensors
@@ -101,8 +112,11 @@ class Buffers:
                 _write(tensor, torch.where((_bytes(now) == _bytes(own)).all(), theirs, now))
         if self._ahead is not None:
             self._ahead = self._settled = None
-        sums = [_checksum(tensor).to(self._fabric.device) for tensor in tensors if tensor is not None]
-        self._assumed = torch.stack(sums).sum().remainder(2**52).double() if sums else None
+        total = torch.full((), sum(filter(None, self._digest())), device=self._fabric.device)
+        for tensor in tensors:
+            if tensor is not None and not self._is_on_host(tensor):
+                total += _checksum(tensor)
+        self._assumed = total.double()
 
     def verify(self, flags: int) -> None:
         """Collective: if every rank went by `follow_alone`, refuse to go on unless all arrived at rank 0's values."""
@@ -119,9 +133,9 @@ class Buffers:
         self._due = syncs
         if not (syncs and sends_ahead and self._written):
             return
-        flags = self._fabric.watch.agree("the sync of buffers", flags=self._edited() | self._reshaped() << 1).result()
-        if flags & 1:
-            tensors = self._tensors(flags >> 1)
+        flags = self._fabric.watch.agree("the sync of buffers", flags=self.flags()).result()
+        if flags & _AnyRank.EDITED:
+            tensors = self._tensors(self._left_out(flags)[1])
             received = self._receive(tensors, [None] * len(tensors))
             self._settled = self._digest()
             self._ahead = [
@@ -136,15 +150,15 @@ class Buffers:
         with torch.inference_mode(False):
             for value, tensor, target in zip(self._values, tensors, into):
                 if tensor is None:
-                    target = torch.zeros(value.shape, dtype=value.dtype, device=device)  # type: ignore[arg-type]
+                    target = torch.zeros(value.shape, dtype=value.dtype, device=device)
                 elif target is None:
                     target = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
                 wire.append(target)
         self._broadcast({value.key: tensor for value, tensor in zip(self._values, wire)})
         return wire
 
-    def _tensors(self, reshaped: int) -> list[Tensor | None]:
-        return [None if reshaped >> index & 1 else slot.get() for index, slot in enumerate(self._slots)]
+    def _tensors(self, left_out: int) -> list[Tensor | None]:
+        return [None if left_out >> index & 1 else slot.get() for index, slot in enumerate(self._slots)]
 
     def _reshaped(self) -> int:
         """A bit for each buffer that now has another type, as a cache may. Those stay each rank's own."""
@@ -155,14 +169,13 @@ class Buffers:
             or (tensor.shape, tensor.dtype) != (value.shape, value.dtype)
         )
 
-    def _edited(self) -> bool:
-        return self._settled is None or self._digest() != self._settled
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.device != self._fabric.device or not isinstance(self._fabric.streams, DeviceStreams)
 
-    def _digest(self) -> list[int] | None:
-        """Only their values show edits through `.data`. An accelerator's cannot be read without waiting for it."""
-        if isinstance(self._fabric.streams, DeviceStreams):
-            return None
-        return [_crc(t) if isinstance(t := slot.get(), Tensor) and t.is_cpu else -1 for slot in self._slots]
+    def _digest(self) -> list[int | None]:
+        """Only its values show an edit through `.data`. None for a buffer that could not be read without a wait."""
+        tensors = [slot.get() for slot in self._slots]
+        return [(_crc(t) if self._is_on_host(t) else None) if isinstance(t, Tensor) else 0 for t in tensors]
 
 
 def _write(buffer: Tensor, values: Tensor) -> None:
@@ -175,7 +188,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _crc(tensor: Tensor) -> int:
-    dense = tensor.contiguous()
+    dense = tensor.detach().cpu().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
 
 

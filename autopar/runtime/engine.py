@@ -23,11 +23,12 @@ from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph
 from ..torch_compat.tensors import version_of
 from .agreement import Agreement, Planner, Prepared
-from .bridge import attach
 from .buffers import Buffers
 from .executor import Executor, Run
 from .fabric import Fabric
 from .gradients import Backward, Gradients
+from .outputs import Outputs, Tangents, observing
+from .regions import Observers
 from .sharded import shard_state
 from .steps import Steps
 from .weights import Weights
@@ -114,11 +115,12 @@ class Engine:
             order = self._forward_order(call, capture)
             prepared = self.agreement.prepared(capture, order, reduces, not reduces)
             if meets and self.buffers:
-                flags = self.buffers.flags(prepared.touches_buffers)
-                self.buffers.follow(self.watch.agree("forward", flags=flags).result())
+                header = self.watch.agree("forward", flags=self.buffers.flags(prepared.touches_buffers))
+                self.buffers.follow(header.result())
             else:
                 self.buffers.follow_alone()
             self.latest, frame, operands = prepared.plan, Frame(call, sizes), capture.operands(call, sizes)
+            frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
             try:
                 results = self.executor.run(prepared.forward, Run(dict(operands), frame))
             except Exception:
@@ -136,8 +138,13 @@ class Engine:
             versions = self._versions(prepared, saved)
             invocation = _Invocation(capture, order, syncs, meets or trains, frame, saved, versions, list(leaves))
             flags = capture.differentiable + [True] * len(escaped)
-            both = attach(outputs + escaped, flags, list(leaves.values()), lambda t: self._backward(invocation, t))
-            outputs, escaped = list(both[: len(outputs)]), list(both[len(outputs) :])
+            kinship = capture.kinship.ordered_by(frame.results) if frame.results else capture.kinship
+            kinship = kinship.with_escapes(len(outputs), escaped) if escaped else kinship
+            returned = Outputs(kinship, functools.partial(self._backward, invocation))
+            both = returned.attach(outputs + escaped, flags, list(leaves.values()), sizes)
+            outputs, escaped = both[: len(outputs)], both[len(outputs) :]
+        else:
+            outputs = [outputs[capture.kinship.repeats.get(index, index)] for index in range(len(outputs))]
         for escape in frame.escapes:
             escape.hand_over(escaped[: len(escape.tensors)])
             escaped = escaped[len(escape.tensors) :]
@@ -165,42 +172,62 @@ class Engine:
             prepared.read_in_backward
         )
 
-    def _backward(self, invocation: _Invocation, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def _backward(self, invocation: _Invocation, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
         capture, given, frame = invocation.capture, invocation.saved, invocation.frame
-        trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
-        backward = self.gradients.join(trainable, invocation.syncs, invocation.syncs or self._always_reduces)
-        reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
-        with self.collectively(reduces):
-            if given is None or frame is None:
+        if given is None or frame is None:
+            with self.collectively(invocation.syncs or self._always_reduces):
                 raise RuntimeError(
                     "Trying to backward through the graph a second time, after its saved values were freed. "
                     "Pass retain_graph=True to the first backward."
                 )
+        run, frame.probing = Run(dict(given), frame, observers=observers), probes
+        del given
+        self._give_tangents(capture, frame, run.given, tangents)
+        with observing(_made_eagerly(capture, frame) if observers else {}, observers):
+            return self._probe(invocation, run) if probes else self._differentiate(invocation, run)
+
+    def _probe(self, invocation: _Invocation, run: Run) -> Tangents:
+        """Run backward only for what its observers see. It reduces nothing, so it is collective only under zero=3."""
+        with self.collectively(self._gathers):
+            prepared = self.agreement.prepared(invocation.capture, invocation.order, True, False)
+            self._refuse_edits(invocation, prepared)
+            if self._gathers:
+                self.watch.agree("the gradient of an output", {"collectives": prepared.sequence}).result()
+            run.unreduced, run.own = self.weights.parameters, None
+            self.executor.run(prepared.backward, run)
+        return ()
+
+    def _refuse_edits(self, invocation: _Invocation, prepared: Prepared) -> None:
+        if self._versions(prepared, invocation.saved or {}) != invocation.versions:
+            raise UsageError(
+                "A weight, buffer, input or output that backward needs was modified in place after forward. "
+                "Run backward before the optimizer's step, and edit copies of outputs."
+            )
+
+    def _differentiate(self, invocation: _Invocation, run: Run) -> Tangents:
+        capture, given = invocation.capture, run.given
+        trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
+        backward = self.gradients.join(trainable, invocation.syncs, invocation.syncs or self._always_reduces)
+        reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
+        with self.collectively(reduces):
             order = invocation.order
             if reduces and not self._gathers and self.fabric.mesh.world_size > 1:
                 order = self.agreement.settle("backward", capture, self.connect)
             accumulates = bool(self.gradients.unreduced()) or not reduces
             prepared = self.agreement.prepared(capture, order, reduces, accumulates)
-            if self._versions(prepared, given) != invocation.versions:
-                raise UsageError(
-                    "A weight, buffer, input or output that backward needs was modified in place after forward. "
-                    "Run backward before the optimizer's step, and edit copies of outputs."
-                )
-            if keeps_graph():
-                given = dict(given)
-            else:
+            self._refuse_edits(invocation, prepared)
+            if not keeps_graph():
                 invocation.saved = invocation.frame = None
-            self._give_tangents(capture, frame, given, tangents)
             if accumulates:
                 totals = self.gradients.take(backward, trainable, reduces)
                 given |= {Key(Role.PENDING, name): total for name, total in totals.items()}
             if reduces:
-                results, gradients = self._run_and_reduce(capture, prepared, Run(given, frame), backward, trainable)
+                results, gradients = self._run_and_reduce(capture, prepared, run, backward, trainable)
                 if self.buffers and not invocation.met and not capture.training and backward.accumulating:
                     self._trains_in_eval = True
                     self.buffers.verify(self.watch.agree("backward", flags=self.buffers.flags()).result())
             else:
-                results = self.executor.run(prepared.backward, Run(given, frame))
+                results = self.executor.run(prepared.backward, run)
                 totals = {name: results[Key(Role.PENDING, name)] for name in trainable}
                 gradients = self.gradients.keep(backward, totals)
         return [gradients.get(key.name) if key.role is Role.GRADIENT else results[key] for key in invocation.leaves]
@@ -268,6 +295,13 @@ class Engine:
             self.steps.unfinished.discard(optimizer)
             self._stepped = True
             self.refresh()
+
+
+def _made_eagerly(capture: Capture, frame: Frame) -> dict[int, Tensor]:
+    """For the outputs that an opaque module made, the tensors in its own autograd graph."""
+    escaped = (tensor for escape in frame.escapes for tensor in escape.tensors)
+    returned = {index: frame.results[call][place] for index, (call, place) in capture.kinship.eager.items()}
+    return returned | dict(enumerate(escaped, len(capture.differentiable)))
 
 
 def _broadcast(executor: Executor, graph: Any, tensors: dict[Key, Any]) -> None:

@@ -19,7 +19,7 @@ from ..ir.values import Key
 from .collectives import Bucket, Transfer
 from .fabric import Fabric
 from .recorder import Activity, Recorder
-from .regions import Regions
+from .regions import Observers, Regions
 from .weights import Weights
 
 
@@ -37,6 +37,7 @@ class Run:
     unreduced: Collection[str] = ()
     #: Receives this rank's terms of those. With None they are dropped.
     own: dict[str, Any] | None = field(default_factory=dict)
+    observers: Observers | None = None
     slots: list[Any] = field(default_factory=list)
 
 
@@ -96,7 +97,9 @@ class Executor:
                 return store(lambda _: weights.tensor(value))
             return store(lambda run: run.given.pop(value.key))
         if node.target is ops.run:
-            return lambda run: unpack(run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame))
+            return lambda run: unpack(
+                run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame, run.observers)
+            )
         if node.target is ops.start:
             return store(self._start(Bucket(subject, self._fabric), sources))
         if node.target is ops.apply:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,7 @@ def passed_over() -> tuple[set[int], set[int]]:
     """The ids of the running node's leaves whose `.grad` stays as it is, and of those that `autograd.grad` returns."""
     skipped: set[int] = set()
     returned: set[int] = set()
-    if not torch.autograd._is_checkpoint_valid():  # else a plain `backward()`
+    if not is_plain_backward():
         engine: Any = torch._C
         for node, _ in engine._current_autograd_node().next_functions:
             if hasattr(node, "variable"):
@@ -43,6 +44,34 @@ def passed_over() -> tuple[set[int], set[int]]:
                 except RuntimeError:
                     returned.add(id(node.variable))
     return skipped | returned, returned
+
+
+def is_plain_backward() -> bool:
+    """Whether the running backward was given no `inputs`. Only a node's own code can ask; a hook may be misled."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def requested_edges() -> list[tuple[Any, int]] | None:
+    """The nodes' results that the running backward was given as `inputs`, or None if they cannot be found.
+
+    The engine does not tell a result that it captures from one that it passes through, so they are read off the stack
+    of the thread that waits for it.
+    """
+    calls = []
+    for top in sys._current_frames().values():
+        frame: Any = top
+        while frame is not None:
+            if frame.f_code.co_name == "_engine_run_backward":
+                calls.append(frame.f_locals.get("args", ()))
+            frame = frame.f_back
+    if not calls or any(len(args) < 4 for args in calls):
+        return None
+    edges = [
+        (each.grad_fn if isinstance(each, torch.Tensor) else each.node, each.output_nr)
+        for args in calls
+        for each in args[3]
+    ]
+    return [edge for edge in edges if edge[0] is not None]
 
 
 def is_custom(node: Any) -> bool:

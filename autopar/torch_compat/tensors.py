@@ -14,9 +14,11 @@ __all__ = [
     "Wrapper",
     "allow_foreach",
     "base_of",
+    "connect_hooks",
     "gradient_hooks",
     "hook_tables",
     "pytree",
+    "set_gradient_hooks",
     "storage_id",
     "swap_contents",
     "use_count",
@@ -80,6 +82,16 @@ def swap_contents(first: Any, second: Any) -> None:
         first._backward_hooks = first._backward_hooks
     if first._post_accumulate_grad_hooks is not None:
         first._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: Any, table: OrderedDict[int, Any]) -> None:
+    """Make `register_hook` add to this table. For a tensor that is no leaf, autograd does not know of it yet."""
+    tensor._backward_hooks = table
+
+
+def connect_hooks(tensor: Any) -> None:
+    """Make autograd run the table of hooks of a tensor that is no leaf."""
+    tensor.grad_fn._register_hook_dict(tensor)
 
 
 def hook_tables(tensor: Any) -> tuple[Any, Any]:

@@ -35,6 +35,7 @@ from .eager import EagerModules
 from .header import Header
 from .scale import LossScale, rescale
 from .step import Batch, Step
+from .watched import Watched
 from .withheld import Withheld
 
 
@@ -92,6 +93,7 @@ class _Kept:
     syncs: bool  # the call was made outside `no_sync`
     linear: bool  # if not, the gradients are sums over the batches, and are yet to be divided
     gradients: dict[Key, Tensor | None] | None
+    watched: Watched | None = None
 
 
 def cut_for(example: Call, stager: Stager, watch: Watch, device: torch.device, rank: int) -> None:
@@ -119,10 +121,10 @@ class PipelineEngine(Engine):
             raise refusal
         own = batches[self._ranks.index(self.fabric.rank)]
         with self.collectively():
+            alike = self.placed.buffers if self.buffers.follow(buffers) else ()
             eager = EagerModules(self.model, {path for batch in batches for path in batch.capture.opaque})
             self._connect(own.plan, call)
             self.refresh()
-            alike = self.placed.buffers if self.buffers.follow(buffers) else ()
             # Gradients are averaged over all ranks. The other axes' reductions divide; this one's sums.
             linear = _AnyRank.NOT_LINEAR not in any_rank
             step = Step(batches, self.fabric, self.executor, alike, 1 / len(batches) if linear else 1)
@@ -231,15 +233,21 @@ class PipelineEngine(Engine):
                 capture.state[key.name].get().data.copy_(tensor)
         fields = [names[0] if names else str(index) for index, names in enumerate(trace.fields)]
         outputs = {int(key.name): tensor for key, tensor in step.returned.items() if key.role is Role.OUTPUT}
+        repeats = {index: first for index, first in capture.kinship.repeats.items() if {index, first} <= outputs.keys()}
+        outputs = {index: tensor for index, tensor in outputs.items() if index not in repeats}
         if own.plan.trains:
             (loss,) = (int(value.name) for value in trace.operands if value.role is Role.TANGENT)
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
+            loss = repeats.get(loss, loss)
             known, place = [fields[index] for index in outputs], list(outputs).index(loss)
             kept = _Kept(own.plan, known, place, trainable, step.used, self.syncing, linear, gradients)
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
             outputs = dict(zip(outputs, attached))
+            others = {fields[index]: t for index, t in outputs.items() if t.requires_grad and index != loss}
+            kept.watched = Watched(others, outputs[loss], self.watch)
+        outputs |= {index: outputs[first] for index, first in repeats.items()}
         for key, node in trace.results.items() if len(outputs) < len(fields) else ():
             if key.role is Role.OUTPUT and (index := int(key.name)) not in outputs:
                 value = describe(key.role, key.name, node.meta["val"])
@@ -306,4 +314,4 @@ def _refusal(kept: _Kept, tangents: Sequence[Tensor | None], backward: Backward)
             f"{asks} that rank's own gradient of {name}, but a pipeline only has the sum over all ranks' batches. "
             f"Read or edit `.grad` after backward, or leave pipeline out."
         )
-    return None
+    return kept.watched.refusal() if kept.watched else None
