@@ -68,6 +68,7 @@ class Engine:
         self._refresh_plan = placed  # the latest that all ranks are known to share
         self._gathers = self.strategy.zero == 3 and fabric.mesh.shard > 1
         self._always_reduces = self.strategy.zero >= 2 and fabric.mesh.shard > 1
+        self._shows_own = False  # the last backward left this rank's own gradients in `.grad`
         self._synced = True  # the last training call was outside `no_sync`
         self._trains_in_eval = False  # a backward has followed a call in evaluation mode
 
@@ -111,6 +112,8 @@ class Engine:
             self.watch.check()
             capture, sizes = self.captures.get(call)
             self.planner.admit(capture, sizes)
+            if self._shows_own:
+                self.weights.refuse_own_edits()
             self.refresh()
             order = self._forward_order(call, capture)
             prepared = self.agreement.prepared(capture, order, reduces, not reduces)
@@ -209,6 +212,7 @@ class Engine:
         trainable = [key.name for key in invocation.leaves if key.role is Role.GRADIENT]
         backward = self.gradients.join(trainable, invocation.syncs, invocation.syncs or self._always_reduces)
         reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
+        self._shows_own = not reduces
         with self.collectively(reduces):
             order = invocation.order
             if reduces and not self._gathers and self.fabric.mesh.world_size > 1:
@@ -252,6 +256,7 @@ class Engine:
         run.before_communicating = agree
         self.latest = self._refresh_plan = prepared.plan
         results = self.executor.run(prepared.backward, run)
+        run.before_communicating = None  # one rank never calls it, and it refers to the run
         # A parameter that no rank used keeps `grad` None.
         flags = gradients.flags([name for name in trainable if name not in run.unused])
         used = gradients.named(self.watch.agree("the end of a call's backward", flags=flags).result())
@@ -293,7 +298,7 @@ class Engine:
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
             self.steps.unfinished.discard(optimizer)
-            self._stepped = True
+            self._stepped, self._shows_own = True, False
             self.refresh()
 
 

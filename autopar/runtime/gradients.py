@@ -196,7 +196,8 @@ class Gradients:
                 if name not in self._seen(backward):
                     if name in self._local and parameter.grad is not None:
                         terms_of(parameter)
-                    return ShardGradient(parameter.placed, parameter.peers)(gradient)
+                    sharded = type(gradient) is ShardedTensor
+                    return None if sharded else ShardGradient(parameter.placed, parameter.peers)(gradient)
                 gradient = gradient.whole() if isinstance(gradient, Spread) else gradient
             if name in backward.carried:
                 gradient = backward.carried.pop(name).add_(gradient)

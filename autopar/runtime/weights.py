@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
 from ..torch_compat.tensors import version_of
@@ -72,6 +73,16 @@ class Weights:
     def stale(self) -> list[str]:
         """The weights that were written since their whole copies were refreshed."""
         return [name for name, mirror in self._mirrors.items() if mirror.stale and self._specs[name].mirrored]
+
+    def refuse_own_edits(self) -> None:
+        """For when the script holds this rank's own gradients. Only a whole copy could take an edit made from them."""
+        for name in self.stale():
+            if self._mirrors[name].whole is None:
+                raise UsageError(
+                    f"{name} was edited after a backward under no_sync, when each rank may edit it in its own way, as "
+                    f"SAM does. With compute_dtype a rank holds only its part of that weight. Use zero=0, or "
+                    f"torch.autocast instead of compute_dtype."
+                )
 
     def refresh(self, bucket: Bucket, parts: Sequence[Tensor]) -> Transfer:
         """Start filling a bucket's whole copies, unless they are fresh. Whatever touches them first will wait."""

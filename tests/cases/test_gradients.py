@@ -139,6 +139,9 @@ def test_sharpness_aware_minimisation(rank):
         return seen
 
     assert_equals_ddp(rank, Net, script, STAGES[:2])
+    model = autopar.compile(Net(), dict(zero=1, compute_dtype="bfloat16"))
+    with pytest.raises(autopar.UsageError, match="as SAM does"):
+        script(model, model, rank)
 
 
 @on_ranks(2)

@@ -27,7 +27,8 @@ class Features(Net):
         self.layers[1] = _Pair(32, 50)
 
     def forward(self, x):
-        first = self.layers[0](x).tanh()
+        first = self.layers[0](x)
+        first[:, :4] *= 2  # the graph is rewritten to be rid of this
         second, third = self.layers[1](first)
         return self.layers[2](third).square().mean() + first.mean(), third, second, first
 
