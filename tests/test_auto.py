@@ -23,7 +23,7 @@ def planned(strategy, world_size=16, hardware="h100", count=16384, **options):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "limit"), [pytest.param("h100-ethernet", 16 * GIB, marks=pytest.mark.slow), ("a100", 9 * GIB)]
+    ("hardware", "limit"), [pytest.param("h100-ethernet", 21 * GIB, marks=pytest.mark.slow), ("a100", 14 * GIB)]
 )
 def test_the_choice_fits_and_no_strategy_of_a_grid_beats_it(hardware, limit):
     plan = planned(Strategy.auto(memory_limit=limit), hardware=hardware)

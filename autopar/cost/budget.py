@@ -134,6 +134,8 @@ def _refuse_excess(plan: Plan, prediction: Prediction, subject: str) -> None:
     if prediction.peak_bound <= limit:
         return
     parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in prediction.memory._asdict().items() if size)
+    if reserve := sum(prediction.reserve):
+        parts += f", and {format_bytes(reserve)} that the allocator and the communicators hold beside them"
     ways = ["zero=3"] * (strategy.zero < 3) + ["recompute='full'"] * (strategy.recompute != "full")
     advice = (
         f"Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "

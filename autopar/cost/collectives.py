@@ -35,6 +35,7 @@ class Traffic:
     sent: int = 0
     owners_sent: Counter[int] = field(default_factory=Counter)
     scratch: int = 0  # bytes
+    casts: list[int] = field(default_factory=list)  # the part of it that holds tensors in the wire's dtype
     host_seconds: float = 0  # taken from computation
 
 
@@ -53,7 +54,8 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
     wholes = [int(math.prod(value.shape)) * size for value in values]
     parts = [local_elements(value, mesh, member) * size for value in values]
     ends = zip(wholes, collective.operands if collective.reduces else collective.results)
-    cast = sum(whole for whole, value in ends if value.dtype != collective.dtype)
+    result.casts = [whole for whole, value in ends if value.dtype != collective.dtype]
+    cast = sum(result.casts)
     result.host_seconds = len(values) * _OPS_PER_TENSOR * hardware.op_seconds
     # A gather first copies the rank's own part into the whole, unless it lies there already.
     copied = 3 * cast + (0 if collective.reduces or collective.in_place else 2 * sum(parts))

@@ -51,6 +51,7 @@ class Hardware:
     intra: Link  # to the ranks of the same node
     inter: Link  # to the others
     exp_seconds: float = 0  # what an exponential or the like adds for each element
+    communicator_memory: int = 2**29  # bytes that an accelerator's backend takes for each communicator; assumed
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -69,13 +70,13 @@ _EXTREME = 1e50  # longer times, or rates below its inverse, could add up to inf
 
 def _check_numbers(record: Link | Hardware) -> None:
     for field in dataclasses.fields(record):
-        value, is_time = getattr(record, field.name), field.name.endswith(("seconds", "latency"))
+        value, may_be_0 = getattr(record, field.name), field.name.endswith(("seconds", "latency", "_memory"))
         if field.type in ("int", "float"):
             number = type(value) is int or (field.type == "float" and isinstance(value, float))
-            if not (number and value < math.inf and (value >= 0 if is_time else value > 0)):
+            if not (number and value < math.inf and (value >= 0 if may_be_0 else value > 0)):
                 kind = "a whole number" if field.type == "int" else "a number"
-                raise UsageError(f"{field.name}={value!r} must be {kind}{', 0 or more' if is_time else ' above 0'}.")
-            if value > _EXTREME if is_time else value < 1 / _EXTREME:
+                raise UsageError(f"{field.name}={value!r} must be {kind}{', 0 or more' if may_be_0 else ' above 0'}.")
+            if value > _EXTREME if may_be_0 else value < 1 / _EXTREME:
                 raise UsageError(f"{field.name}={value!r} is beyond any machine. Figures are in bytes and seconds.")
         elif type(value).__name__ != field.type:
             raise UsageError(f"{field.name}={value!r} must be a {field.type}.")
@@ -136,8 +137,9 @@ def as_hardware(hardware: HardwareLike) -> Hardware:
         )
     fields = read_fields(path, "hardware")
     try:
-        if isinstance(fields.get("memory"), str | float):
-            fields["memory"] = parse_bytes(str(fields["memory"]))
+        for key in ("memory", "communicator_memory"):
+            if isinstance(fields.get(key), str | float):
+                fields[key] = parse_bytes(str(fields[key]))
         if isinstance(fields.get("device"), str):
             fields["device"] = fields["device"].strip().lower()
         fields |= {key: _build(Link, fields[key]) for key in ("intra", "inter") if isinstance(fields.get(key), dict)}

@@ -106,6 +106,7 @@ class Ledger:
         self.base, self.now = base, now
         self._changes: list[_Change] = []
         self._live = self.bound = sum(base)  # the peak if every transfer lasts until its wait, however slow the links
+        self.largest = 0  # the bytes of the largest block
 
     def change(self, use: int, nbytes: int, sooner: Hashable | None = None) -> None:
         """`sooner` is a task that makes this change at its own end, if that comes first."""
@@ -114,6 +115,11 @@ class Ledger:
             self._live += nbytes
             self.allow(0)
 
+    def note(self, use: int, nbytes: int) -> None:
+        """A change in memory that the bound leaves to another count."""
+        if nbytes:
+            self._changes.append(_Change(self.now, use, nbytes))
+
     def allow(self, nbytes: int) -> None:
         """Leave room in the bound for memory that may be needed at this point."""
         self.bound = max(self.bound, self._live + nbytes)
@@ -121,6 +127,7 @@ class Ledger:
     def hold(self, block: Block) -> Block:
         if not block.holders:
             self.change(block.use, block.nbytes)
+            self.largest = max(self.largest, block.nbytes)
         block.holders += 1
         return block
 

@@ -17,6 +17,7 @@ from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .memory import Memory, Optimizer, Use, optimizer_named
 from .pipeline_walk import walk_pipeline
 from .regions import RegionCosts
+from .reserve import Reserve
 from .simulator import simulate
 from .span import Span
 from .walk import Walk
@@ -34,7 +35,9 @@ class Prediction:
     bubble: float  # the share of a pipeline's time that its ranks are idle; 0 without one
     wire_bytes: int
     memory: Memory  # at the peak
-    peak_bound: int  # with the slowest links and an optimizer that is not fused. `memory_limit` is held to this
+    #: With the slowest links, an optimizer that is not fused, and `reserve`. `memory_limit` is held to this.
+    peak_bound: int
+    reserve: Reserve
     spans: list[Span]
     memory_curve: list[tuple[float, int]]  # live bytes from each moment on
 
@@ -69,6 +72,7 @@ def conclude(walks: Sequence[Walk]) -> Prediction:
     """Simulate the walks of a plan's programs together."""
     timeline = simulate(task for walk in walks for task in walk.tasks)
     memory, curve = max((walk.ledger.replay(timeline) for walk in walks), key=lambda replayed: sum(replayed[0]))
+    bound, reserve = max(((walk.ledger.bound, walk.reserve) for walk in walks), key=lambda b: b[0] + sum(b[1]))
     return Prediction(
         hardware=walks[0].hardware,
         step_seconds=timeline.makespan,
@@ -76,7 +80,8 @@ def conclude(walks: Sequence[Walk]) -> Prediction:
         bubble=0.0,
         wire_bytes=max(walk.wire_bytes for walk in walks),
         memory=memory,
-        peak_bound=max(walk.ledger.bound for walk in walks),
+        peak_bound=bound + sum(reserve),
+        reserve=reserve,
         spans=[span for walk in walks for span in walk.spans(timeline)],
         memory_curve=curve,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from ..ir.values import Key, Value, evaluate
 from .collectives import local_elements, traffic
 from .memory import Block, Ledger, Optimizer, Use, fullest_member, resting, updated_bytes
 from .regions import RegionCosts
+from .reserve import Pool, Reserve, reserve_for
 from .simulator import Task, Timeline
 from .span import Span
 
@@ -61,6 +62,7 @@ class Walk:
         self._labels: list[_Label] = []
         self._untidied: list[InFlight] = []
         self._lanes: dict[str, Hashable] = {}
+        self._pools = defaultdict[str, Pool](Pool)
         self.handlers: dict[Any, Callable[..., Any]] = {
             ops.run: self.region,
             ops.start: self.start,
@@ -76,6 +78,10 @@ class Walk:
         """What the busiest rank of the shard axis sends."""
         extras = list(self.owners_sent.values())
         return self.sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
+
+    @property
+    def reserve(self) -> Reserve:
+        return reserve_for(self.plan, self.hardware, self.rank, self.ledger, self._pools.values())
 
     def graph(self, graph: fx.Graph, given: dict[Key, Any]) -> dict[Key, Any]:
         """Takes what the graph reads out of `given`. What is not there is memory that someone else counts."""
@@ -180,9 +186,13 @@ class Walk:
 
         # A stream's scratch memory serves one collective after another.
         scratch = cost.scratch if on_host else 0
-        self.ledger.change(Use.BUFFERS, cost.scratch)
+        pooled = not on_host and collective.stream != ops.COMPUTE
+        if pooled:
+            self._pools[collective.stream].serve([*cost.casts, cost.scratch - sum(cost.casts)])
+        change = self.ledger.note if pooled else self.ledger.change
+        change(Use.BUFFERS, cost.scratch)
         self.compute(f"start {name}", cost.host_seconds, "communication")
-        self.ledger.change(Use.BUFFERS, scratch - cost.scratch)
+        change(Use.BUFFERS, scratch - cost.scratch)
         if collective.stream == ops.COMPUTE:  # it blocks, however much later its handle is waited for
             self.ledger.now = self.task(ops.COMPUTE, 0, [done])
         self._untidied.append(InFlight(done, results, scratch, held))

@@ -36,6 +36,11 @@ class Report:
         return self.prediction.peak_bytes
 
     @property
+    def bound_bytes(self) -> int:
+        """What `memory_limit` is held to. On a GPU it covers the allocator's reserve and the communicators."""
+        return self.prediction.peak_bound
+
+    @property
     def wire_bytes(self) -> int:
         return self.prediction.wire_bytes
 
@@ -70,7 +75,7 @@ class Report:
             "hardware": self.prediction.hardware.name,
             "optimizer": self.optimizer,
             "sizes": dict(self.sizes),
-            **{name: getattr(self, name) for name in ("peak_bytes", "wire_bytes", *times)},
+            **{name: getattr(self, name) for name in ("peak_bytes", "bound_bytes", "wire_bytes", *times)},
             "memory": self.memory._asdict(),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
@@ -84,13 +89,17 @@ class Report:
         times = {"computation": self.computation_seconds, "exposed communication": self.exposed_communication_seconds}
         if self.mesh.pipeline > 1:
             times[f"bubble ({self.bubble:.0%})"] = self.bubble * self.step_seconds
-        excess = f"  more than the device's {format_bytes(hardware.memory)}" * (self.peak_bytes > hardware.memory)
+        excess = f"  more than the device's {format_bytes(hardware.memory)}"
+        reserved = _row("With the reserve", format_bytes(self.bound_bytes)) + excess * (
+            self.bound_bytes > hardware.memory
+        )
         lines = [
             f"{self.strategy} on {ranks:,} rank{'s' * (ranks > 1)}{f' ({axes})' * bool(axes)}",
             f"Simulated for {hardware.name}, with {self.optimizer}{sizes}. Figures are the busiest rank's.",
             "",
-            _row("Peak memory", format_bytes(self.peak_bytes)) + excess,
+            _row("Peak memory", format_bytes(self.peak_bytes)) + excess * (self.peak_bytes > hardware.memory),
             *(_row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
+            *[reserved] * any(self.prediction.reserve),
             _row("Step time", format_seconds(self.step_seconds)),
             *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
             _row("Sent in a step", format_bytes(self.wire_bytes)),

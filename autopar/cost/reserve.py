@@ -1,0 +1,77 @@
+"""The memory that an accelerator's allocator and libraries hold beyond a rank's live tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..ir import Axis, Plan, ops
+from ..ir.rewrite import calls
+from .hardware import Hardware
+from .memory import Ledger
+
+__all__ = ["Pool", "Reserve", "communicators", "reserve_for"]
+
+_MIB = 2**20
+#: Gaps open where tensors come and go. They are taken to be a share of those, and some of the largest: fitted figures.
+_GAP_SHARE, _GAP_BLOCKS = 0.1, 2
+#: cuBLAS's workspaces, and the partly filled segments of small tensors.
+_WORKSPACES = 128 * _MIB
+
+
+class Reserve(NamedTuple):
+    """Bytes by cause. On a CPU all are zero."""
+
+    gaps: int = 0  # between the compute stream's tensors, with the kernels' workspaces
+    lanes: int = 0  # the pools of their scratch memory
+    communicators: int = 0  # outside the allocator
+
+
+class Pool:
+    """The segments that torch's caching allocator keeps for one stream. No other stream can use them."""
+
+    def __init__(self) -> None:
+        self._segments: dict[bool, list[int]] = {True: [], False: []}  # for small blocks, and for large ones
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(sum, self._segments.values()))
+
+    def serve(self, blocks: Iterable[int]) -> None:
+        """Make room for blocks that live at once. Each goes into the smallest gap that fits, or a new segment."""
+        gaps = {small: list(segments) for small, segments in self._segments.items()}
+        for nbytes in filter(None, blocks):
+            small = nbytes <= _MIB
+            if gap := min((gap for gap in gaps[small] if gap >= nbytes), default=0):
+                gaps[small].remove(gap)
+            else:
+                gap = 2 * _MIB if small else 20 * _MIB if nbytes < 10 * _MIB else nbytes + -nbytes % (2 * _MIB)
+                self._segments[small].append(gap)
+            gaps[small].append(gap - nbytes)
+
+
+def reserve_for(plan: Plan, hardware: Hardware, position: int, ledger: Ledger, pools: Iterable[Pool]) -> Reserve:
+    """For the rank at this position of the pipeline, once its step has been walked."""
+    if hardware.device == "cpu":
+        return Reserve()
+    return Reserve(
+        int(_GAP_SHARE * (ledger.bound - sum(ledger.base))) + _GAP_BLOCKS * ledger.largest + _WORKSPACES,
+        sum(pool.nbytes for pool in pools),
+        communicators(plan, position) * hardware.communicator_memory,
+    )
+
+
+def communicators(plan: Plan, position: int) -> int:
+    """How many a rank joins: one for each lane and group of ranks."""
+    mesh, rank = plan.mesh, position * plan.mesh.stride(Axis.PIPELINE)
+    collectives = [ops.collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
+    lanes = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}
+    if plan.staging:
+        lanes |= {(ops.COMPUTE, Axis.PIPELINE, None)}
+        lanes |= {(lane, Axis.PIPELINE, pair) for pair, lane in plan.staging.links().items()}
+    # What runs outside a graph involves all ranks, or those of one replica.
+    groups = {(ops.COMPUTE, tuple(range(size))) for size in (mesh.world_size, mesh.pipeline * mesh.shard)}
+    for lane, axis, members in lanes:
+        ranks = mesh.group(rank, axis)
+        groups.add((lane, ranks if members is None else tuple(ranks[member] for member in members)))
+    return sum(rank in ranks and len(ranks) > 1 for _, ranks in groups)
