@@ -1,0 +1,60 @@
+"""The bound that `memory_limit` is held to covers what torch's allocator reserves, and NCCL's communicators."""
+
+import functools
+
+import pytest
+import torch
+
+import autopar
+from tests import models
+from tests.null_gpu import log
+from tests.null_gpu.training import on_device, train
+from tests.oracle import adamw
+
+pytestmark = pytest.mark.null_gpu
+
+GIB = 2**30
+#: The null GPU's memory costs nothing, but tracing a layer does.
+WIDE = dict(hidden_size=4096, intermediate_size=11008, num_attention_heads=32, num_key_value_heads=8, vocab_size=32000)
+DEEP = dict(hidden_size=2048, intermediate_size=5632, num_attention_heads=16, vocab_size=4096, num_hidden_layers=8)
+BF16 = dict(compute_dtype="bfloat16")
+BUCKETS = dict(grad_bucket_mb=500, param_bucket_mb=500)
+
+
+def measure(rank, strategy, sizes, length, optimizer):
+    """Returns the prediction, the bytes that torch has reserved in all and for lanes, and the communicators made."""
+    tokens = functools.partial(models.tokens, length=length)
+    with torch.device("meta"):
+        model = models.llama(**sizes)
+    autopar.compile(model, strategy, example=on_device(tokens(0, rank)))
+    train(model, rank, tokens, optimizer=optimizer(model.parameters()))
+    lanes = sum(segment["total_size"] for segment in torch.cuda.memory_snapshot() if segment["stream"])
+    communicators = len(log.of_kind("communicator", log.events()))
+    return autopar.explain(model).prediction, torch.cuda.max_memory_reserved(), lanes, communicators
+
+
+@pytest.mark.parametrize(
+    ("world_size", "strategy", "sizes", "length", "optimizer"),
+    [
+        (2, dict(zero=0), WIDE | dict(num_hidden_layers=1), 512, torch.optim.AdamW),
+        (2, dict(zero=1, **BF16), WIDE, 2048, torch.optim.AdamW),
+        (2, dict(zero=2, partition="greedy_even", reduce_dtype="bfloat16"), WIDE, 2048, torch.optim.AdamW),
+        (2, dict(zero=3, grad_streams=2, recompute="full", **BUCKETS, **BF16), WIDE, 4096, torch.optim.AdamW),
+        (2, dict(zero=3, memory_limit="12GiB", **BF16), DEEP, 4096, adamw),
+        (4, dict(zero=3, hierarchical=2, **BF16), WIDE | dict(num_hidden_layers=1), 4096, adamw),
+        (4, dict(pipeline=2, zero=2, microbatches=2, **BF16), WIDE, 4096, adamw),
+    ],
+    ids=["zero-0", "zero-1", "owners", "large-buckets", "limit", "hierarchical", "pipeline"],
+)
+def test_the_bound_covers_what_is_reserved(gpus, world_size, strategy, sizes, length, optimizer):
+    predictions, reserved, lanes, communicators = zip(
+        *gpus.run(world_size, measure, strategy, sizes, length, optimizer)
+    )
+    prediction, reserve = predictions[0], predictions[0].reserve
+    allowed = prediction.peak_bound - reserve.communicators
+    print(
+        f"live {prediction.peak_bytes / GIB:.2f}, allowed {allowed / GIB:.2f}, reserved {max(reserved) / GIB:.2f} GiB"
+    )
+    assert prediction.peak_bytes < max(reserved) <= allowed < 1.4 * max(reserved)
+    assert max(lanes) - 2**23 <= reserve.lanes <= 1.2 * max(lanes) + 2**23  # a few small segments either way
+    assert reserve.communicators == max(communicators) * prediction.hardware.communicator_memory

@@ -1,0 +1,103 @@
+"""Every strategy runs through torch's CUDA build. `gpus.run` checks the ranks' logs, and `train` the host's waits."""
+
+import functools
+
+import pytest
+import torch
+
+from autopar import schedules
+from tests import models
+from tests.null_gpu import log
+from tests.null_gpu.training import SMALL, compiled, nccl_calls, train
+from tests.runtime.stack import WIDTH, Stack
+
+pytestmark = pytest.mark.null_gpu
+
+ROWS, OWNERS, MESSAGES = {"reduce_scatter", "all_gather"}, {"reduce", "broadcast"}, {"send", "receive"}
+
+#: Strategies, each with calls that its steady steps must make.
+ZERO = [(dict(zero=0, grad_bucket_mb=0.0005), {"all_reduce"})] + [
+    (dict(zero=zero, partition=partition, **SMALL), ROWS if partition == "rows" else OWNERS)
+    for zero in (1, 2, 3)
+    for partition in ("rows", "greedy_even", "use_order")
+]
+OPTIONS = [
+    (dict(zero=3, grad_streams=2, param_streams=2, prefetch=2, **SMALL), ROWS),
+    (dict(zero=3, overlap=False, **SMALL), ROWS),
+    (dict(zero=3, compute_dtype="bfloat16", reduce_dtype="float32", recompute="full"), ROWS),
+    (dict(zero=2, compute_dtype="float16", recompute="selective"), ROWS),
+    (dict(zero=0, reduce_dtype="bfloat16"), {"all_reduce"}),
+]
+SCHEDULES = [
+    (dict(pipeline=2, schedule=name, microbatches=4), MESSAGES) for name in schedules.NAMES if name != "forward-only"
+]
+DEEP_SCHEDULES = [(strategy | dict(pipeline=4, microbatches=8), calls) for strategy, calls in SCHEDULES]
+MESHES = [
+    (dict(zero=1, shard_degree=2, **SMALL), ROWS),
+    (dict(zero=3, shard_degree=2, **SMALL), ROWS),
+    (dict(zero=2, shard_degree=2, partition="greedy_even", **SMALL), OWNERS),
+    (dict(zero=0, hierarchical=2), MESSAGES),
+    (dict(zero=3, hierarchical=2, **SMALL), MESSAGES),
+    (dict(zero=2, hierarchical=2, partition="use_order", **SMALL), MESSAGES),
+]
+SHARDED_PIPELINES = [
+    (dict(pipeline=2, zero=0), MESSAGES),
+    (dict(pipeline=2, zero=1, partition="greedy_even"), MESSAGES | OWNERS),
+    (dict(pipeline=2, zero=2, schedule="Interleaved1F1B", microbatches=4, **SMALL), MESSAGES | ROWS),
+    (dict(pipeline=2, zero=3, schedule="DualPipeV", microbatches=4, compute_dtype="bfloat16"), MESSAGES | ROWS),
+]
+
+
+class Chain(torch.nn.Sequential):
+    """The least that can be cut into eight stages. Every rank of a pipeline traces all of it."""
+
+    def __init__(self):
+        super().__init__(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
+
+    def forward(self, x):
+        return super().forward(x).mean()
+
+
+def stack(depth):
+    return functools.partial(Stack, depth, dropout=0.1)
+
+
+def train_each(rank, cases, make):
+    for strategy, calls in cases:
+        steady = train(compiled(strategy, make), rank)
+        assert nccl_calls(steady) >= calls, strategy
+        # NVLink SHARP can sum, but not average.
+        assert {call["reduction"] for call in log.of_kind("nccl", steady)} <= {"", "sum"}, strategy
+
+
+@pytest.mark.parametrize(
+    ("world_size", "cases", "make"),
+    [
+        pytest.param(2, ZERO, stack(2), id="zero-2"),
+        pytest.param(4, ZERO, stack(2), id="zero-4"),
+        pytest.param(2, OPTIONS, stack(2), id="options-2"),
+        pytest.param(4, OPTIONS, stack(2), id="options-4"),
+        pytest.param(2, SCHEDULES, Chain, id="schedules-2"),
+        pytest.param(4, DEEP_SCHEDULES, Chain, id="schedules-4"),
+        pytest.param(4, MESHES, stack(2), id="meshes-4"),
+        pytest.param(4, SHARDED_PIPELINES, stack(4), id="sharded-pipelines-4"),
+    ],
+)
+def test_a_stack_trains(gpus, world_size, cases, make):
+    gpus.run(world_size, train_each, cases, make)
+
+
+def train_llama(rank, strategy, calls):
+    model = compiled(
+        strategy | dict(compute_dtype="bfloat16"), functools.partial(models.llama, tie_word_embeddings=True)
+    )
+    assert nccl_calls(train(model, rank, models.tokens)) >= calls
+
+
+@pytest.mark.parametrize(
+    ("world_size", "strategy", "calls"),
+    [(2, dict(zero=3), ROWS), (4, dict(pipeline=2, zero=2, microbatches=4), MESSAGES | ROWS)],
+    ids=["zero-3", "pipeline"],
+)
+def test_a_llama_trains(gpus, world_size, strategy, calls):
+    gpus.run(world_size, train_llama, strategy, calls)
