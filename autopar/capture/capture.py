@@ -88,7 +88,7 @@ def _capture(
             _notes(tops),
             tracer.fields,
             fakes.rows,
-            custom_backward=tracer.watcher.origins.custom_backward,
+            custom_backward=tracer.custom_backward,
         ),
         output=traced.output,
         differentiable=traced.differentiable,

@@ -57,7 +57,7 @@ class Tracer:
         self.marks = Marks(subject, fakes, volatile)
         self.output: Structure | None = None
         self.differentiable: list[bool] = []
-        self.kinship = Kinship()
+        self.kinship, self.custom_backward = Kinship(), False
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
         # A pipeline's ranks know each other's calls by their shapes alone.
@@ -150,6 +150,7 @@ class Tracer:
         contexts = [context for context in self.marks.contexts if context.requires_grad]
         if self.call.mode.grad and inputs and (roots or contexts):
             watcher.origins.start_backward([*roots.values(), *contexts])
+            self.custom_backward = watcher.origins.custom_backward
             mark_sources(outputs, self.kinship, watcher.origins)
             tangents = [_tangent(graph, name, root) for name, root in roots.items()]
             with torch.autocast(subject.device.type, enabled=False):
