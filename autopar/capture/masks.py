@@ -182,7 +182,8 @@ def _run(node: fx.Node, values: dict[fx.Node, Any], sizes: Sizes, on_host: bool)
             return values[argument]
         return torch.device("cpu") if on_host and isinstance(argument, torch.device) else argument
 
-    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), given)
+    operands: Any = (node.args, node.kwargs)
+    args, kwargs = fx.node.map_aggregate(operands, given)
     target: Any = node.target
     if target is _literal:
         return target(*args, on_host)
