@@ -186,7 +186,7 @@ def _run(node: fx.Node, values: dict[fx.Node, Any], sizes: Sizes, on_host: bool)
     args, kwargs = fx.node.map_aggregate(operands, given)
     target: Any = node.target
     if target is _literal:
-        return target(*args, on_host)
+        return _literal(args[0], on_host)
     return target(*args, sizes) if target in (evaluate, _blank) else target(*args, **kwargs)
 
 
