@@ -4,6 +4,9 @@ import ast
 import re
 from pathlib import Path
 
+import torch
+from torch import nn
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "autopar"
 EVERYWHERE = {"errors", "locks", "torch_compat"}
@@ -38,8 +41,34 @@ def test_each_part_imports_what_the_table_says():
 
 
 def test_private_torch_modules_are_imported_in_one_place():
-    private = {part for part, names in _imports() if names[0] == "torch" and any(n.startswith("_") for n in names)}
+    torchs = [(part, names) for part, names in _imports() if names[0] == "torch"]
+    private = {part for part, names in torchs if any(n.startswith("_") or n == "experimental" for n in names)}
     assert private == {"torch_compat"}
+
+
+def _is_torchs_private_name(name):
+    owners = (
+        torch,
+        torch.Tensor,
+        nn.Module(),
+        nn.LSTM(1, 1),
+        torch.autograd,
+        torch.distributed,
+        torch.ops.aten.mm.default,
+    )
+    return re.match("_[A-Za-z]", name) and any(name in dir(owner) for owner in owners)
+
+
+def test_private_attributes_of_torch_are_named_in_one_place():
+    """Operators are known by their names in `aten`, whatever those start with."""
+    found = set()
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            is_named = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()")
+            name = node.attr if is_named else node.value if isinstance(node, ast.Constant) else None
+            if isinstance(name, str) and _is_torchs_private_name(name) and not hasattr(torch.ops.aten, name):
+                found.add((file.relative_to(PACKAGE).parts[0], name))
+    assert {(part, name) for part, name in found if part != "torch_compat"} == set() != found
 
 
 def _anchors(page):

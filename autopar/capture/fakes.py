@@ -103,8 +103,8 @@ class Fakes:
             shapes = [[self._size(i, d, size) for d, size in enumerate(shape)] for i, shape in enumerate(call.shapes)]
             self._traced_shapes = [tuple(map(size_of, shape)) for shape in shapes]
             self.inputs = list(map(self._fake, call.kinds, shapes))
-            for real, fake in zip(call.tensors, self.inputs):
-                lend_attributes(real, fake)
+            for tensor, fake in zip(call.tensors, self.inputs):
+                lend_attributes(tensor, fake)
         named: dict[Role, dict[str, Any]] = {
             Role.SIZE: {symbol.name: number for symbol, number in self._numbers.items()},
             Role.WEIGHT: self.weights,

@@ -43,7 +43,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_TABLES, *HOOKS}
 #: Of Python's own classes, those that hold the script's values. The rest are loggers, locks, files and the like.
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, threading.local, threading.Event)
 _HOLDING_MODULES = ("collections", "configparser", "multiprocessing.sharedctypes", "optparse")
-_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+_BUFFERS: Any = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
 _CACHED_FUNCTION = type(functools.cache(len))
 
 

@@ -54,7 +54,7 @@ class Symbols(ShapeEnv):
 
     def layout(self, name: str, example: Tensor, varying: Sequence[bool]) -> tuple[Any, Any]:
         """A tensor's shape and strides, with shared symbols for the dimensions that vary."""
-        context = StatelessSymbolicContext([DimDynamic.DUCK if flag else DimDynamic.STATIC for flag in varying])
+        context: Any = StatelessSymbolicContext([DimDynamic.DUCK if flag else DimDynamic.STATIC for flag in varying])
         return self.create_symbolic_sizes_strides_storage_offset(example, _source(name), symbolic_context=context)[:2]
 
     def conditions(self) -> list[Any]:

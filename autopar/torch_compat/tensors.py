@@ -37,7 +37,8 @@ class Wrapper(Tensor):
     @classmethod
     def typed(cls: Any, shape: Any, *strides_and_offset: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
         """A new instance."""
-        return Tensor._make_wrapper_subclass(cls, shape, *strides_and_offset, dtype=dtype, device=device)
+        make: Any = Tensor._make_wrapper_subclass
+        return make(cls, shape, *strides_and_offset, dtype=dtype, device=device)
 
 
 def allow_foreach(tensor_type: type) -> None:

@@ -8,13 +8,7 @@ from torch import nn
 from torch.fx.experimental.sym_node import SymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from autopar.capture import Call, Settings, capture
-
-
-def captured(model, x, symbolic=False):
-    parameters = dict(model.named_parameters())
-    settings = Settings(model, model.forward, parameters, torch.device("cpu"))
-    return capture(settings, Call.of((x,), {}, parameters, "cpu"), symbolic)
+from tests.capture.support import captured
 
 
 class Copying(nn.Linear):
