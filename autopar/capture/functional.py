@@ -6,6 +6,7 @@ some op writes. Each other op then reads the value that such memory holds at its
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection
 from dataclasses import replace
@@ -163,6 +164,8 @@ class _Replay:
                     raise NotFunctional(node)
                 self.types[root] = node
             return
+        if graphs.is_random(node) and not all(self._is_dense(target.meta["val"]) for target in targets):
+            raise NotFunctional(node)  # its functional form has another kernel, which draws other numbers
         if op.namespace == "aten" and (op is aten.copy_.default or not self.copying):
             self.values[node] = op(*args, **kwargs)
         else:
@@ -186,6 +189,10 @@ class _Replay:
     def _layout(self, fake: Tensor) -> list[Any]:
         pairs = [[evaluate(size_of(number), self.sizes) for number in pair] for pair in zip(fake.shape, fake.stride())]
         return [fake.dtype, *((size, stride if size > 1 else None) for size, stride in pairs)]
+
+    def _is_dense(self, fake: Tensor) -> bool:
+        _, *dims = self._layout(fake)
+        return sum((size - 1) * (stride or 0) for size, stride in dims) < math.prod(size for size, _ in dims)
 
     def _marked(self, node: fx.Node, purpose: str, subject: Any) -> Any:
         """A copy of a node's tensor. Making it brings the tensor up to date, and its node shows the current value."""
