@@ -1,6 +1,7 @@
 """The package is laid out, and imports, as docs/architecture.md says."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def test_private_torch_modules_are_imported_in_one_place():
     assert private == {"torch_compat"}
 
 
+@functools.cache
 def _is_torchs_private_name(name):
     owners = (
         torch,

@@ -75,7 +75,9 @@ def names_in(code: types.CodeType) -> Names:
     matches = "type" in used or any(step.opname == "MATCH_CLASS" for step in steps)
     return Names(
         globals=tuple(dict.fromkeys([*used, *(name for names in inner for name in names.globals)])),
-        attributes=frozenset({*code.co_names, *strings}).union(*(names.attributes for names in inner)),
+        attributes=frozenset({*code.co_names, *code.co_freevars, *strings}).union(
+            *(names.attributes for names in inner)
+        ),
         optional=frozenset(strings if {"getattr", "hasattr"}.intersection(used) else ()),
         imports=tuple(step.argval for step in steps if step.opname == "IMPORT_NAME"),
         asks_for_int=matches and any(_compares_with_int(*pair) for pair in itertools.pairwise(steps)),

@@ -121,8 +121,9 @@ class Captures:
         settings = replace(self.settings, opaque=(*self.settings.opaque, *found.opaque))
         with substituted(others), torch.autocast(settings.device.type, call.mode.autocast, bool(call.mode.autocast)):
             made = capture(settings, call, found.symbolic)
-        if made.forward_text() != found.forward_text():
+        if not made.has_the_forward_of(found):
             raise UsageError(stale_backward(read[0]))
+        made.kinship = found.kinship  # it refers to the opaque calls that have run
         return made
 
     def succeeded(self, found: Capture) -> None:

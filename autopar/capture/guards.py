@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ir.aten import Trace, origin_of
+from ..ir.aten import Trace, aten, origin_of
 from ..ir.values import Key, Role, Sizes
 from ..torch_compat.modules import has_global_hooks
 from .aliases import written_alias
@@ -101,10 +101,19 @@ class Capture:
         names = self.names_in_backward and {"contents", *self.names_in_backward}
         return [c for c in (self.changes() if names else ()) if not isinstance(c.slot.key, str) or c.slot.key in names]
 
-    def forward_text(self) -> list[str]:
-        """The ops of forward, to compare with another capture's."""
-        calls = (node for node in self.trace.graph.nodes if node.op == "call_function")
-        return [str(node.format_node()).partition(" = ")[2] for node in calls if not origin_of(node).backward]
+    def has_the_forward_of(self, other: Capture) -> bool:
+        """Whether both run the same ops in forward, on the same tensors from outside the model."""
+        return self._forward() == other._forward()
+
+    def _forward(self) -> list[Any]:
+        found: list[Any] = []
+        for node in self.trace.graph.nodes:
+            if node.op == "call_function" and not origin_of(node).backward:
+                found.append(str(node.format_node()).partition(" = ")[2])
+                values = (source.meta["value"] for source in node.all_input_nodes if source.op == "placeholder")
+                for tensor in (self.constants[value.name] for value in values if value.role is Role.CONSTANT):
+                    found.append(tensor.tolist() if node.target is aten.lift_fresh_copy.default else id(tensor))
+        return found
 
     def _matters(self, change: Change) -> bool:
         if isinstance(change.before, Tensor) and isinstance(change.after, Tensor):

@@ -44,9 +44,10 @@ def normalise(
             # A checkpoint that we do not know puts the generator back first, which leaves no node.
             raise _blame(node, "draws random numbers in backward", subject)
     writers = _writers(graph, subject, opaque)
+    example = {symbol: dimension.example for symbol, dimension in fakes.symbols.items()}
     with fakes.active():
         try:
-            functionalise(graph, {symbol: dimension.example for symbol, dimension in fakes.symbols.items()})
+            functionalise(graph, example)
         except NotFunctional as error:
             raise _blame(
                 error.node, f"has an in-place op that no graph can hold ({error.node.target})", subject
@@ -55,7 +56,10 @@ def normalise(
             if node := first_uncomputable(graph):
                 raise _blame(node, "computes a size in a way that has no formula", subject)
             compute_from_symbols(graph)
-            fakes.assumptions += exact_rounding(graph)
+            for assumption in exact_rounding(graph):
+                if reason := assumption(example):
+                    raise Untraceable([""], f"has sizes without a formula: {reason}", subject.first_line(""))
+                fakes.assumptions.append(assumption)
     graphs.remove_dead(graph)
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta["value"]

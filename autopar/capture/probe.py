@@ -11,21 +11,47 @@ import torch
 from torch import Tensor, nn
 
 from ..ir.values import Size, Sizes, evaluate, size_of
-from ..torch_compat.distributed import RefusingCollectives
 from ..torch_compat.modules import HOOKS
+from ..torch_compat.operators import schema_of
 from ..torch_compat.tensors import version_of
-from ..torch_compat.tracing import outside_tracing
+from ..torch_compat.tracing import OperatorMode, outside_tracing
+from .aliases import address_of
 from .opaque import OpaqueCall
 from .precision import computing_in
+from .reads import following_code
 from .snapshot import Snapshot
 from .state import HostRandomness, Slot, Source, lend_attributes, substituted, tensor_slots
 from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
+from .twins import written_tensors
 
 _TRACED_HOOKS = ("torch", "transformers", "peft")
 
 
 class Unpredictable(Exception):
     """The module's effect cannot be described to the graph around it."""
+
+
+class _Trial(OperatorMode):
+    """Refuses to communicate, and remembers the tensors from outside that are written, as they were."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+        self._before: dict[Tensor, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:  # ranks capture at different times, so nobody would answer
+            raise Unpredictable("communicates")
+        if (schema := schema_of(func)) and schema.is_mutable:
+            written = set(map(address_of, written_tensors(func, args, kwargs or {}))) - {None}
+            for tensor in self._snapshot.tensors:
+                if tensor not in self._before and address_of(tensor) in written:
+                    self._before[tensor] = tensor.clone()
+        return func(*args, **kwargs or {})
+
+    def undo(self) -> None:
+        for tensor, before in self._before.items():
+            tensor.data.copy_(before)
 
 
 def is_foreign(hook: Any) -> bool:
@@ -110,11 +136,12 @@ def _run(
         stack.enter_context(substituted(stand_ins))
         snapshot = Snapshot(call.modules, call.skip)
         stack.callback(snapshot.restore)
+        trial = _Trial(snapshot)
+        stack.callback(trial.undo)
         args, kwargs = unflatten(inputs, call.arguments, sizes)
         before = flatten((args, kwargs))[1]
         try:
-            # Ranks capture at different times, so nobody would answer.
-            with torch.no_grad(), computing_in(call.compute_dtype), RefusingCollectives(Unpredictable("communicates")):
+            with torch.no_grad(), computing_in(call.compute_dtype), trial, following_code(snapshot, call.path):
                 tensors, structure = flatten(call.function(*args, **kwargs))
         except Unpredictable:
             raise

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..torch_compat import interception
-from ..torch_compat.tensors import pytree
-from ..torch_compat.tracing import OperatorMode, is_fake, is_tracing
+from ..torch_compat.operators import schema_of
+from ..torch_compat.tensors import version_of
+from ..torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_tracing
 from .authors import SHADOWED, Author, author_of, names_in
 from .execution import at_full_speed, observing
 from .snapshot import SMALL, Snapshot
@@ -25,6 +26,8 @@ _SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state
 _ENTROPY = ("random", "getrandbits", "randbytes")
 #: The modules of Python and torch in which some functions are of interest.
 _TELLING = ("os", "random", "torch", "torch.random", "torch.cuda.random")
+#: The tracer works out the values of tensors up to this size, if it knows those of their operands.
+_FOLDED_ELEMENTS = 16
 _EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -53,7 +56,7 @@ class Reads:
         self._code: dict[tuple[int, str], tuple[CodeType, dict[str, Any]]] = {}
         self._variables: set[tuple[str, str]] = set()
         self._values: dict[Tensor, str] = {}
-        self._real: dict[Tensor, str] = {}  # the small real tensors that operators were given
+        self._real: dict[Tensor, None] = {}  # the small real tensors that operators were given
         self._shadowed: list[dict[str, Any]] = []
         #: The first sign that the code took another path than it does eagerly.
         self.detour: Untraceable | None = None
@@ -154,10 +157,12 @@ class Reads:
         return original(tensor)
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        real = [x for x in pytree.tree_leaves((args, kwargs)) if type(x) in (Tensor, torch.nn.Parameter)]
-        real = [x for x in real if not is_fake(x) and op is not torch.ops.aten.lift_fresh.default]
-        result = op(*args, **kwargs)
-        self._real |= {tensor: self._place.path or "" for tensor in real if tensor.numel() == 1}
+        flat = (x for given in (*args, *kwargs.values()) for x in (given if type(given) in (list, tuple) else [given]))
+        real = [x for x in flat if type(x) in (Tensor, torch.nn.Parameter) and not is_fake(x)]
+        real = [] if op is torch.ops.aten.lift_fresh.default else real  # a literal
+        with _kept(real) if real and (schema := schema_of(op)) and schema.is_mutable else contextlib.nullcontext():
+            result = op(*args, **kwargs)
+        self._real |= {tensor: None for tensor in real if tensor.numel() <= _FOLDED_ELEMENTS}
         if torch.Tag.data_dependent_output in getattr(op, "tags", ()):
             # The tracer knows the value of a number that is computed from literals and real tensors.
             self._read_values(real or list(self._real))
@@ -168,6 +173,31 @@ class Reads:
             if not tensor.is_cpu or tensor.numel() > SMALL:  # a guard would wait for the device, or take long
                 raise self._stop("reads the values of a tensor")
             self._values[tensor] = self._place.path or ""
+
+
+def following_code(snapshot: Snapshot, path: str) -> contextlib.AbstractContextManager[None]:
+    """A block in which a snapshot takes in the state of each function that starts, for the module at `path`."""
+    seen: set[CodeType] = set()
+
+    def started(frame: FrameType) -> None:
+        is_guarded = author_of(frame.f_globals.get("__name__")) in (Author.USER, Author.INSTALLED)
+        if is_guarded and frame.f_code not in seen and not _is_importing(frame):
+            seen.add(frame.f_code)
+            snapshot.add_code(frame.f_code, frame.f_globals, path)
+
+    return observing(_is_of_interest, started, lambda *_: None)
+
+
+@contextlib.contextmanager
+def _kept(tensors: list[Tensor]) -> Iterator[None]:
+    """Put real tensors back as they were. Given only those and numbers, the fake mode really runs an in-place op."""
+    with outside_tracing():
+        copies = [(version_of(tensor), tensor.detach().clone()) for tensor in tensors]
+    yield
+    with outside_tracing():
+        for tensor, (version, copy) in zip(tensors, copies):
+            if version_of(tensor) != version:
+                tensor.data.copy_(copy)
 
 
 class _Operators(OperatorMode):

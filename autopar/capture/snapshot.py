@@ -83,9 +83,11 @@ class Snapshot:
         self.reaches: dict[Source, list[nn.Module]] = collections.defaultdict(list)
         #: The functions with a cache that the code can reach, and how full each was.
         self.caches: dict[Any, int] = {}
+        #: The real tensors that the code can reach.
+        self.tensors: list[Tensor] = []
         self.reaches_host_generators = False
         #: The attributes that some code names.
-        self.names = set(_TABLES)
+        self.names = {*_TABLES, *others}
 
         self._records: dict[int, Record] = {}
         self._sorted: tuple[list[Record], list[Any]] | None = None
@@ -182,6 +184,7 @@ class Snapshot:
             self.unguardable[way.source] = f"a container of more than {MAX_ITEMS:,} items"
         elif isinstance(value, Tensor):
             if not is_fake(value):
+                self.tensors.append(value)
                 self._follow_named(vars(value), vars(value), way, vars(value))
         elif isinstance(value, nn.Module):
             self._module(value, way)

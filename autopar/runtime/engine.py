@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..capture import Call, Capture, Captures, Frame
+from ..capture.guards import stale_backward
 from ..capture.state import tensor_slots
 from ..capture.structure import unflatten
 from ..errors import UsageError
@@ -183,11 +184,29 @@ class Engine:
                     "Trying to backward through the graph a second time, after its saved values were freed. "
                     "Pass retain_graph=True to the first backward."
                 )
+        if changes := capture.changes_in_backward():
+            with self.collectively(invocation.syncs or self._always_reduces):
+                capture, given = self._trace_backward_again(invocation, frame, given, stale_backward(changes[0]))
         run, frame.probing = Run(dict(given), frame, observers=observers), probes
         del given
         self._give_tangents(capture, frame, run.given, tangents)
         with observing(_made_eagerly(capture, frame) if observers else {}, observers):
             return self._probe(invocation, run) if probes else self._differentiate(invocation, run)
+
+    def _trace_backward_again(
+        self, invocation: _Invocation, frame: Frame, saved: dict[Key, Any], refusal: str
+    ) -> tuple[Capture, dict[Key, Any]]:
+        """Give a call the backward that holds for the script's present state, and the values that it takes."""
+        self._refuse_edits(invocation, self.agreement.prepared(invocation.capture, invocation.order, True, False))
+        capture = self.captures.for_backward(invocation.capture, frame.call)
+        prepared = self.agreement.prepared(capture, invocation.order, True, False)
+        operands = capture.operands(frame.call, frame.sizes)
+        available = saved | {key: value for key, value in operands.items() if key.role in (Role.CONSTANT, Role.SIZE)}
+        if capture.sizes(frame.call) is None or not available.keys() >= set(prepared.saved):
+            raise UsageError(refusal)
+        invocation.capture, invocation.saved = capture, {key: available[key] for key in prepared.saved}
+        invocation.versions = self._versions(prepared, invocation.saved)
+        return capture, invocation.saved
 
     def _probe(self, invocation: _Invocation, run: Run) -> Tangents:
         """Run backward only for what its observers see. It reduces nothing, so it is collective only under zero=3."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 # torch 2.13 renamed both.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -41,16 +40,3 @@ def nccl_options(timeout: datetime.timedelta) -> Any:
 def can_coalesce() -> bool:
     """Whether torch can issue several collectives as one."""
     return hasattr(dist, "_coalescing_manager")
-
-
-class RefusingCollectives(TorchDispatchMode):
-    """Raises `error` in place of any call of `torch.distributed` that would communicate."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__()
-        self.error = error
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise self.error
-        return func(*args, **kwargs or {})

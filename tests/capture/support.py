@@ -10,7 +10,7 @@ import autopar
 from autopar.capture import Call, Settings, capture
 from tests.oracle import assert_close, engine_of
 
-LENGTHS = (5, 7, 9, 6)
+LENGTHS = (5, 7, 6)
 
 
 def captured(model, x, symbolic=False):

@@ -203,6 +203,38 @@ def test_a_cached_function_keeps_no_fake_tensor(rank):
     assert ramp(4).tolist() == [0, 0.25, 0.5, 0.75]
 
 
+class Injected(torch.autograd.Function):
+    """Gives a loss a gradient, at a scale that the script sets after forward."""
+
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return tangent, tangent.new_ones(()) * Injected.scale
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@on_ranks(1)
+def test_backward_reads_state_as_it_is_when_it_runs(rank, kind):
+    def before(model, step):
+        Injected.scale = Injected.scale if step else kind(0.5)
+
+    def between(model, step):
+        Injected.scale = kind(2.0 + step)
+
+    def function(self, x):
+        return Injected.apply(x, x.square().mean())
+
+    assert not eager_modules(function, before, between, lengths=(5, 5), zero=3)
+    assert eager_modules(function, before, between, lengths=(5,) * 5) == {"middle"}
+    with pytest.raises(autopar.UsageError, match=r"changed scale .* between forward and backward"):
+        eager_modules(lambda self, x: function(self, x) * Injected.scale, before, between)
+
+
 class Again(torch.autograd.Function):
     """A checkpoint that is not torch's."""
 

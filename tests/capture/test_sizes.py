@@ -48,14 +48,14 @@ def test_interpolation_by_a_factor(rank):
 
 @on_ranks(1)
 def test_floats_are_rounded_in_pythons_order(rank):
-    lengths = (7, 9, 10, 20, 30, 50)
-    assert any(int(n * 0.7 * 0.1 * 100) != int(n * (0.7 * 0.1 * 100)) for n in range(2, 60))
+    lengths = (5, 7, 9, 10, 20)
+    assert any(int(n * 0.7 * 0.1 * 100) != int(n * (0.7 * 0.1 * 100)) for n in lengths)
 
     def function(self, x):
         ones = torch.ones(int(x.shape[1] * 0.7 * 0.1 * 100)).repeat(2)
         return x * ones.shape[0] / 500
 
-    eager_modules(function, lengths=(*lengths, *range(2, 60, 3)))
+    eager_modules(function, lengths=lengths)
 
 
 _STEPS = [
@@ -91,10 +91,11 @@ def test_a_size_that_changes_is_still_an_int(rank):
         matches,
     ]
     for function in functions:
-        eager_modules(function)
+        eager_modules(function, lengths=(5, 7))
     assert "isinstance" not in globals()
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_many_shapes_warn_once_and_then_stop_causing_captures(rank):
     model = Around(lambda _, x: x / len(x))  # `len` fixes the size

@@ -119,7 +119,8 @@ def test_writes_that_no_graph_can_hold_run_eagerly(rank):
 
     def writes_in_both_phases(self, x):
         self.mean.add_(1)
-        x.register_hook(lambda gradient: self.mean.mul_(0.5) is None or gradient)
+        if x.requires_grad:
+            x.register_hook(lambda gradient: self.mean.mul_(0.5) is None or gradient)
         return x
 
     for function in (resizes, writes_in_both_phases):
@@ -143,8 +144,8 @@ def test_a_write_is_seen_through_every_alias(rank):
 
     assert not eager_modules(function, prepare=named_twice)
     assert eager_modules(function, prepare=viewed) == {"middle"}
-    assert not eager_modules(function, lambda model, step: step == 3 and apart(model), prepare=named_twice)
-    assert eager_modules(function, lambda model, step: step == 3 and viewed(model), prepare=apart) == {"middle"}
+    assert not eager_modules(function, lambda model, step: step == 2 and apart(model), prepare=named_twice)
+    assert eager_modules(function, lambda model, step: step == 2 and viewed(model), prepare=apart) == {"middle"}
 
 
 @on_ranks(1)
@@ -156,6 +157,7 @@ def test_a_tensor_outside_the_model_is_written_once_in_each_call(rank):
         return x + total
 
     assert not eager_modules(function, lambda _, step: step or total.zero_())
+    assert eager_modules(function, lambda _, step: step or total.zero_(), opaque=["middle"])
 
 
 @on_ranks(1)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...capture import Call, Capture, Captures
+from ...capture.guards import stale_backward
 from ...capture.structure import unflatten
 from ...comm.watch import Watch
 from ...errors import CaptureError, Error, RankError, UsageError
@@ -86,6 +87,7 @@ class _Kept:
     """What forward leaves for backward: gradients for a loss of scale one."""
 
     plan: Plan
+    capture: Capture
     fields: list[str]  # of the outputs that autograd knows
     loss: int  # its position among them
     trainable: list[str]
@@ -240,7 +242,7 @@ class PipelineEngine(Engine):
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
             loss = repeats.get(loss, loss)
             known, place = [fields[index] for index in outputs], list(outputs).index(loss)
-            kept = _Kept(own.plan, known, place, trainable, step.used, self.syncing, linear, gradients)
+            kept = _Kept(own.plan, capture, known, place, trainable, step.used, self.syncing, linear, gradients)
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
@@ -314,4 +316,6 @@ def _refusal(kept: _Kept, tangents: Sequence[Tensor | None], backward: Backward)
             f"{asks} that rank's own gradient of {name}, but a pipeline only has the sum over all ranks' batches. "
             f"Read or edit `.grad` after backward, or leave pipeline out."
         )
+    for change in kept.capture.changes_in_backward():
+        return f"a pipeline has run backward inside forward. {stale_backward(change)}"
     return kept.watched.refusal() if kept.watched else None
