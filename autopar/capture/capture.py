@@ -60,12 +60,17 @@ def _capture(
             if pair := written_alias(tensor_operands(call.tensors, state, constants), writers):
                 why = f"writes {pair[0]}, which shares memory with {pair[1]}"
                 raise Untraceable([writers[pair[0]]], why, subject.first_line(writers[pair[0]]))
-            effects = [(change.slot, change.after) for change in traced.initialised]
-            if effects and not initialised:
+            shapes = fakes.guard()
+            if "" not in opaque and (failure := shapes.failure(call.shapes)):
+                raise Untraceable([""], f"has sizes that no formula gives ({failure})", subject.first_line(""))
+            if traced.initialised and initialised:
+                raise tracer.watcher.blame(traced.initialised)
+            if traced.initialised:
+                effects = [(c.slot, c.after) for c in traced.initialised if not tracer.watcher.snapshot.stays(c)]
                 # If later calls will run this same graph, it is enough to make the first call's changes for it.
                 with substituted(effects):
                     later = _capture(settings, call, symbolic, volatile, initialised=True)
-                if later.effects or str(later.trace.graph) != str(graph):
+                if str(later.trace.graph) != str(graph):
                     raise tracer.watcher.blame(traced.initialised)
                 return replace(later, effects=effects)
             break
@@ -102,7 +107,7 @@ def _capture(
         kinds=call.kinds,
         mode=call.mode,
         trainable=call.trainable,
-        shapes=fakes.guard(),
+        shapes=shapes,
         snapshot=subject.snapshot,
         read_outside=traced.read_outside,
         state_types={name: type_of(slot.get()) for name, slot in state.items()},
@@ -114,7 +119,6 @@ def _capture(
         constant_types={name: type_of(tensor) for name, tensor in constants.items()},
         input_attributes=[named_attributes(tensor, subject.snapshot) for tensor in call.tensors],
         names_in_backward=frozenset(tracer.watcher.reads.names_in_backward),
-        effects=effects,
     )
 
 

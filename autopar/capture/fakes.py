@@ -171,5 +171,9 @@ class Fakes:
             conditions += self._shape_env.conditions()
             conditions += [sympy.Eq(symbol, size_of(number)) for symbol, number in self._numbers.items()]
             conditions += [sympy.Ge(symbol, 2) for symbol in self._numbers]
+            # `int(n * 0.1 * 3)` left an equation, which sympy may round otherwise than Python for another `n`.
+            rounded = [each for each in conditions if isinstance(each, sympy.Eq) and each.has(sympy.Float)]
+            pinned = {symbol for each in rounded for symbol in each.free_symbols}
+            conditions += [sympy.Eq(symbol, self._dimensions[symbol].example) for symbol in sorted(pinned, key=str)]
             self._shape_env.seal()
         return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)), self.assumptions, self._authors)

@@ -6,6 +6,7 @@ some op writes. Each other op then reads the value that such memory holds at its
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Collection
@@ -17,6 +18,7 @@ from torch import Tensor, fx
 
 from ..ir import aten as graphs
 from ..ir.aten import aten, origin_of
+from ..ir.region import size_node
 from ..ir.values import Key, Role, Sizes, evaluate, size_of
 from ..torch_compat.operators import schema_of
 from ..torch_compat.tracing import record, recorded_graph
@@ -86,7 +88,7 @@ def _check_writable(root: fx.Node, writers: list[fx.Node]) -> None:
             raise NotFunctional(node)
         # Other calls may write a buffer between this one's forward and its backward.
         if _outlives_the_call(root) and origin_of(node).backward != origin_of(writers[0]).backward:
-            raise NotFunctional(node)
+            raise NotFunctional(writers[0])
 
 
 class _Replay:
@@ -214,8 +216,8 @@ class _Replay:
         reads: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
         for new in (node for node in self.traced.nodes if node.op == "call_function"):
             purpose, subject = new.meta.get("mark", (None, None))
-            args, kwargs = fx.map_arg((new.args, new.kwargs), copies.__getitem__)
             with graph.inserting_before(new.meta["before"]):
+                args, kwargs = fx.map_arg((new.args, new.kwargs), functools.partial(self._operand, copies, new))
                 if purpose is None:
                     copies[new] = graph.call_function(new.target, args, kwargs)
                     copies[new].meta.update(val=new.meta.get("val"), origin=new.meta["origin"])
@@ -233,6 +235,13 @@ class _Replay:
         graphs.set_results(graph, results)
         for node in reversed(self.replayed):
             graph.erase_node(node)
+
+    def _operand(self, copies: dict[fx.Node, fx.Node], reader: fx.Node, source: fx.Node) -> Any:
+        """What a traced op reads, in the graph. For a size the tracer may have picked an equal one that comes later."""
+        node = copies[source]
+        if not graphs.is_number(node) or node < reader.meta["before"]:
+            return node
+        return size_node(self.graph, node.meta["val"], like=reader)
 
 
 def _detached(value: Any) -> Any:

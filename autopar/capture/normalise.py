@@ -46,6 +46,8 @@ def normalise(
     writers = _writers(graph, subject, opaque)
     example = {symbol: dimension.example for symbol, dimension in fakes.symbols.items()}
     with fakes.active():
+        if fakes.symbols and (uncomputable := first_uncomputable(graph)):
+            raise _blame(uncomputable, "computes a size in a way that has no formula", subject)
         try:
             functionalise(graph, example)
         except NotFunctional as error:
@@ -53,13 +55,8 @@ def normalise(
                 error.node, f"has an in-place op that no graph can hold ({error.node.target})", subject
             ) from error
         if fakes.symbols:
-            if node := first_uncomputable(graph):
-                raise _blame(node, "computes a size in a way that has no formula", subject)
             compute_from_symbols(graph)
-            for assumption in exact_rounding(graph):
-                if reason := assumption(example):
-                    raise Untraceable([""], f"has sizes without a formula: {reason}", subject.first_line(""))
-                fakes.assumptions.append(assumption)
+            fakes.assumptions += exact_rounding(graph)
     graphs.remove_dead(graph)
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta["value"]

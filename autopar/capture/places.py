@@ -7,7 +7,7 @@ import operator
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from .state import MISSING, Slot, Source
 from .structure import SCALARS, flatten, same
 
-GLOBALS = "<globals>"
+GLOBALS, LIBRARY = "<globals>", "<a library's globals>"
 
 
 class Change(NamedTuple):
@@ -28,7 +28,7 @@ class Change(NamedTuple):
 
     @property
     def initialises(self) -> bool:
-        """Whether this may happen only once: a setting gets its first value, or a library fills a global cache."""
+        """Whether this may happen only once: a setting gets its first value, or a global cache is filled."""
         if not isinstance(self.slot.container, dict):
             return False
         if all(source.attribute == GLOBALS for source in self.sources):
@@ -148,11 +148,13 @@ class Record:
             sources = self.sources if self.module is None else {Source(self.module, key)}
             yield Change(frozenset(sources), Slot(self.container, key), before.get(key, MISSING), now.get(key, MISSING))
 
-    def restore(self) -> None:
+    def restore(self, stays: Callable[[Change], bool]) -> None:
+        """Undo the changes, but for those that may stay. A list or a set is put back whole."""
+        undone = [change for change in self.changes() if not stays(change)]
         if not self.whole:
-            for change in list(self.changes()):
+            for change in undone:
                 change.slot.set(change.before)
-        elif next(self.changes(), None):
+        elif undone:
             self.container.clear()
             if isinstance(self.container, dict | set):
                 self.container.update(self.before)

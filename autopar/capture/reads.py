@@ -14,12 +14,12 @@ from torch import Tensor
 
 from ..torch_compat import interception
 from ..torch_compat.operators import schema_of
-from ..torch_compat.tensors import version_of
 from ..torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_tracing
 from .authors import SHADOWED, Author, author_of, names_in
 from .execution import at_full_speed, observing
 from .snapshot import SMALL, Snapshot
-from .untraceable import Untraceable, is_data_dependent, line_of
+from .twins import written_tensors
+from .untraceable import Untraceable, line_of, what_it_does
 
 _SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all")
 #: Of the `random` module's functions, only those that draw from the operating system are written in Python.
@@ -101,6 +101,8 @@ class Reads:
         author = author_of(scope.get("__name__"))
         if author is Author.FRAMEWORK:
             self._framework_started(frame, path)
+        elif code.co_name == "<module>":
+            self._snapshot.saw_an_import = True
         elif ((id(code), path) not in self._code or self._place.backward) and not _is_importing(frame):
             self._code[id(code), path] = code, scope
             names = names_in(code)
@@ -137,8 +139,7 @@ class Reads:
             return
         of_tracing = isinstance(error, RuntimeError) or (isinstance(error, TypeError) and "Sym" in str(error))
         if of_tracing and not _is_importing(frame):
-            why = "reads the values of a tensor" if is_data_dependent(error) else f"handles a {type(error).__name__}"
-            self.detour = self._stop(f"{why} while it is traced", frame)
+            self.detour = self._stop(f"{what_it_does(error)} while it is traced", frame)
 
     def _is_compiling(self, original: Callable[[], bool]) -> bool:
         if not is_tracing():
@@ -160,7 +161,8 @@ class Reads:
         flat = (x for given in (*args, *kwargs.values()) for x in (given if type(given) in (list, tuple) else [given]))
         real = [x for x in flat if type(x) in (Tensor, torch.nn.Parameter) and not is_fake(x)]
         real = [] if op is torch.ops.aten.lift_fresh.default else real  # a literal
-        with _kept(real) if real and (schema := schema_of(op)) and schema.is_mutable else contextlib.nullcontext():
+        writes = real and (schema := schema_of(op)) and schema.is_mutable
+        with _kept([x for x in written_tensors(op, args, kwargs) if not is_fake(x)] if writes else []):
             result = op(*args, **kwargs)
         self._real |= {tensor: None for tensor in real if tensor.numel() <= _FOLDED_ELEMENTS}
         if torch.Tag.data_dependent_output in getattr(op, "tags", ()):
@@ -181,6 +183,7 @@ def following_code(snapshot: Snapshot, path: str) -> contextlib.AbstractContextM
 
     def started(frame: FrameType) -> None:
         is_guarded = author_of(frame.f_globals.get("__name__")) in (Author.USER, Author.INSTALLED)
+        snapshot.saw_an_import |= is_guarded and frame.f_code.co_name == "<module>"
         if is_guarded and frame.f_code not in seen and not _is_importing(frame):
             seen.add(frame.f_code)
             snapshot.add_code(frame.f_code, frame.f_globals, path)
@@ -191,13 +194,14 @@ def following_code(snapshot: Snapshot, path: str) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def _kept(tensors: list[Tensor]) -> Iterator[None]:
     """Put real tensors back as they were. Given only those and numbers, the fake mode really runs an in-place op."""
-    with outside_tracing():
-        copies = [(version_of(tensor), tensor.detach().clone()) for tensor in tensors]
+    copies = []
+    for tensor in tensors:
+        with outside_tracing():
+            copies.append(tensor.detach().clone())
     yield
-    with outside_tracing():
-        for tensor, (version, copy) in zip(tensors, copies):
-            if version_of(tensor) != version:
-                tensor.data.copy_(copy)
+    for tensor, copy in zip(tensors, copies):
+        with outside_tracing():
+            tensor.data.copy_(copy)
 
 
 class _Operators(OperatorMode):

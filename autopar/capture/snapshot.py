@@ -29,9 +29,9 @@ from torch import Tensor, nn
 from ..torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
 from ..torch_compat.tracing import is_fake
 from .authors import SHADOWED, Author, author_of, is_builtin, names_in
-from .places import GLOBALS, Attributes, Cell, Change, Contents, ContextValue, Record, entries
+from .places import GLOBALS, LIBRARY, Attributes, Cell, Change, Contents, ContextValue, Record, entries
 from .state import Slot, Source
-from .structure import SCALARS
+from .structure import SCALARS, flatten
 
 #: What counts as near, in references from a module's attribute, and as small, in items.
 NEAR, SMALL = 6, 10_000
@@ -85,7 +85,7 @@ class Snapshot:
         self.caches: dict[Any, int] = {}
         #: The real tensors that the code can reach.
         self.tensors: list[Tensor] = []
-        self.reaches_host_generators = False
+        self.reaches_host_generators = self.saw_an_import = False
         #: The attributes that some code names.
         self.names = {*_TABLES, *others}
 
@@ -109,7 +109,8 @@ class Snapshot:
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any], path: str) -> None:
         """Take in what a function names, which the module at `path` runs."""
-        self._code(code, scope, _Way(Source(path, GLOBALS), ""))
+        is_installed = author_of(scope.get("__name__")) is Author.INSTALLED
+        self._code(code, scope, _Way(Source(path, LIBRARY if is_installed else GLOBALS), ""))
         self._search()
 
     def add_values(self, tensor: Tensor, path: str) -> None:
@@ -130,7 +131,16 @@ class Snapshot:
 
     def restore(self) -> None:
         for record in self._records.values():
-            record.restore()
+            record.restore(self.stays)
+
+    def stays(self, change: Change) -> bool:
+        """Whether a change cannot be undone: a library that sets itself up, or an import, will not do so again.
+
+        A count is undone all the same, and so is anything that holds a fake tensor.
+        """
+        attributes = {source.attribute for source in change.sources}
+        sets_up = LIBRARY in attributes or (self.saw_an_import and GLOBALS in attributes)
+        return sets_up and type(change.after) not in (int, float) and not any(map(is_fake, flatten(change.after)[0]))
 
     def sharing(self, source: Source) -> set[Source]:
         """The sources that lead to a list, dict or set which this one leads to."""

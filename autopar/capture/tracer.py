@@ -29,7 +29,7 @@ from .state import Source, substituted
 from .structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
 from .subject import Subject
 from .tampering import writes_weight
-from .untraceable import Untraceable, is_data_dependent, line_in
+from .untraceable import Untraceable, line_in, what_it_does
 from .watcher import Watcher
 
 
@@ -41,7 +41,7 @@ class Traced:
     opaque: list[Callable[..., Any]]
     read_outside: set[Source]
     keys: list[Key]  # for each result
-    initialised: list[Change]  # undone, like everything else
+    initialised: list[Change]  # undone like everything else, if they can be
 
 
 class Tracer:
@@ -77,7 +77,7 @@ class Tracer:
             stack.callback(_clear_filled, snapshot.caches)
             module = self._record()
             changes = list(snapshot.changes())
-            if not all(change.initialises for change in changes):
+            if not all(change.initialises or snapshot.stays(change) for change in changes):
                 raise self.watcher.blame(changes)
         for source, what in snapshot.unguardable.items() if "" not in self.opaque else ():
             raise Untraceable([source.path], f"reads {what} in {source}", self.subject.first_line(source.path))
@@ -106,7 +106,7 @@ class Tracer:
             except Error:
                 raise
             except Exception as error:
-                why = "reads the values of a tensor" if is_data_dependent(error) else f"raises {type(error).__name__}"
+                why = what_it_does(error)
                 line = line_in(traceback.extract_tb(error.__traceback__))
                 culprits = watcher.alike(watcher.origins.current.path)
                 raise Untraceable(culprits, f"{why} while it is traced", line) from error

@@ -40,10 +40,13 @@ def current_line() -> str:
     return line_of(inspect.currentframe())
 
 
-def is_data_dependent(error: BaseException) -> bool:
-    """Whether a fake tensor raised this because it has no values."""
-    named = any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape"))
-    return named or "data pointer" in str(error)
+def what_it_does(error: BaseException) -> str:
+    """What code that raises this error on fake tensors is doing."""
+    if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape")):
+        return "reads the values of a tensor"
+    if "data pointer" in str(error):
+        return "hands a tensor's address to a kernel that is no torch.library op"
+    return f"raises {type(error).__name__}"
 
 
 def first_line(function: Any) -> str:

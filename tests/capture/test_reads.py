@@ -104,6 +104,23 @@ def test_an_installed_librarys_state_is_guarded(rank, tmp_path):
 
 
 @on_ranks(1)
+def test_what_a_library_sets_up_during_a_trace_stays(rank, tmp_path):
+    (tmp_path / "lazy-1.0.dist-info").mkdir()
+    (tmp_path / "lazy_backend.py").write_text("import lazy\nlazy.kernels['double'] = lambda x: x * 2\n")
+    (tmp_path / "lazy.py").write_text(
+        "kernels = {}\ndef run(x):\n    import lazy_backend\n    return kernels['double'](x)\n"
+    )
+    sys.path.append(str(tmp_path))
+    library, x = importlib.import_module("lazy"), torch.ones(2, 4)
+    assert not captured(Around(lambda _, x: library.run(x)), x).opaque
+    assert library.run(1) == 2
+
+    del sys.modules["lazy_backend"], library.kernels["double"]
+    assert set(captured(Around(lambda _, x: library.run(x) * x.sum().item()), x).opaque) == {"middle"}
+    assert library.run(1) == 2
+
+
+@on_ranks(1)
 def test_a_loss_module_and_a_module_among_the_arguments_are_guarded(rank):
     class Takes(nn.Linear):
         def forward(self, x, activation):
