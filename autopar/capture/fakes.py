@@ -15,7 +15,8 @@ from ..ir.aten import Dimension
 from ..ir.region import compute_size
 from ..ir.values import Role, Size, Sizes, Value, describe, size_of
 from ..torch_compat.symbols import Symbols
-from ..torch_compat.tracing import FakeMode, faking
+from ..torch_compat.tensors import storage_id
+from ..torch_compat.tracing import FakeMode, faking, is_fake
 from .call import Call, TensorKind
 from .state import lend_attributes
 from .subject import Subject
@@ -67,6 +68,19 @@ class ShapeGuard:
             if reason := assumption(bound):
                 return f"{reason} at the shapes {shapes}"
         return None
+
+
+def deep_copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """`copy.deepcopy` of a fake tensor, as a clone where that is the same. Otherwise the original raises.
+
+    A deep copy also makes a new leaf, copies attributes, and keeps the memory that copied tensors share.
+    """
+    if is_fake(tensor) and not tensor.requires_grad and tensor.is_contiguous():
+        memory, clone = ("storage", storage_id(tensor)), tensor.clone()
+        if memory not in memo and vars(tensor).keys() <= vars(clone).keys():
+            memo[memory] = tensor
+            return clone
+    return original(tensor, memo)
 
 
 class Fakes:

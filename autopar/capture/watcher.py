@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from ..torch_compat import interception
 from ..torch_compat.modules import BUFFERS
+from .fakes import deep_copy
 from .marks import Marks
 from .origins import Origins
 from .places import Change
@@ -72,6 +73,7 @@ class Watcher:
             interception.module_calls(self._call),
             interception.module_writes(self._write),
             interception.module_reads(self._read) if self.hidden else contextlib.nullcontext(),
+            interception.deep_copies(deep_copy),
             # Traced as it is, a checkpoint would draw new dropout masks. The `recompute` pass does its work.
             interception.checkpoints(lambda: self.watching, lambda: self.origins.checkpoint()),
             self.reads.intercepting(),

@@ -40,6 +40,11 @@ def list_conversions(handle: Handler) -> AbstractContextManager[None]:
     return patched(Tensor, "tolist", handle)
 
 
+def deep_copies(handle: Handler) -> AbstractContextManager[None]:
+    """Intercept `copy.deepcopy` of a tensor, which asks for an address that a fake tensor does not have."""
+    return patched(Tensor, "__deepcopy__", handle)
+
+
 def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
     """Intercept `torch.compiler.is_compiling`. Where it is true, libraries do not look at tensors' values."""
     importlib.import_module("torch._dynamo")  # it keeps tables of torch's functions, which must hold the real one

@@ -30,6 +30,16 @@ def test_a_deep_copy_in_forward_releases_no_storage_twice(monkeypatch):
     assert not found.opaque
 
 
+def test_deep_copies_that_share_memory_are_left_to_torch():
+    class Sharing(nn.Linear):
+        def forward(self, x):
+            whole, row = copy.deepcopy((x, x[0]))
+            row.zero_()
+            return super().forward(whole)
+
+    assert list(captured(Sharing(3, 3), torch.ones(2, 3)).opaque) == [""]
+
+
 def test_a_branch_on_a_copied_size_is_guarded():
     found = captured(Branching(3, 3), torch.ones(2, 3), symbolic=True)
     assert found.shapes.sizes(((3, 3),)) is not None

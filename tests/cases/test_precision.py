@@ -91,5 +91,5 @@ def test_buffers_stay_exact_under_compute_dtype(rank):
         model = autopar.compile(copy.deepcopy(plain), dict(zero=zero, compute_dtype="bf16"))
         train(model, features, rank, steps=1)
         assert model.net[1].running_mean.dtype == torch.float32 and model.net[1].running_mean.any()
-        assert torch.equal(model.seen, plain.seen.lerp(features(0, 0)["x"].bfloat16().mean(0).float(), 0.5))
+        assert torch.equal(model.seen, plain.seen.lerp(features(0, rank)["x"].bfloat16().mean(0).float(), 0.5))
         assert all(parameter.dtype == torch.float32 for parameter in model.parameters())

@@ -1,6 +1,7 @@
 """Each patch of torch takes effect on this release, on one thread only, and only for its block."""
 
 import contextlib
+import copy
 import functools
 import random
 import threading
@@ -32,6 +33,7 @@ def elsewhere(function):
         (interception.module_writes, lambda module: setattr(module, "value", 1)),
         (interception.module_reads, lambda module: module.training),
         (interception.list_conversions, lambda module: module.bias.tolist()),
+        (interception.deep_copies, lambda _: copy.deepcopy(torch.ones(2))),
         (interception.compiling_questions, lambda _: torch.compiler.is_compiling()),
     ],
 )
