@@ -50,6 +50,38 @@ class TiesToTheHead(Base):
         self.embed.weight = self.head.weight
 
 
+class ResetsATie(Base):
+    def __init__(self):
+        super().__init__()
+        self.head.weight = self.embed.weight
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.normal_(self.head.weight, 0, 0.02)
+
+
+class AppliesToATie(Base):
+    """The head comes after the embedding, so its values are the ones that stay."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.weight = self.embed.weight
+        self.apply(self.fill)
+
+    def fill(self, module):
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, 0, 0.02 if isinstance(module, nn.Linear) else 3.0)
+
+
+class TiesAfterApplying(Base):
+    fill = AppliesToATie.fill
+
+    def __init__(self):
+        super().__init__()
+        self.apply(self.fill)
+        self.head.weight = self.embed.weight
+
+
 class Duplicates(Base):
     def __init__(self):
         super().__init__()
@@ -76,7 +108,8 @@ def lora():
 
 @ranks.on_ranks(2)
 def test_what_can_be_repeated_starts_like_a_real_model(rank, tmp_path):
-    for make in (Applies, AppliesAndResets, TiesToTheHead, Duplicates, standard, resized, lora):
+    tied = (TiesToTheHead, ResetsATie, AppliesToATie, TiesAfterApplying)
+    for make in (Applies, AppliesAndResets, *tied, Duplicates, standard, resized, lora):
         torch.manual_seed(0)
         real, model = make(), autopar.compile(on_meta(make), dict(zero=3))
         values = everything(model)

@@ -38,6 +38,8 @@ class Constructor:
     #: The paths of the tensors that it assigns to a second place.
     tie_sources: frozenset[str] = frozenset()
     of_library: bool = False
+    #: Whether its `reset_parameters` was written for the meta device, to stand in for a constructor that skips it.
+    resets_later: bool = False
 
     @property
     def writes(self) -> bool:
@@ -65,7 +67,7 @@ def constructor_of(cls: type[nn.Module]) -> Constructor:
     if _of_library(cls):
         return Constructor(names=_names(cls, repeated, _LIBRARIES[:1]), of_library=True)
     if reset and not _of_library(reset) and reset.__name__ not in _names(cls, repeated, _LIBRARIES):
-        return Constructor(tie_sources=ties)  # it was written for the meta device, to stand in for the constructor
+        return Constructor(tie_sources=ties, resets_later=True)
     steps = (None,) if is_transformers_model(cls) else _steps(cls, statements)
     return Constructor(steps, _names(cls, repeated | set(filter(None, steps)), _LIBRARIES), ties)
 

@@ -26,6 +26,9 @@ from .unrepeated import Audit, Constructors
 
 _NAMES_SHOWN = 12
 
+#: For each layer, the tied tensors that take the place of its stand-ins before its parents' initialisers run.
+Ties = dict[nn.Module, list[tuple[Slot, Tensor]]]
+
 
 def blank(like: Tensor, device: torch.device) -> Tensor:
     """Memory in which it shows if nothing has written to it."""
@@ -61,7 +64,7 @@ class Initialiser:
         self._model, self._device, self._watch = model, device, watch
         self._slots, self._meta = _slots(model), meta_tensors(model)
         self._read: Constructors = functools.cache(constructor_of)
-        self._unset = self._audit() if self._meta else []
+        self._unset, self._tied_early = self._audit() if self._meta else ([], [])
         stored = {id(value) for value in model.state_dict(keep_vars=True).values()} if self._meta else set()
         self._loadable = {name for name in self._meta if id(self._slots[name].get()) in stored}
         made: dict[Tensor, Tensor] = {}
@@ -71,12 +74,12 @@ class Initialiser:
                 self._slots[name].set(made.setdefault(tensor, blank(tensor, device)))
         self._untouched = {tensor: version_of(tensor) for tensor in made.values()}
 
-    def _audit(self) -> list[str]:
+    def _audit(self) -> tuple[list[str], list[str]]:
         adapters = _adapter_parameters(self._model)
         names = [name for name in self._meta if self._slots[name].get() not in adapters]
         audit = Audit(self._model, self._slots, names, self._read)
         with seeded(0, torch.device("cpu")), torch.no_grad(), torch.device("meta"), self._writing_only(()):
-            return audit.unrepeated(_take_step)
+            return audit.unrepeated(_take_step), audit.tied_before_filled()
 
     def run(self) -> None:
         """Collective, once the parameters are placed."""
@@ -93,13 +96,17 @@ class Initialiser:
             for source in self._read(type(module)).tie_sources
         }
         first = {self._slots[name].get(): name for name in sorted(reversed(own), key=sources.__contains__)}.values()
+        ties: Ties = {}
+        for name in self._tied_early:
+            slot = self._slots[name]
+            ties.setdefault(model.get_submodule(name.rpartition(".")[0]), []).append((slot, slot.get()))
         seed = self._watch.share("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
         with seeded(seed, self._device), torch.no_grad(), self._device:
             with self._writing_only(set(first)):
-                self._initialise(model, trust_models=True)
+                self._initialise(model, ties, trust_models=True)
             if left := self._blank(own):  # what a transformers model leaves to its layers' constructors
                 with self._writing_only(set(left)):
-                    self._initialise(model, trust_models=False)
+                    self._initialise(model, {}, trust_models=False)
             with self._writing_only(set(self._meta) - set(own)):
                 _initialise_lora(model)
             for tensor in (self._slots[name].get() for name in self._unset):
@@ -130,7 +137,7 @@ class Initialiser:
                 "autopar.load or torch.nn.init."
             )
 
-    def _initialise(self, module: nn.Module, trust_models: bool) -> None:
+    def _initialise(self, module: nn.Module, ties: Ties, trust_models: bool) -> None:
         """Children first, as constructors run, so that a parent may overrule them."""
         if trust_models and is_transformers_model(type(module)):
             for inner in module.modules():
@@ -138,9 +145,12 @@ class Initialiser:
             module.initialize_weights()  # type: ignore[operator]
             return
         for child in module.children():
-            self._initialise(child, trust_models)
+            self._initialise(child, ties, trust_models)
         for step in self._read(type(module)).steps:
             _take_step(module, step)
+        for slot, tensor in ties.get(module, ()):
+            if slot.get().is_meta:
+                slot.set(tensor)
 
     @contextlib.contextmanager
     def _writing_only(self, names: Collection[str]) -> Iterator[None]:

@@ -36,6 +36,16 @@ class Audit:
         self._rehearse(self._modules[""], run)
         return [name for tensor, names in self._places.items() if self._is_unrepeated(tensor, names) for name in names]
 
+    def tied_before_filled(self) -> list[str]:
+        """After `unrepeated`: the places of those tied tensors that their layers' parents fill through every name."""
+        found = []
+        for tensor, names in self._places.items():
+            parents = (parent for name in names for parent in self._lineage(name)[:-1])
+            resets_later = any(self._read(type(parent)).resets_later for parent in parents)
+            if len(names) > 1 and (resets_later or version_of(tensor) == self._expected_writes(names)):
+                found += names
+        return found
+
     def _rehearse(self, module: nn.Module, run: Callable[[nn.Module, str | None], None]) -> None:
         for child in module.children():
             self._rehearse(child, run)
@@ -52,6 +62,11 @@ class Audit:
         stand_in = self._stand_ins[name]
         return version_of(stand_in) if self._slots[name].get() is stand_in else math.inf
 
+    def _expected_writes(self, names: list[str]) -> float:
+        """The writes to a tensor in these places. Of the layers that share it, only the one that made it fills it."""
+        owners = [self._by_owner[name] for name in names]
+        return sum(map(self._writes, names)) - sum(owners) + max(owners)
+
     def _is_unrepeated(self, tensor: Tensor, names: list[str]) -> bool:
         lineages = [self._lineage(name) for name in names]
         holders = [module for lineage in lineages for module in lineage]
@@ -67,8 +82,7 @@ class Audit:
             return any(constructor.writes or constructor.may_replace(holders[-1]) for constructor in users)
         if any(self._left_to_transformers(tensor, lineage) for lineage in lineages):
             return False
-        # Of the layers that share a tensor, only the one that made it has filled it.
-        expected = sum(totals) - sum(owners) + max(owners)
+        expected = self._expected_writes(names)
         applied = any(any(constructor.steps) for constructor in users)
         # With too few writes, a layer came after `apply`, and would now be initialised by it.
         return counted > expected or (applied and counted == max(owners) < expected)

@@ -26,6 +26,9 @@ class Tokens(nn.Module):
         self.layers = nn.ModuleList(Layer() for _ in range(layers))
         self.head = nn.Linear(8, VOCABULARY, bias=False)
         self.head.weight = self.embedding.weight
+        self.reset_parameters()
+
+    def reset_parameters(self):
         nn.init.normal_(self.head.weight, std=0.3)
 
     def forward(self, ids, labels):
