@@ -106,12 +106,16 @@ def run_program(seed: int) -> Result:
     forward, strategy, habit = write_forward(draw), draw.choice(STRATEGIES), draw.choice(HABITS)
     case, cls = f"program {seed}: {strategy}, {habit.__name__}", model_class(forward)
 
+    # To find unused parameters DDP returns copies of the outputs, whose hooks miss the gradient inside the model.
+    finds_unused = habit is not hook_on_an_output
+
     def run(compiled: bool) -> dict[str, Tensor]:
         torch.manual_seed(seed)
         module = cls()
+        module.norm.requires_grad_(finds_unused)
         if compiled:
             return _train(autopar.compile(module, strategy | dict(timeout=60)), module, habit, autopar.unsharded)
-        return _train(DistributedDataParallel(module, find_unused_parameters=True), module, habit)
+        return _train(DistributedDataParallel(module, find_unused_parameters=finds_unused), module, habit)
 
     # One rank's error would leave the other waiting inside DDP, so each first tries its own batches alone.
     invalid = _from_each(_error_alone(cls()))
