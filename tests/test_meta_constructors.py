@@ -128,6 +128,24 @@ class Scales(Base):
                 nn.init.normal_(parameter, 0, 0.002)
 
 
+class Delegates(Base):
+    def __init__(self, fill=lambda module: [parameter.data.fill_(2) for parameter in module.parameters()]):
+        super().__init__()
+        self.apply(fill)
+
+
+def with_a_closure():
+    def fill(layer):
+        layer.bias.data.fill_(2)
+
+    class Closed(Base):
+        def __init__(self):
+            super().__init__()
+            fill(self.head)
+
+    return Closed()
+
+
 class FillsATie(Base):
     def __init__(self):
         super().__init__()
@@ -193,6 +211,9 @@ MISSED = [
     (edited(Base, lambda model: setattr(model, "gain", nn.Parameter(torch.ones(3)))), "gain"),
     (FillsATie, "embed.weight, head.weight"),
     (AppliesSometimes, ALL),
+    (Delegates, ALL),
+    (with_a_closure, ALL),
+    (edited(Base, lambda model: setattr(model.head, "bias", nn.Parameter(torch.ones(64)))), "head.bias"),
     (AddsAfterApplying, ALL),
     (Replaces, "embed.weight, inner.bias"),
     (Copies, "inner.weight, inner.bias"),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ir.values import Key
+from ..ir.values import Key, Size, Sizes, evaluate, size_of
+from ..torch_compat.tracing import outside_tracing
+from .ties import overlap
 
 
 def address_of(tensor: Any) -> int | None:
@@ -30,6 +32,33 @@ def written_alias(operands: Mapping[Key, Any], written: Collection[Key]) -> tupl
                 if second != first and _overlap(operands[first], operands[second]):
                     return first, second
     return None
+
+
+class Layout(NamedTuple):
+    """Where a traced tensor lies in its storage."""
+
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
+
+    @staticmethod
+    def of(fake: Tensor) -> Layout:
+        """A fake tensor's."""
+        shape, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
+        return Layout(fake.dtype, shape, strides, size_of(fake.storage_offset()))
+
+    def overlaps(self, other: Layout, sizes: Sizes) -> bool:
+        """Whether two views of one storage have a byte in common at these sizes."""
+        with outside_tracing():
+            storage = torch.UntypedStorage(device="cpu")
+            return overlap(self._within(storage, sizes), other._within(storage, sizes))
+
+    def _within(self, storage: torch.UntypedStorage, sizes: Sizes) -> Tensor:
+        shape, strides = ([evaluate(size, sizes) for size in numbers] for numbers in (self.shape, self.strides))
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(
+            storage, evaluate(self.offset, sizes), shape, strides
+        )
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -14,8 +14,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-#: While sizes are symbols, traced code finds a function of ours under this name, among its globals.
-SHADOWED = "isinstance"
+#: Traced code may find functions of ours under these names, among its globals.
+SHADOWED = ("isinstance", "getattr", "hasattr")
 
 _FRAMEWORK = {"torch", "torchgen", "functorch", "sympy", "mpmath", "numpy", "typing_extensions", "autopar"}
 _FAMILIAR = {"transformers", "peft", "accelerate", "huggingface_hub", "triton"}
@@ -62,6 +62,8 @@ class Names(NamedTuple):
     imports: tuple[str, ...]
     #: Whether it may tell a symbolic size from a number other than through `isinstance`.
     asks_for_int: bool
+    #: Whether it may tell a fake tensor from a real one by its exact class.
+    asks_for_tensor: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,14 +75,18 @@ def names_in(code: types.CodeType) -> Names:
     flat = (item for constant in code.co_consts for item in (constant if type(constant) is tuple else [constant]))
     strings = {item for item in flat if isinstance(item, str) and item.isidentifier()}
     matches = "type" in used or any(step.opname == "MATCH_CLASS" for step in steps)
+    imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    if {"modules", "import_module", "__import__"}.intersection(code.co_names):
+        imports += [item for item in code.co_consts if isinstance(item, str) and item in sys.modules]
     return Names(
         globals=tuple(dict.fromkeys([*used, *(name for names in inner for name in names.globals)])),
         attributes=frozenset({*code.co_names, *code.co_freevars, *strings}).union(
             *(names.attributes for names in inner)
         ),
         optional=frozenset(strings if {"getattr", "hasattr"}.intersection(used) else ()),
-        imports=tuple(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+        imports=tuple(imports),
         asks_for_int=matches and any(_compares_with_int(*pair) for pair in itertools.pairwise(steps)),
+        asks_for_tensor=("type" in used or "__class__" in code.co_names) and _compares_with_tensor(steps),
     )
 
 
@@ -88,6 +94,17 @@ def _compares_with_int(step: dis.Instruction, following: dis.Instruction) -> boo
     """Whether this loads the class `int` for another purpose than to call it."""
     is_called = "NULL" in step.argrepr or following.opname == "PUSH_NULL"
     return step.opname == "LOAD_GLOBAL" and step.argval == "int" and not is_called
+
+
+def _compares_with_tensor(steps: list[dis.Instruction]) -> bool:
+    """Whether the class of tensors or of parameters is compared with something, alone or at the end of a tuple."""
+    steps = [step for step in steps if step.opname != "BUILD_TUPLE"]
+    return any(
+        step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
+        and step.argval in ("Tensor", "Parameter")
+        and following.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+        for step, following in itertools.pairwise(steps)
+    )
 
 
 def is_builtin(name: str) -> bool:

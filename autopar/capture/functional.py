@@ -22,6 +22,7 @@ from ..ir.region import size_node
 from ..ir.values import Key, Role, Sizes, evaluate, size_of
 from ..torch_compat.operators import schema_of
 from ..torch_compat.tracing import record, recorded_graph
+from .aliases import Layout
 from .twins import on_copies, through_twin, written_tensors
 
 
@@ -37,8 +38,19 @@ def written_memory(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     writers: dict[fx.Node, list[fx.Node]] = {}
     for node in filter(graphs.is_mutation, graph.nodes):
         for target in graphs.written(node):
-            writers.setdefault(_root(target), []).append(node)
+            writers.setdefault(memory_of(target), []).append(node)
     return writers
+
+
+def sibling_arguments(graph: fx.Graph) -> dict[tuple[Layout, Layout], fx.Node]:
+    """The views of one storage that a custom op is given, of which it writes the first. Its twin takes them apart."""
+    found = {}
+    for node in filter(graphs.is_mutation, graph.nodes):
+        for target in graphs.written(node) if node.target.namespace != "aten" else ():
+            for other in node.all_input_nodes:
+                if other is not target and memory_of(other) is memory_of(target):
+                    found[Layout.of(target.meta["val"]), Layout.of(other.meta["val"])] = node
+    return found
 
 
 def functionalise(graph: fx.Graph, sizes: Sizes) -> None:
@@ -68,7 +80,8 @@ def _shared(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _root(node: fx.Node) -> fx.Node:
+def memory_of(node: fx.Node) -> fx.Node:
+    """The node that made this one's memory, through views and in-place ops."""
     while source := _shared(node):
         node = source
     return node
@@ -116,10 +129,14 @@ class _Replay:
     def _is_replayed(self, node: fx.Node) -> bool:
         if node.op != "call_function":
             return False
-        if graphs.updates_statistics(node) and any(_root(target) in self.writers for target in graphs.written(node)):
+        if graphs.updates_statistics(node) and any(
+            memory_of(target) in self.writers for target in graphs.written(node)
+        ):
             raise NotFunctional(node)  # a write that its schema does not declare
         takes_result = node.target is operator.getitem and graphs.is_mutation(node.all_input_nodes[0])
-        return takes_result or graphs.is_mutation(node) or (node not in self.writers and _root(node) in self.writers)
+        return (
+            takes_result or graphs.is_mutation(node) or (node not in self.writers and memory_of(node) in self.writers)
+        )
 
     def _run(self, given: list[Any]) -> None:
         self.values.update(zip(self.given, given))
@@ -161,7 +178,7 @@ class _Replay:
         targets = graphs.written(node)
         if _changes_layout(node):
             self.values[node] = op(*args, **kwargs)
-            if args[0] is self.values[root := _root(targets[0])]:
+            if args[0] is self.values[root := memory_of(targets[0])]:
                 if root.op == "placeholder":
                     raise NotFunctional(node)
                 self.types[root] = node
@@ -177,7 +194,7 @@ class _Replay:
             self.values[node] = result
         if source := _shared(node):
             self.values[node] = self.values[source]
-        for root in dict.fromkeys(map(_root, targets)):
+        for root in dict.fromkeys(map(memory_of, targets)):
             self._check_layout(root, node)
 
     def _check_layout(self, root: fx.Node, writer: fx.Node) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from torch import Tensor, fx
 from ..errors import CaptureError
 from ..ir import aten as graphs
 from ..ir.aten import aten, origin_of
-from ..ir.values import Key, Role, describe
+from ..ir.values import Key, Role, Sizes, describe
 from ..torch_compat.tracing import is_fake
+from .aliases import Layout
 from .fakes import Fakes
-from .functional import NotFunctional, functionalise, written_memory
+from .functional import NotFunctional, functionalise, sibling_arguments, written_memory
 from .sizes import compute_from_symbols, exact_rounding, first_uncomputable
 from .subject import Subject, within
 from .tampering import writes_weight
@@ -45,6 +47,12 @@ def normalise(
             raise _blame(node, "draws random numbers in backward", subject)
     writers = _writers(graph, subject, opaque)
     example = {symbol: dimension.example for symbol, dimension in fakes.symbols.items()}
+    siblings = sibling_arguments(graph)
+    for (written, other), node in siblings.items():
+        if written.overlaps(other, example):
+            raise _blame(node, f"gives {node.target} a tensor to write that overlaps another argument", subject)
+    if siblings and fakes.symbols:
+        fakes.assumptions.append(functools.partial(_overlapping, list(siblings)))
     with fakes.active():
         if fakes.symbols and (uncomputable := first_uncomputable(graph)):
             raise _blame(uncomputable, "computes a size in a way that has no formula", subject)
@@ -67,6 +75,10 @@ def normalise(
     graph.owning_module = None
     graph.set_codegen(fx.graph.CodeGen())
     return Normalised(graph, constants, writers)
+
+
+def _overlapping(pairs: list[tuple[Layout, Layout]], sizes: Sizes) -> str | None:
+    return "a custom op's arguments overlap" if any(one.overlaps(other, sizes) for one, other in pairs) else None
 
 
 def _blame(node: fx.Node, why: str, subject: Subject) -> Untraceable:

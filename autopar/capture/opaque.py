@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..errors import CaptureError
 from ..ir.values import Size, Sizes, evaluate
-from ..torch_compat.autograd import keeps_graph
+from ..torch_compat.autograd import hide_from_selective_checkpoints, hooks_so_far, is_custom, keeps_graph, nodes_behind
 from ..torch_compat.tensors import version_of
 from .call import Call, Mode
 from .precision import computing_in
@@ -52,6 +52,8 @@ class Frame:
     output: Any = None  # of an opaque root
     results: dict[OpaqueCall, list[Tensor]] = field(default_factory=dict)  # filled in for the calls that it names
     probing: bool = False  # this backward will be run again
+    #: If not None: whether the modules' backward runs a custom function or a hook.
+    custom_backward: bool | None = None
 
 
 @dataclass
@@ -101,7 +103,7 @@ class OpaqueCall:
             if leaf.requires_grad:
                 leaf.register_hook(self._guard_against_side_doors(context))
         sums = self._check.before(weights)
-        snapshot = Snapshot(self.modules, self.skip)
+        snapshot, hooks = Snapshot(self.modules, self.skip), hooks_so_far()
         with self._running(weights), _saving_no_weights(weights), self._ambient():
             args, kwargs = self._arguments(frame, inputs)
             output = self.function(*args, **kwargs)
@@ -111,6 +113,8 @@ class OpaqueCall:
         context.running = False
 
         tensors, structure = flatten(output)
+        if frame.custom_backward is False:
+            frame.custom_backward = hooks_so_far() != hooks or any(map(is_custom, nodes_behind(tensors)))
         if self.arguments is None:
             context.escapes.append(_escape(output, lambda value: setattr(frame, "output", value)))
         else:
@@ -255,4 +259,5 @@ def _saving_no_weights(weights: list[Tensor]) -> torch.autograd.graph.saved_tens
 
         return unpack
 
+    hide_from_selective_checkpoints(pack)
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

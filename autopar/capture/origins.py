@@ -6,12 +6,12 @@ import bisect
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, fx, nn
 
 from ..ir.aten import Origin
-from ..torch_compat.autograd import hooks_so_far, is_custom, next_sequence_number, sequence_number
+from ..torch_compat.autograd import hooks_so_far, is_custom, next_sequence_number, nodes_behind, sequence_number
+from .opaque import OpaqueCall
 
 
 def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
@@ -77,12 +77,7 @@ class Origins:
         """An autograd node belongs to the origin that was current when it got its sequence number."""
         self.switch(replace(self.current, backward=True))
         self.custom_backward = hooks_so_far() != self._hooks
-        seen, todo = set(), [root.grad_fn for root in roots]
-        while todo:
-            function: Any = todo.pop()
-            if function is not None and function not in seen and function.next_functions:
-                seen.add(function)
-                self.custom_backward |= is_custom(function)
-                origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
-                function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))
-                todo += [parent for parent, _ in function.next_functions]
+        for function in nodes_behind(roots):
+            self.custom_backward |= is_custom(function) and not isinstance(getattr(function, "call", None), OpaqueCall)
+            origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
+            function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))

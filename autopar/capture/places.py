@@ -125,6 +125,7 @@ class Record:
     whole: bool
     sources: set[Source] = field(default_factory=set)
     module: str | None = None  # set for a module's own attributes, each of which is a source of its own
+    of_script: bool = False  # the attributes of an object whose class has no library's code
 
     def now(self) -> Mapping[Any, Any]:
         if self.whole:
@@ -151,7 +152,7 @@ class Record:
     def restore(self, stays: Callable[[Change], bool]) -> None:
         """Undo the changes, but for those that may stay. A list or a set is put back whole."""
         undone = [change for change in self.changes() if not stays(change)]
-        if not self.whole:
+        if not self.whole or self.of_script:
             for change in undone:
                 change.slot.set(change.before)
         elif undone:

@@ -20,7 +20,7 @@ from .opaque import OpaqueCall
 from .precision import computing_in
 from .reads import following_code
 from .snapshot import Snapshot
-from .state import HostRandomness, Slot, Source, lend_attributes, substituted, tensor_slots
+from .state import HostRandomness, Slot, Source, has_other_threads, lend_attributes, substituted, tensor_slots
 from .structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
 from .twins import written_tensors
 
@@ -32,16 +32,23 @@ class Unpredictable(Exception):
 
 
 class _Trial(OperatorMode):
-    """Refuses to communicate, and remembers the tensors from outside that are written, as they were."""
+    """Refuses to communicate, and remembers the generators and the tensors from outside that change, as they were.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    A generator that the module leaves alone is not put back: a loader's thread may have drawn from it meanwhile.
+    """
+
+    def __init__(self, snapshot: Snapshot, device: torch.device) -> None:
         super().__init__()
-        self._snapshot = snapshot
+        self._snapshot, self._device = snapshot, device
+        self._host = HostRandomness()
+        self._forked: contextlib.ExitStack | None = None
         self._before: dict[Tensor, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:  # ranks capture at different times, so nobody would answer
             raise Unpredictable("communicates")
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            self.keep_generators()
         if (schema := schema_of(func)) and schema.is_mutable:
             written = set(map(address_of, written_tensors(func, args, kwargs or {}))) - {None}
             for tensor in self._snapshot.tensors:
@@ -49,7 +56,18 @@ class _Trial(OperatorMode):
                     self._before[tensor] = tensor.clone()
         return func(*args, **kwargs or {})
 
+    def keep_generators(self) -> None:
+        """Remember torch's generators, before their first use."""
+        if self._forked is None:
+            self._forked, device = contextlib.ExitStack(), self._device
+            devices = [] if device.type == "cpu" else [device]
+            self._forked.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+
     def undo(self) -> None:
+        if self._forked:
+            self._forked.close()
+        if self._snapshot.reaches_host_generators or "random" in self._snapshot.names or not has_other_threads():
+            self._host.restore()
         for tensor, before in self._before.items():
             tensor.data.copy_(before)
 
@@ -74,7 +92,8 @@ def probe(
     dtypes = [tensor.dtype for tensor in operands]
     with outside_tracing():
         first, structure, changed = _run(call, shapes, dtypes, sizes, real, torch.zeros)
-        second, other_structure, more = _run(call, shapes, dtypes, other, real, torch.randn)
+        noise = functools.partial(torch.randn, generator=torch.Generator(call.device).manual_seed(0))
+        second, other_structure, more = _run(call, shapes, dtypes, other, real, noise)
     constants = [leaf.value for leaf in leaves(structure) if isinstance(leaf, Constant)]
     if structure != other_structure or any(
         is_sealed(value) or type(value) in (bool, int, float) for value in constants
@@ -115,8 +134,6 @@ def _run(
         return make([evaluate(size, sizes) for size in shape], dtype=dtype, device=device)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
-        stack.callback(HostRandomness().restore)
         stack.callback(Snapshot(call.modules, call.skip).restore)
         operands = list(map(stand_in, shapes, dtypes))
         weights, inputs = operands[: len(call.slots)], operands[len(call.slots) :]
@@ -136,12 +153,13 @@ def _run(
         stack.enter_context(substituted(stand_ins))
         snapshot = Snapshot(call.modules, call.skip)
         stack.callback(snapshot.restore)
-        trial = _Trial(snapshot)
+        trial = _Trial(snapshot, device)
         stack.callback(trial.undo)
         args, kwargs = unflatten(inputs, call.arguments, sizes)
         before = flatten((args, kwargs))[1]
         try:
-            with torch.no_grad(), computing_in(call.compute_dtype), trial, following_code(snapshot, call.path):
+            following = following_code(snapshot, call.path, trial.keep_generators)
+            with torch.no_grad(), computing_in(call.compute_dtype), trial, following:
                 tensors, structure = flatten(call.function(*args, **kwargs))
         except Unpredictable:
             raise
@@ -150,4 +168,4 @@ def _run(
         after, arguments = flatten((args, kwargs))
         if arguments != before or any(new is not old or version_of(new) for new, old in zip(after, inputs)):
             raise Unpredictable("changes its arguments")
-        return tensors, structure, {source for change in snapshot.changes() for source in change.sources}
+        return tensors, structure, {source for change in snapshot.own_changes() for source in change.sources}

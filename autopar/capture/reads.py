@@ -15,7 +15,7 @@ from torch import Tensor
 from ..torch_compat import interception
 from ..torch_compat.operators import schema_of
 from ..torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_tracing
-from .authors import SHADOWED, Author, author_of, names_in
+from .authors import Author, Names, author_of, names_in
 from .execution import at_full_speed, observing
 from .snapshot import SMALL, Snapshot
 from .twins import written_tensors
@@ -57,7 +57,8 @@ class Reads:
         self._variables: set[tuple[str, str]] = set()
         self._values: dict[Tensor, str] = {}
         self._real: dict[Tensor, None] = {}  # the small real tensors that operators were given
-        self._shadowed: list[dict[str, Any]] = []
+        self._names: set[str] = set()  # the attributes that `getattr` and `hasattr` were given
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
         #: The first sign that the code took another path than it does eagerly.
         self.detour: Untraceable | None = None
         #: The modules that were told that nothing is compiling.
@@ -79,13 +80,15 @@ class Reads:
             with _Operators(self._operator), observing(_is_of_interest, self._started, self._raised):
                 yield
         finally:
-            for scope in self._shadowed:
-                del scope[SHADOWED]
+            for scope, name in self._shadowed:
+                del scope[name]
 
     def extend(self, snapshot: Snapshot) -> None:
         """Make another snapshot guard all that was read."""
         for (_, path), (code, scope) in self._code.items():
             snapshot.add_code(code, scope, path)
+        for name in self._names:
+            snapshot.add_name(name)
         for name, path in self._variables:
             snapshot.add_variable(name, path)
         for tensor, path in self._values.items():
@@ -114,9 +117,27 @@ class Reads:
                     raise self._stop("uses torch's random generator itself", frame)
                 if self._symbolic and names.asks_for_int:
                     raise self._stop("may ask for the type of a size that changes", frame)
-            if self._symbolic and SHADOWED in names.globals and SHADOWED not in scope:
-                scope[SHADOWED] = _isinstance
-                self._shadowed.append(scope)
+                if names.asks_for_tensor:
+                    raise self._stop("may ask for a tensor's exact class", frame)
+            if author is Author.USER:
+                if {"globals", "eval", "exec"}.intersection(names.globals) - scope.keys():
+                    raise self._stop("may read globals that its code does not name", frame)
+                self._shadow(scope, names, "getattr", functools.partial(self._by_name, getattr))
+                self._shadow(scope, names, "hasattr", functools.partial(self._by_name, hasattr))
+            if self._symbolic:
+                self._shadow(scope, names, "isinstance", _isinstance)
+
+    def _shadow(self, scope: dict[str, Any], names: Names, name: str, function: Callable[..., Any]) -> None:
+        if name in names.globals and name not in scope:
+            scope[name] = function
+            self._shadowed.append((scope, name))
+
+    def _by_name(self, read: Callable[..., Any], owner: Any, name: str, /, *default: Any) -> Any:
+        if is_tracing() and isinstance(name, str) and name not in self._names:
+            self._names.add(name)
+            self._snapshot.add_name(name)
+            self.names_in_backward.update([name] if self._place.backward else ())
+        return read(owner, name, *default)
 
     def _framework_started(self, frame: FrameType, path: str) -> None:
         module, code = frame.f_globals["__name__"], frame.f_code
@@ -177,11 +198,18 @@ class Reads:
             self._values[tensor] = self._place.path or ""
 
 
-def following_code(snapshot: Snapshot, path: str) -> contextlib.AbstractContextManager[None]:
-    """A block in which a snapshot takes in the state of each function that starts, for the module at `path`."""
+def following_code(
+    snapshot: Snapshot, path: str, seeding: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """A block in which a snapshot takes in the state of each function that starts, for the module at `path`.
+
+    `seeding` is called before torch's random generator is set.
+    """
     seen: set[CodeType] = set()
 
     def started(frame: FrameType) -> None:
+        if frame.f_code.co_name in _SEEDING or "default_generator" in frame.f_code.co_names:
+            seeding()
         is_guarded = author_of(frame.f_globals.get("__name__")) in (Author.USER, Author.INSTALLED)
         snapshot.saw_an_import |= is_guarded and frame.f_code.co_name == "<module>"
         if is_guarded and frame.f_code not in seen and not _is_importing(frame):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import array
+import builtins
 import collections
 import contextvars
 import ctypes
@@ -30,7 +31,7 @@ from ..torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
 from ..torch_compat.tracing import is_fake
 from .authors import SHADOWED, Author, author_of, is_builtin, names_in
 from .places import GLOBALS, LIBRARY, Attributes, Cell, Change, Contents, ContextValue, Record, entries
-from .state import Slot, Source
+from .state import Slot, Source, has_other_threads
 from .structure import SCALARS, flatten
 
 #: What counts as near, in references from a module's attribute, and as small, in items.
@@ -44,6 +45,9 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_TABLES, *HOOKS}
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, threading.local, threading.Event)
 _HOLDING_MODULES = ("collections", "configparser", "multiprocessing.sharedctypes", "optparse")
 _BUFFERS: Any = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+_FROZEN_DICT: Any = getattr(builtins, "frozendict", ())  # since Python 3.15
+#: With these, code can write an attribute that it does not name.
+_ANY_ATTRIBUTE = frozenset({"setattr", "delattr", "__setattr__", "__dict__", "vars"})
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -89,6 +93,7 @@ class Snapshot:
         #: The attributes that some code names.
         self.names = {*_TABLES, *others}
 
+        self._run_names: set[str] = set()  # what the code that has run names
         self._records: dict[int, Record] = {}
         self._sorted: tuple[list[Record], list[Any]] | None = None
         self._seen: dict[tuple[Source, int], int] = {}
@@ -109,8 +114,15 @@ class Snapshot:
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any], path: str) -> None:
         """Take in what a function names, which the module at `path` runs."""
+        self._run_names |= names_in(code).attributes
         is_installed = author_of(scope.get("__name__")) is Author.INSTALLED
         self._code(code, scope, _Way(Source(path, LIBRARY if is_installed else GLOBALS), ""))
+        self._search()
+
+    def add_name(self, name: str) -> None:
+        """Take in an attribute whose name the code has computed."""
+        self._name(name)
+        self._make_optional(name)
         self._search()
 
     def add_values(self, tensor: Tensor, path: str) -> None:
@@ -129,17 +141,27 @@ class Snapshot:
         for record in self._records.values() if any(empty) else filled:
             yield from record.changes()
 
+    def own_changes(self) -> list[Change]:
+        """The changes that the code which has run can have made."""
+        return [change for change in self.changes() if not self._is_another_threads(change)]
+
     def restore(self) -> None:
         for record in self._records.values():
-            record.restore(self.stays)
+            record.restore(lambda change: self.stays(change) or self._is_another_threads(change))
+
+    def _is_another_threads(self, change: Change) -> bool:
+        record = self._records.get(id(change.slot.container))
+        unnamed = change.slot.key not in self._run_names and not self._run_names & _ANY_ATTRIBUTE
+        return record is not None and record.of_script and unnamed and has_other_threads()
 
     def stays(self, change: Change) -> bool:
         """Whether a change cannot be undone: a library that sets itself up, or an import, will not do so again.
 
-        A count is undone all the same, and so is anything that holds a fake tensor.
+        A count and a history are undone all the same, and so is anything that holds a fake tensor.
         """
         attributes = {source.attribute for source in change.sources}
-        sets_up = LIBRARY in attributes or (self.saw_an_import and GLOBALS in attributes)
+        is_history = isinstance(change.slot.container, list | collections.deque) and not self.saw_an_import
+        sets_up = (LIBRARY in attributes and not is_history) or (self.saw_an_import and GLOBALS in attributes)
         return sets_up and type(change.after) not in (int, float) and not any(map(is_fake, flatten(change.after)[0]))
 
     def sharing(self, source: Source) -> set[Source]:
@@ -244,6 +266,8 @@ class Snapshot:
         for name, cell in cells:
             self._follow(cell.cell, cell, way, [name])
         self._todo += ((value, way.on()) for value in (function.__defaults__, function.__kwdefaults__))
+        if function.__defaults__ or function.__kwdefaults__:
+            self._record(function, Attributes(function), ["__defaults__", "__kwdefaults__"]).sources.add(way.source)
         self._todo.append((vars(function).get("__wrapped__"), way))
         self._follow_named(vars(function), vars(function), way, vars(function))
         if author is Author.USER:
@@ -252,19 +276,27 @@ class Snapshot:
     def _code(self, code: types.CodeType, scope: dict[str, Any], way: _Way) -> None:
         names, author = names_in(code), author_of(scope.get("__name__"))
         for name in names.attributes - self.names:
-            self.names.add(name)
-            self._todo += self._waiting.pop(name, ())
-        used = [name for name in names.globals if (name in scope or not is_builtin(name)) and name != SHADOWED]
+            self._name(name)
+        used = [name for name in names.globals if (name in scope or not is_builtin(name)) and name not in SHADOWED]
         if author is Author.FAMILIAR:
             self._record(scope, scope, used).sources.add(way.source)
             return
         self._follow(scope, scope, way if author is Author.USER else way._replace(depth=NEAR), used)
-        for name in names.optional - self._optional if author is Author.USER else ():
-            self._optional.add(name)
-            self._todo += ((namespace, namespace.way.on(name)) for namespace in self.namespaces)
+        for name in names.optional if author is Author.USER else ():
+            self._make_optional(name)
         for name in names.imports:
             for module in _imported(name, scope):
                 self._todo.append((module, way))
+
+    def _name(self, name: str) -> None:
+        self.names.add(name)
+        self._todo += self._waiting.pop(name, ())
+
+    def _make_optional(self, name: str) -> None:
+        """Guard an attribute even where it does not exist yet."""
+        if name not in self._optional:
+            self._optional.add(name)
+            self._todo += ((namespace, namespace.way.on(name)) for namespace in self.namespaces)
 
     def _container(self, value: Any, way: _Way) -> bool:
         """Go on to what a value of one of Python's own types holds. False if it is none of them."""
@@ -275,6 +307,8 @@ class Snapshot:
             held = record.before if isinstance(value, set) else record.before.values()
         elif isinstance(value, tuple | frozenset):
             held = value
+        elif isinstance(value, _FROZEN_DICT):
+            held = value.values()
         elif isinstance(value, functools.partial):
             held = (value.func, value.args, value.keywords)
         elif isinstance(value, types.MethodType):
@@ -317,6 +351,8 @@ class Snapshot:
         ):
             if cls.__dictoffset__ or isinstance(value, threading.local):
                 self._follow(vars(value), vars(value), way)
+                scripts = (base in _HOLDERS or author_of(base.__module__) is Author.USER for base in cls.__mro__[:-1])
+                self._records[id(vars(value))].of_script = all(scripts)
             fields = (field for base in cls.__mro__ if "__slots__" in vars(base) for field in vars(base).items())
             if slots := [name for name, field in fields if isinstance(field, types.MemberDescriptorType)]:
                 place = Attributes(value)

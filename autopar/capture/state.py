@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -75,6 +76,11 @@ def lend_attributes(real: Tensor, stand_in: Tensor) -> None:
     for name, value in vars(real).items():
         if name != IS_PARAMETER:
             vars(stand_in).setdefault(name, value)
+
+
+def has_other_threads() -> bool:
+    """Whether the script has a thread beside this one, such as a loader's, that may change state at any time."""
+    return any(each is not threading.current_thread() and "autopar" not in each.name for each in threading.enumerate())
 
 
 class HostRandomness:

@@ -73,13 +73,15 @@ class Tracer:
         snapshot = self.watcher.snapshot
         with contextlib.ExitStack() as stack:
             stack.enter_context(substituted(self._stand_ins))
-            stack.callback(snapshot.restore)
-            stack.callback(_clear_filled, snapshot.caches)
+            runs = "" not in self.opaque  # otherwise, whatever changes meanwhile is another thread's doing
+            if runs:
+                stack.callback(snapshot.restore)
+                stack.callback(_clear_filled, snapshot.caches)
             module = self._record()
-            changes = list(snapshot.changes())
+            changes = snapshot.own_changes() if runs else []
             if not all(change.initialises or snapshot.stays(change) for change in changes):
                 raise self.watcher.blame(changes)
-        for source, what in snapshot.unguardable.items() if "" not in self.opaque else ():
+        for source, what in snapshot.unguardable.items() if runs else ():
             raise Untraceable([source.path], f"reads {what} in {source}", self.subject.first_line(source.path))
         for node, value in zip(module.graph.find_nodes(op="placeholder"), self.fakes.operands):
             node.meta["value"] = value

@@ -16,9 +16,14 @@ from ..torch_compat.tensors import pytree
 def on_copies(op: Any, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
     """Run an op with copies in place of the tensors that it writes. Returns its result and those copies."""
     written = written_tensors(op, args, kwargs)
-    copies = {id(tensor): tensor.clone() for tensor in written}
+    copies = {id(tensor): tensor.clone() if op.namespace == "aten" else _with_strides(tensor) for tensor in written}
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
     return op(*args, **kwargs), [copies[id(tensor)] for tensor in written]
+
+
+def _with_strides(tensor: Tensor) -> Tensor:
+    """A copy that keeps even a view's strides. A kernel may have been given them as numbers."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def through_twin(op: Any, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:

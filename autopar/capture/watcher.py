@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx, nn
 
+from ..ir.aten import is_random, written
 from ..torch_compat import interception
 from ..torch_compat.modules import BUFFERS
+from ..torch_compat.tracing import recorded_graph
 from .fakes import deep_copy
+from .functional import memory_of
 from .marks import Marks
 from .origins import Origins
 from .places import Change
 from .reads import Reads
 from .snapshot import Snapshot
-from .state import HostRandomness, Source
+from .state import HostRandomness, Source, has_other_threads
 from .subject import Subject, within
 from .untraceable import Untraceable, current_line
 
@@ -52,10 +56,9 @@ class Watcher:
 
     def drew_on_the_host(self) -> bool:
         """Whether the model drew from Python's or NumPy's generator. Another thread, such as a loader's, may too."""
-        if not self.randomness.drawn():
+        if id(self.subject.modules[""]) in self.hidden or not self.randomness.drawn():
             return False
-        others = (t for t in threading.enumerate() if t is not threading.current_thread() and "autopar" not in t.name)
-        return self.reads.may_draw or self.snapshot.reaches_host_generators or not any(others)
+        return self.reads.may_draw or self.snapshot.reaches_host_generators or not has_other_threads()
 
     def check_host_randomness(self) -> None:
         if self.drew_on_the_host():
@@ -75,7 +78,7 @@ class Watcher:
             interception.module_reads(self._read) if self.hidden else contextlib.nullcontext(),
             interception.deep_copies(deep_copy),
             # Traced as it is, a checkpoint would draw new dropout masks. The `recompute` pass does its work.
-            interception.checkpoints(lambda: self.watching, lambda: self.origins.checkpoint()),
+            interception.checkpoints(lambda: self.watching, self._checkpoint),
             self.reads.intercepting(),
         ):
             try:
@@ -84,6 +87,22 @@ class Watcher:
                 self.watching, self.origins = False, Origins(fx.Graph(), ())
                 if self.drew_on_the_host():
                     self.randomness.restore()
+
+    @contextlib.contextmanager
+    def _checkpoint(self, options: interception.Checkpoint) -> Iterator[None]:
+        """Torch runs the region again in backward. Where that second run would not be a mere repeat, torch must."""
+        callers, line, graph = self.alike(self.origins.current.path), current_line(), recorded_graph()
+        repeated = torch.is_grad_enabled()
+        if options.has_contexts and repeated:
+            raise Untraceable(callers, "gives a checkpoint contexts of its own", line)
+        last = next(iter(reversed(graph.nodes)))
+        with self.origins.checkpoint():
+            yield
+        for node in itertools.takewhile(lambda node: repeated and node is not last, reversed(graph.nodes)):
+            if is_random(node) and not options.keeps_random_state:
+                raise Untraceable(callers, "draws random numbers in a checkpoint that does not preserve them", line)
+            if any(memory_of(target).op in ("placeholder", "get_attr") for target in written(node)):
+                raise Untraceable(callers, "writes a buffer in a checkpoint, which does so twice", line)
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.backward:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..errors import StrategyError
+from ..errors import OpaqueWarning, StrategyError
 from ..ir import Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
@@ -39,6 +39,12 @@ def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
     costs = RegionCosts(sizes_for(front), hardware_of(front))
     order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]))
     _refuse_excess(front, prediction, "A step needs")
+    if front.trace and front.trace.opaque:
+        warnings.warn(
+            "memory_limit does not count the activations inside modules that run eagerly. Leave room for them.",
+            OpaqueWarning,
+            stacklevel=2,
+        )
     return order
 
 

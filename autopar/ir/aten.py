@@ -76,9 +76,9 @@ class Trace:
     rows: sympy.Symbol | None = None
     whole_rows: sympy.Symbol | None = None
     summed: frozenset[str] = frozenset()
-    #: Backward runs code of the model's own: a custom function's, a hook, or an opaque module.
+    #: Backward runs traced code of the model's own: a custom function's, or a hook.
     custom_backward: bool = False
-    linear: bool = True  # a pipeline may scale the gradients instead of the tangent
+    linear: bool = True  # a pipeline may scale the gradients instead of the tangent, if its opaque modules allow it
 
     @property
     def operands(self) -> list[Value]:

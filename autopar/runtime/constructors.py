@@ -15,6 +15,8 @@ from types import CodeType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
+from ..capture.places import Cell
+from ..capture.state import Slot
 from ..torch_compat.modules import own_initialiser
 
 _LIBRARIES = ("torch", "transformers", "peft")  # their initialisers repeat what their constructors do
@@ -38,6 +40,8 @@ class Constructor:
     #: The paths of the tensors that it assigns to a second place.
     tie_sources: frozenset[str] = frozenset()
     of_library: bool = False
+    #: Whether it hands its layers to a function that its code does not name, such as an argument.
+    delegates: bool = False
     #: Whether its `reset_parameters` was written for the meta device, to stand in for a constructor that skips it.
     resets_later: bool = False
 
@@ -48,7 +52,7 @@ class Constructor:
     @property
     def writes_uncounted(self) -> bool:
         through_data = "data" in self.names and (self.writes or bool(self.names & {"weight", "bias"}))
-        return through_data or bool(self.names & _SKIPPED_ON_META)
+        return self.delegates or through_data or bool(self.names & _SKIPPED_ON_META)
 
     def may_replace(self, layer: nn.Module) -> bool:
         """Whether it may have given a layer another tensor than the one that the layer made."""
@@ -69,7 +73,8 @@ def constructor_of(cls: type[nn.Module]) -> Constructor:
     if reset and not _of_library(reset) and reset.__name__ not in _names(cls, repeated, _LIBRARIES):
         return Constructor(tie_sources=ties, resets_later=True)
     steps = (None,) if is_transformers_model(cls) else _steps(cls, statements)
-    return Constructor(steps, _names(cls, repeated | set(filter(None, steps)), _LIBRARIES), ties)
+    names = _names(cls, repeated | set(filter(None, steps)), _LIBRARIES)
+    return Constructor(steps, names, ties, delegates=_delegates(cls.__init__, statements))
 
 
 def _of_library(thing: object, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
@@ -88,6 +93,7 @@ def _names(cls: type, unread: set[str], libraries: tuple[str, ...]) -> frozenset
             continue
         seen.add(function)
         names |= (own := set(_code_names(function.__code__)))
+        pending += (Slot(Cell(cell), "").get() for cell in function.__closure__ or ())
         modules = [value for name in own if isinstance(value := function.__globals__.get(name), ModuleType)]
         scopes = [function.__globals__, *map(vars, cls.__mro__), *map(vars, modules)]
         pending += (scope.get(name) for scope in scopes for name in own - unread)
@@ -141,6 +147,21 @@ def _may_add_a_module(node: ast.AST) -> bool:
             return True
         case ast.Call(ast.Attribute(attr="add_module" | "append" | "extend" | "insert") | ast.Name("setattr")):
             return True
+    return False
+
+
+def _delegates(function: FunctionType, statements: list[ast.stmt]) -> bool:
+    """Whether a statement gives a part of `self` to a function that is a variable or comes out of a table."""
+    variables = inspect.unwrap(function).__code__.co_varnames if statements else ()
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(given, "apply"), [called]) | ast.Call(called, [given, *_])):
+                is_variable = isinstance(called, ast.Name) and called.id in variables and called.id not in defined
+                names = {part.id for part in ast.walk(given) if isinstance(part, ast.Name)}
+                if (is_variable or isinstance(called, ast.Subscript)) and "self" in names:
+                    return True
     return False
 
 

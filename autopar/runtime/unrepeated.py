@@ -22,8 +22,10 @@ class Audit:
         self._modules, self._slots, self._read = dict(model.named_modules()), slots, read
         self._places: dict[Tensor, list[str]] = {}
         self._held: dict[nn.Module, list[str]] = {}
+        self._counted: dict[str, int] = {}
         for name in names:
             if not (tensor := slots[name].get()).is_inference():
+                self._counted[name] = version_of(tensor)
                 self._places.setdefault(tensor, []).append(name)
                 self._held.setdefault(self._lineage(name)[-1], []).append(name)
         self._stand_ins: dict[str, Tensor] = {}
@@ -79,6 +81,8 @@ class Audit:
             return False
         counted = version_of(tensor)
         if counted < min(owners):  # the layer's own writes are missing too, so it is a copy or a replacement
+            if self._is_original(holders[-1]) and not any(is_transformers_model(type(each)) for each in holders):
+                return True
             return any(constructor.writes or constructor.may_replace(holders[-1]) for constructor in users)
         if any(self._left_to_transformers(tensor, lineage) for lineage in lineages):
             return False
@@ -86,6 +90,10 @@ class Audit:
         applied = any(any(constructor.steps) for constructor in users)
         # With too few writes, a layer came after `apply`, and would now be initialised by it.
         return counted > expected or (applied and counted == max(owners) < expected)
+
+    def _is_original(self, layer: nn.Module) -> bool:
+        """Whether one of a layer's own tensors has counted the layer's writes, which those of a copy have not."""
+        return any(self._counted[name] >= self._writes(name) > 0 for name in self._held[layer])
 
     def _left_to_transformers(self, tensor: Tensor, lineage: list[nn.Module]) -> bool:
         """Whether more writes may be ones that a transformers model's `_init_weights` repeats."""

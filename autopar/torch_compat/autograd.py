@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -77,6 +77,23 @@ def requested_edges() -> list[tuple[Any, int]] | None:
 def is_custom(node: Any) -> bool:
     """Whether an autograd node is a custom function's, in Python or in C++."""
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def nodes_behind(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """The autograd nodes that a backward from these tensors would run, the leaves' aside."""
+    found: dict[Any, None] = {}
+    todo: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in found and node.next_functions:
+            found[node] = None
+            todo += [parent for parent, _ in node.next_functions]
+    return list(found)
+
+
+def hide_from_selective_checkpoints(pack: Any) -> None:
+    """A selective checkpoint of a recent torch raises under a hook for saved tensors, unless it is so marked."""
+    pack._checkpoint_internal, pack._user_hooks = True, None
 
 
 def hooks_so_far() -> int:

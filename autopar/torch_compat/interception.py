@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,23 +52,38 @@ def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
     return patched(torch.compiler, "is_compiling", handle)
 
 
-@contextlib.contextmanager
-def checkpoints(wanted: Callable[[], bool], region: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region()`."""
+class Checkpoint(NamedTuple):
+    """The options of a call of `torch.utils.checkpoint` that can change its numbers."""
 
-    def once() -> Iterator[None]:
-        with region():
+    keeps_random_state: bool
+    has_contexts: bool = False  # other than those of selective checkpointing, which only choose what is saved
+
+
+@contextlib.contextmanager
+def checkpoints(
+    wanted: Callable[[], bool], region: Callable[[Checkpoint], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region(options)`."""
+
+    def once(options: Checkpoint) -> Iterator[None]:
+        with region(options):
             yield
 
     def generator(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return once() if wanted() else original(*args, **kwargs)
+        if not wanted():
+            return original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs)
+        given.apply_defaults()
+        inert = (contextlib.nullcontext, checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+        has_contexts = not all(isinstance(context, inert) for context in given.arguments["context_fn"]())
+        return once(Checkpoint(given.arguments["preserve_rng_state"], has_contexts))
 
     def reentrant(original: Any, function: Callable[..., Any], keeps_random_state: bool, *args: Any) -> Any:
         if not wanted():
             return original(function, keeps_random_state, *args)
         # Autograd sees only the arguments of a reentrant checkpoint, and none of the weights inside.
         connected = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        with region(), torch.set_grad_enabled(connected):
+        with region(Checkpoint(keeps_random_state)), torch.set_grad_enabled(connected):
             return function(*args)
 
     older = "_checkpoint_without_reentrant_generator"

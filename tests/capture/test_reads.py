@@ -1,5 +1,6 @@
 """State that traced code reads and the script changes, however it is reached. The oracle is the plain model."""
 
+import builtins
 import contextvars
 import dataclasses
 import functools
@@ -285,3 +286,41 @@ def test_a_reentrant_checkpoint_of_no_gradient_gives_its_weights_none(rank):
         return x + checkpoint(lambda t: t * self.bias, x.detach(), use_reentrant=True)
 
     assert not eager_modules(function)
+
+
+SCALE = 1.0
+
+
+@on_ranks(1)
+def test_names_that_the_code_does_not_show(rank):
+    module = sys.modules["settings_of_a_test"] = types.ModuleType("settings_of_a_test")
+
+    def default(scale=1.0):
+        return scale
+
+    def change(model, step):
+        global SCALE
+        SCALE = module.my_scale = 1.0 + step
+        default.__defaults__ = (SCALE,)
+
+    parts = ["my", "scale"]
+    for read in (
+        default,
+        lambda: sys.modules["settings_of_a_test"].my_scale,
+        lambda: getattr(module, "_".join(parts)),
+        lambda: globals()["SCALE"],
+        lambda: eval("SCALE"),
+    ):
+        eager_modules(lambda self, x, read=read: x * read(), before=change, lengths=(5, 5))
+    assert eager_modules(lambda self, x: x * (2 if type(x) is torch.Tensor else 1)) == {"middle"}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="frozendict is new in Python 3.15")
+@on_ranks(1)
+def test_a_list_inside_a_frozendict(rank):
+    table = builtins.frozendict(scales=[1.0])
+
+    def change(model, step):
+        table["scales"][0] = 1.0 + step
+
+    assert not eager_modules(lambda self, x: x * table["scales"][0], before=change, lengths=(5, 5))

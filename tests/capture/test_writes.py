@@ -112,6 +112,30 @@ def test_custom_ops_that_write_are_compiled(rank):
     assert not eager_modules(function, zero=3, recompute="full")
 
 
+@torch.library.custom_op("autopar_tests::add_to_rows", mutates_args=("tensor",))
+def add_to_rows(tensor: Tensor, stride: int, other: Tensor) -> None:
+    tensor.as_strided((2,), (stride,)).add_(5)
+    tensor.add_(other.sum())
+
+
+@on_ranks(1)
+def test_a_custom_op_finds_a_view_s_strides_and_overlaps(rank):
+    def writing(pick):
+        def function(self, x):
+            whole = x.detach().clone()
+            written, other = pick(whole)
+            add_to_rows(written, written.stride(0), other)
+            return x * whole
+
+        return function
+
+    assert not eager_modules(writing(lambda whole: whole.chunk(2, -1)))
+    assert eager_modules(writing(lambda whole: (whole[:2], whole))) == {"middle"}
+    at_length_four = writing(lambda whole: (whole[:, :2], whole[:, -3:]))
+    assert not eager_modules(at_length_four, lengths=(6, 7))
+    assert eager_modules(at_length_four, lengths=(6, 7, 4)) == {"middle"}
+
+
 @on_ranks(1)
 def test_writes_that_no_graph_can_hold_run_eagerly(rank):
     def resizes(self, x):

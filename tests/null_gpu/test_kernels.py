@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+from unittest import mock
 
 import pytest
 import torch
 
+from autopar.runtime.pipeline import scale
 from tests.null_gpu import log
 from tests.null_gpu.training import compiled, nccl_calls, train
 from tests.runtime.stack import WIDTH, Stack
@@ -37,7 +39,9 @@ def count_launches(rank, how):
     kernels = importlib.import_module("tests.null_gpu.triton_kernels")
     make = functools.partial(with_layer, kernels.Doubling(how))
     strategies = dict(zero=3), dict(pipeline=2, microbatches=2)
-    return [launches(train(compiled(strategy, make), rank), "double_kernel") for strategy in strategies]
+    # The loss's scale reads as zero here, and around an eager custom function a pipeline accepts only one.
+    with mock.patch.object(scale, "_check"):
+        return [launches(train(compiled(strategy, make), rank), "double_kernel") for strategy in strategies]
 
 
 @pytest.mark.parametrize("how", ["function", "triton_op", "writing"])

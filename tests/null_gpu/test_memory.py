@@ -58,3 +58,23 @@ def test_the_bound_covers_what_is_reserved(gpus, world_size, strategy, sizes, le
     assert prediction.peak_bytes < max(reserved) <= allowed < 1.4 * max(reserved)
     assert max(lanes) - 2**23 <= reserve.lanes <= 1.2 * max(lanes) + 2**23  # a few small segments either way
     assert reserve.communicators == max(communicators) * prediction.hardware.communicator_memory
+
+
+def grow_under_a_cap(rank):
+    """Returns how often the allocator gave its cache back. It raises if that is not enough."""
+    with torch.device("meta"):
+        model = models.llama(**WIDE)
+    autopar.compile(model, dict(zero=3, **BF16), example=on_device(models.tokens(0, rank, length=2048)))
+    prediction = autopar.explain(model).prediction
+    allowed = prediction.peak_bound - prediction.reserve.communicators
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    optimizer = torch.optim.AdamW(model.parameters())
+    for length in range(1280, 2049, 128):
+        model(**on_device(models.tokens(0, rank, length=length))).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cuda.memory_stats()["num_alloc_retries"]
+
+
+def test_growing_batches_train_with_the_allocator_capped_at_the_bound(gpus):
+    assert all(gpus.run(2, grow_under_a_cap))

@@ -44,6 +44,16 @@ MIDDLES = {
 MIXING, LINEAR = {"balancing loss", "centre", "normalise"}, {"centre", "reverse"}
 
 
+class _Middle(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        x = x * 1
+        return self.function(x) if x.requires_grad else x
+
+
 class _Net(nn.Module):
     def __init__(self, middle):
         super().__init__()
@@ -114,7 +124,20 @@ def test_common_layers_still_split_around_a_custom_function(rank):
 @pytest.mark.filterwarnings("ignore::autopar.OpaqueWarning")
 @on_ranks(2)
 def test_another_loss_scale_is_refused(rank):
-    for name, opaque in (("clamp", []), ("reverse", ["layers.2"])):
-        model = autopar.compile(_Net(MIDDLES[name]), dict(pipeline=2, microbatches=2, opaque=opaque))
+    for name, opaque in (("clamp", []), ("clamp", ["middle"]), ("reverse", ["middle"])):
+        net = _Net(_Middle(MIDDLES[name]))
+        model = autopar.compile(net, dict(pipeline=2, microbatches=2, opaque=opaque))
         with pytest.raises(autopar.UsageError, match=r"scales the loss by 0\.5"):
             _train(model, model, rank, scale=0.5)
+
+
+@on_ranks(2)
+def test_the_loss_may_be_scaled_around_an_eager_module_of_torch_s_ops(rank):
+    script, strategy = functools.partial(_train, scale=0.25), dict(pipeline=2, microbatches=2, opaque=["layers.2"])
+    for middle in (torch.sin, MIDDLES["reverse"]):
+        oracle.assert_equals_ddp(rank, functools.partial(_Net, middle), script, [strategy], opaque=True)
+
+
+def test_the_experts_of_transformers_are_proven_linear():
+    make, batch = models.MODELS["mixtral"]
+    assert autopar.plan(make(), dict(pipeline=2, microbatches=2), batch(0, 0), 2).trace.linear

@@ -57,7 +57,7 @@ def test_a_checkpoint_runs_once_inside_its_region(reentrant):
     events = []
 
     @contextlib.contextmanager
-    def region():
+    def region(options):
         events.append("region")
         yield
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from ...ir import Role
-from ...ir.aten import Trace, arguments, viewed, written
+from ...ir.aten import OPAQUE, Trace, arguments, viewed, written
 from .rows import op_name, words
 
 #: Linear in their first operand.
@@ -23,7 +23,7 @@ _UNARY = words(
     "pixel_unshuffle channel_shuffle avg_pool2d native_dropout"
 )
 #: Linear in any one operand.
-_PRODUCTS = words("mul mm bmm mv dot vdot linalg_cross")
+_PRODUCTS = words("mul mm bmm _grouped_mm mv dot vdot linalg_cross")
 #: Linear in all their `_TERMS` together.
 _JOINS = words(
     "add sub rsub cat stack where masked_fill masked_scatter index_put _unsafe_index_put index_add index_copy "
@@ -31,6 +31,8 @@ _JOINS = words(
     "constant_pad_nd complex"
 )
 _TERMS = words("self other tensors src source value values real imag")
+#: Other libraries' ops, and the argument in which each is linear.
+_CUSTOM = {"transformers.grouped_mm_fallback_backward.default": "grad_output"}
 
 
 def reads_values(node: fx.Node) -> list[fx.Node]:
@@ -58,12 +60,16 @@ def is_linear_in(node: fx.Node, varying: Collection[fx.Node], zeros: Collection[
     name, fake = op_name(node), node.meta.get("val")
     if node.target is operator.getitem:
         return True
-    if not name or (isinstance(fake, Tensor) and not (fake.is_floating_point() or fake.is_complex())):
+    if not name and str(node.target) not in _CUSTOM:
+        return False
+    if isinstance(fake, Tensor) and not (fake.is_floating_point() or fake.is_complex()):
         return False
     given = arguments(node)
     places = [key for key, value in given.items() for item in _items(value) if _is_among(item, varying)]
     if given.get("rounding_mode") or given.get("reduce") or node.target.__name__ == "view.dtype":  # type: ignore[union-attr]
         return False
+    if not name:
+        return places == [_CUSTOM[str(node.target)]]
     if name in _JOINS:
         unread = {"self"} if name in ("copy", "fill") else set()
         terms = [item for key in given.keys() & _TERMS - unread for item in _items(given[key])]
@@ -77,6 +83,7 @@ def is_linear_in(node: fx.Node, varying: Collection[fx.Node], zeros: Collection[
 
 
 def backward_is_linear(trace: Trace) -> bool:
+    """Opaque modules are taken to be linear. The runtime finds out at each call whether they are."""
     if not trace.custom_backward:
         return True
     zeros = zeros_in(trace.graph)
@@ -88,7 +95,7 @@ def backward_is_linear(trace: Trace) -> bool:
             if written(node):  # a buffer that records a gradient cannot be scaled afterwards
                 return False
             flowing.add(node)
-            if sources <= linear and is_linear_in(node, linear, zeros):
+            if sources <= linear and (node.target is OPAQUE or is_linear_in(node, linear, zeros)):
                 linear.add(node)
     return all(node in linear or node in zeros for key, node in trace.results.items() if key.role is Role.GRADIENT)
 

@@ -106,7 +106,7 @@ class _Splitter:
                 "the model's code fixes the number of rows (len(x) does, and x.shape[0] does not), "
                 "or ties it to another dimension"
             )
-        analysis = (JointRowAnalysis if trace.custom_backward else RowAnalysis)(self.graph, trace.rows)
+        analysis = (JointRowAnalysis if trace.custom_backward or trace.opaque else RowAnalysis)(self.graph, trace.rows)
         losses = {key.name for key in placeholders(self.graph, Role.TANGENT)}
         for key, node in trace.results.items():
             form = analysis.forms[node] if key.role is Role.OUTPUT else None

@@ -93,7 +93,8 @@ class _Kept:
     trainable: list[str]
     used: set[str]
     syncs: bool  # the call was made outside `no_sync`
-    linear: bool  # if not, the gradients are sums over the batches, and are yet to be divided
+    averaged: bool  # if not, the gradients are sums over the batches
+    linear: bool
     gradients: dict[Key, Tensor | None] | None
     watched: Watched | None = None
 
@@ -128,20 +129,25 @@ class PipelineEngine(Engine):
             self._connect(own.plan, call)
             self.refresh()
             # Gradients are averaged over all ranks. The other axes' reductions divide; this one's sums.
-            linear = _AnyRank.NOT_LINEAR not in any_rank
-            step = Step(batches, self.fabric, self.executor, alike, 1 / len(batches) if linear else 1)
             any_eager = _AnyRank.RUNS_EAGERLY in any_rank
+            averaged = not any_eager and _AnyRank.NOT_LINEAR not in any_rank
+            step = Step(batches, self.fabric, self.executor, alike, 1 / len(batches) if averaged else 1)
             with self._own_randomness(batches):
                 gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
-            complaints = self.watch.share("forward", eager.complaint(step.escaped, self.fabric)) if any_eager else []
-        for complaint in filter(None, complaints):
-            raise CaptureError(complaint)
+            reports = []
+            if any_eager:
+                report = [eager.complaint(step.escaped, self.fabric), step.custom_backward]
+                reports = self.watch.share("forward", report)
+        for complaint, _ in reports:
+            if complaint:
+                raise CaptureError(complaint)
+        linear = _AnyRank.NOT_LINEAR not in any_rank and not any(custom for _, custom in reports)
         self.latest = own.plan
         if own.plan.trains and own.plan.reduces:
             self._refresh_plan = own.plan
         self.captures.succeeded(own.capture)
         self.buffers.after_forward(self.syncing and call.mode.grad)
-        return self._output(own, step, gradients, linear)
+        return self._output(own, step, gradients, averaged, linear)
 
     def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
         """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
@@ -228,7 +234,7 @@ class PipelineEngine(Engine):
                 self.fabric.prepare(lane, Axis.PIPELINE, pair)
             self.connect(plan)
 
-    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any], linear: bool) -> Any:
+    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any], averaged: bool, linear: bool) -> Any:
         capture, trace = own.capture, own.capture.trace
         for key, tensor in step.returned.items():
             if key.role is Role.STATE:
@@ -242,7 +248,9 @@ class PipelineEngine(Engine):
             trainable = [name for name, parameter in self.weights.parameters.items() if parameter.requires_grad]
             loss = repeats.get(loss, loss)
             known, place = [fields[index] for index in outputs], list(outputs).index(loss)
-            kept = _Kept(own.plan, capture, known, place, trainable, step.used, self.syncing, linear, gradients)
+            kept = _Kept(
+                own.plan, capture, known, place, trainable, step.used, self.syncing, averaged, linear, gradients
+            )
             leaves = [self.weights.parameters[name] for name in trainable]
             flags = [capture.differentiable[index] for index in outputs]
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
@@ -276,7 +284,7 @@ class PipelineEngine(Engine):
             reports = self.watch.share("backward", refusal)
             raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
         scale = self._scale.agree(tangents[kept.loss], kept.linear)
-        scale = scale if kept.linear else scale / len(self._ranks)
+        scale = scale if kept.averaged else scale / len(self._ranks)
         with self.collectively():
             if keeps_graph():
                 given = {key: None if tensor is None else tensor.clone() for key, tensor in given.items()}

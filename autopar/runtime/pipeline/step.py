@@ -73,7 +73,7 @@ class Step:
         #: The parameters that have had a gradient here, and what comes back for this rank's own call.
         self.used: set[str] = set()
         self.returned: Bundle = {}
-        self.escaped = False
+        self.escaped = self.custom_backward = False  # of the modules that ran eagerly
 
     def perform(self, task: Task, operands: Sequence[Any]) -> Sequence[Any]:
         if task.verb in PHASES:
@@ -105,6 +105,7 @@ class Step:
         body = plan.programs[self._position].bodies[body_name(task.stage, task.verb)]
         results = self._executor.run(body, Run(given, microbatch.frame))
         self.escaped |= bool(microbatch.frame.escapes)
+        self.custom_backward |= bool(microbatch.frame.custom_backward)
         for key, result in results.items():
             if key.role is Role.GRADIENT:
                 self._sums[key.name] = result
@@ -207,7 +208,7 @@ class Step:
                 if trace.rows in shape:
                     tensor = tensor.narrow(shape.index(trace.rows), first, count)
                 given[key] = tensor.contiguous(memory_format=batch.capture.kinds[index].layout)
-            self._microbatches[number] = _Microbatch(batch, given, Frame(call, sizes))
+            self._microbatches[number] = _Microbatch(batch, given, Frame(call, sizes, custom_backward=False))
             first += count
 
     def _collect(self) -> None:

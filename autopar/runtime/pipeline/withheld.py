@@ -36,6 +36,12 @@ class Withheld(Wrapper):
             f"[{self.field!r}]). To compute the loss from it, pass autopar.compile(..., loss_fn=...)."
         )
 
+    def register_hook(self, hook: Any) -> Any:
+        raise self._refusal()
+
+    def retain_grad(self) -> None:
+        raise self._refusal()
+
     def tolist(self) -> Any:
         raise self._refusal()
 
