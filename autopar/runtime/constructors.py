@@ -9,7 +9,7 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 
@@ -150,7 +150,7 @@ def _may_add_a_module(node: ast.AST) -> bool:
     return False
 
 
-def _delegates(function: FunctionType, statements: list[ast.stmt]) -> bool:
+def _delegates(function: Callable[..., object], statements: list[ast.stmt]) -> bool:
     """Whether a statement gives a part of `self` to a function that is a variable or comes out of a table."""
     variables = inspect.unwrap(function).__code__.co_varnames if statements else ()
     nodes = [node for statement in statements for node in ast.walk(statement)]

@@ -81,7 +81,8 @@ class Audit:
             return False
         counted = version_of(tensor)
         if counted < min(owners):  # the layer's own writes are missing too, so it is a copy or a replacement
-            if self._is_original(holders[-1]) and not any(is_transformers_model(type(each)) for each in holders):
+            replaced = isinstance(tensor, nn.Parameter) and self._is_original(holders[-1])  # a cast replaces buffers
+            if replaced and not any(is_transformers_model(type(each)) for each in holders):
                 return True
             return any(constructor.writes or constructor.may_replace(holders[-1]) for constructor in users)
         if any(self._left_to_transformers(tensor, lineage) for lineage in lineages):
