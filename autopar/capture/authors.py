@@ -64,6 +64,8 @@ class Names(NamedTuple):
     asks_for_int: bool
     #: Whether it may tell a fake tensor from a real one by its exact class.
     asks_for_tensor: bool
+    #: Whether it may read or clear the `.grad` of a tensor.
+    asks_for_gradient: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -87,7 +89,14 @@ def names_in(code: types.CodeType) -> Names:
         imports=tuple(imports),
         asks_for_int=matches and any(_compares_with_int(*pair) for pair in itertools.pairwise(steps)),
         asks_for_tensor=("type" in used or "__class__" in code.co_names) and _compares_with_tensor(steps),
+        asks_for_gradient="zero_grad" in code.co_names
+        or any(_is_gradient(*pair) for pair in itertools.pairwise(steps)),
     )
+
+
+def _is_gradient(owner: dis.Instruction, step: dis.Instruction) -> bool:
+    """Whether this is the attribute `grad`, and not one of torch's functions of that name."""
+    return step.opname.endswith("_ATTR") and step.argval == "grad" and owner.argval not in ("autograd", "func", "nn")
 
 
 def _compares_with_int(step: dis.Instruction, following: dis.Instruction) -> bool:

@@ -104,7 +104,7 @@ class OpaqueCall:
                 leaf.register_hook(self._guard_against_side_doors(context))
         sums = self._check.before(weights)
         snapshot, hooks = Snapshot(self.modules, self.skip), hooks_so_far()
-        with self._running(weights), _saving_no_weights(weights), self._ambient():
+        with self._lending_gradients(weights), self._running(weights), _saving_no_weights(weights), self._ambient():
             args, kwargs = self._arguments(frame, inputs)
             output = self.function(*args, **kwargs)
         context.written = self._check.after(weights, sums)
@@ -168,6 +168,22 @@ class OpaqueCall:
 
     def _running(self, weights: list[Tensor]) -> contextlib.AbstractContextManager[None]:
         return substituted([(slot, weight) for slots, weight in zip(self.slots, weights) for slot in slots])
+
+    @contextlib.contextmanager
+    def _lending_gradients(self, weights: list[Tensor]) -> Iterator[None]:
+        """Let forward read what earlier calls have left in `.grad`."""
+        gradients = (slots[0].get().grad for slots in self.slots)
+        lent = [(w, gradient, version_of(gradient)) for w, gradient in zip(weights, gradients) if gradient is not None]
+        for weight, gradient, _ in lent:
+            weight.grad_dtype, weight.grad = None, gradient  # under compute_dtype the two dtypes differ
+        yield
+        if any(weight.grad is not gradient or version_of(gradient) != version for weight, gradient, version in lent):
+            raise CaptureError(
+                f"The forward of {self.path or 'the model'} calls backward() or zero_grad(), or edits a weight's "
+                f".grad. Do that in the training loop."
+            )
+        for weight, *_ in lent:
+            weight.grad, weight.grad_dtype = None, weight.dtype
 
     @contextlib.contextmanager
     def _ambient(self) -> Iterator[None]:

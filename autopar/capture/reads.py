@@ -122,6 +122,8 @@ class Reads:
             if author is Author.USER:
                 if {"globals", "eval", "exec"}.intersection(names.globals) - scope.keys():
                     raise self._stop("may read globals that its code does not name", frame)
+                if names.asks_for_gradient and not self._place.backward:
+                    raise self._stop("may use a weight's .grad", frame)
                 self._shadow(scope, names, "getattr", functools.partial(self._by_name, getattr))
                 self._shadow(scope, names, "hasattr", functools.partial(self._by_name, hasattr))
             if self._symbolic:

@@ -186,6 +186,29 @@ def test_complex_weights_in_an_opaque_module(rank):
 
 
 @on_ranks(1)
+def test_a_forward_sees_the_gradients_that_have_accumulated_but_cannot_clear_them(rank):
+    class Reads(Inner):
+        def forward(self, x):
+            return self.linear(x) if self.bias.grad is None else self.linear(x) * self.bias.grad.sigmoid()
+
+    class Clears(Inner):
+        def forward(self, x):
+            self.zero_grad()
+            return self.linear(x)
+
+    def accumulate(model):
+        losses = []
+        for rows in (3, 4, 5):
+            losses.append(model(torch.ones(rows, 4)))
+            losses[-1].backward()
+        return losses
+
+    _same(Host(Reads()), accumulate)
+    with pytest.raises(autopar.CaptureError, match="zero_grad"), warnings.catch_warnings(action="ignore"):
+        accumulate(autopar.compile(Host(Clears()), {}))
+
+
+@on_ranks(1)
 def test_what_a_forward_does_to_its_weights_is_refused(rank):
     class Unfreezes(Inner):
         def forward(self, x):

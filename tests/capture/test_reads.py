@@ -75,7 +75,8 @@ def test_a_change_is_noticed_wherever_the_value_lies(rank):
 def test_an_installed_librarys_state_is_guarded(rank, tmp_path):
     (tmp_path / "knobs-1.0.dist-info").mkdir()
     (tmp_path / "knobs.py").write_text(
-        "scale, calls, cache = 1.0, 0, {}\n"
+        "scale, calls, cache, history = 1.0, 0, {}, []\n"
+        "def logged(x):\n    history.append('call')\n    return x * len(history)\n"
         "def scaled(x): return x * scale * cache.setdefault('factor', 2)\n"
         "def counted(x):\n    global calls\n    calls += 1\n    return x * calls\n"
     )
@@ -102,6 +103,8 @@ def test_an_installed_librarys_state_is_guarded(rank, tmp_path):
     assert not eager_modules(reads_it, change, lengths=(5, 5, 5))
     counts = eager_modules(lambda _, x: library.counted(x), lambda _, step: step or setattr(library, "calls", 0))
     assert counts == {"middle"}
+    logs = eager_modules(lambda _, x: library.logged(x), lambda _, step: step or library.history.clear())
+    assert logs == {"middle"}
 
 
 @on_ranks(1)

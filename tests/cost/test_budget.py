@@ -63,3 +63,10 @@ def _accumulate(rank, world_size):
 
 def test_gradients_that_accumulate_past_the_limit_are_reported():
     ranks.run(2, _accumulate)
+
+
+@ranks.on_ranks(1)
+def test_a_limit_says_that_it_cannot_see_inside_eager_modules(rank):
+    model = autopar.compile(Stack(), {"memory_limit": "1GiB", "opaque": [""]})
+    with pytest.warns(autopar.OpaqueWarning, match="memory_limit does not count"):
+        model(_batch(8))

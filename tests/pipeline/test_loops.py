@@ -131,8 +131,9 @@ def _refused(words):
 def _refusals(rank, world_size, path):
     model, batch = autopar.compile(zoo.Tokens(2), WHOLE), zoo.tokens(0, rank)
     output = model(**batch)
-    with _refused(r"outputs=\['logits'\].*loss_fn"):
-        output["logits"].sum()
+    for use in (output["logits"].sum, output["logits"].retain_grad, lambda: output["logits"].register_hook(print)):
+        with _refused(r"outputs=\['logits'\].*loss_fn"):
+            use()
     with _refused("scales its loss.*loss_fn"):
         (output["loss"] * (1 + rank)).backward()
     with _refused("bfloat16"), torch.autocast("cpu", torch.float16):
