@@ -59,6 +59,8 @@ def save(
 
     snapshot = team.each(take)
     _agree(team, snapshot.facts)
+    if engine:
+        engine.weights.edits.compare("autopar.save")
     if wait:
         _store(team, snapshot)
         return None

@@ -19,6 +19,7 @@ from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes
+from .edits import Edits
 
 
 class Planner(Protocol):
@@ -123,7 +124,12 @@ class Agreement:
         return self._orders[capture.trainable]
 
     def negotiate(
-        self, doing: str, capture: Capture, facts: Mapping[str, Any], connect: Callable[[Plan], None]
+        self,
+        doing: str,
+        capture: Capture,
+        facts: Mapping[str, Any],
+        connect: Callable[[Plan], None],
+        edits: Edits | None = None,
     ) -> Order:
         """Collective: an order that every rank's graph can follow. It changes only if some graph needs that."""
         order, own = self._orders.get(capture.trainable, Order()), self._planner.own_order(capture)
@@ -134,7 +140,10 @@ class Agreement:
         facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in capture.trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
         unchecked = capture not in self._covered
-        flags = self._watch.agree(doing, facts, flags=int(not covered) | unchecked << 1).result()
+        flags = int(not covered) | unchecked << 1 | (edits.flags() if edits else 0) << 2
+        of_edits, flags = divmod(self._watch.agree(doing, facts, flags).result(), 1 << 2)
+        if edits:
+            edits.verify(of_edits)
         if flags & 1:
             self.negotiations += 1
             # Most ranks have the same graph, and only the first of each kind sends its order.

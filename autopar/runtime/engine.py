@@ -111,6 +111,7 @@ class Engine:
         meets = self._gathers or (trains and self._synced and bool(self.buffers))
         with self.collectively(meets):
             self.watch.check()
+            self.weights.edits.refuse_ties()
             capture, sizes = self.captures.get(call)
             self.planner.admit(capture, sizes)
             if self._shows_own:
@@ -159,7 +160,7 @@ class Engine:
         if not self._gathers:
             return self.agreement.order_for(capture)
         facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}
-        return self.agreement.negotiate("forward", capture, facts, self.connect)
+        return self.agreement.negotiate("forward", capture, facts, self.connect, self.weights.edits)
 
     def _leaves(self, prepared: Prepared, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
         """What backward returns gradients for."""
@@ -297,7 +298,10 @@ class Engine:
         if stale := self.weights.stale():
             with self.collectively():
                 self.weights.settle()
-                self.watch.agree("the refresh of weights", {"written weights": stale}).result()
+                edits = self.weights.edits
+                edits.verify(
+                    self.watch.agree("the refresh of weights", {"written weights": stale}, edits.flags()).result()
+                )
                 if graph := self._program(self._refresh_plan).refresh:
                     self.executor.run(graph, Run({}))
                 self.weights.mark_refreshed()
@@ -313,10 +317,12 @@ class Engine:
             self.gradients.refuse_unreduced(stepping)
             shard_state(optimizer)
             self.steps.unfinished.add(optimizer)
+            self.fabric.ledger.stepping = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
             self.steps.unfinished.discard(optimizer)
+            self.fabric.ledger.stepping = False
             self._stepped, self._shows_own = True, False
             self.refresh()
 

@@ -20,8 +20,10 @@ from ..comm.watch import Watch
 from ..ir import Axis, Mesh, Shard
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout
+from .edits import digest_flags, verify_digests
 from .host import interrupt_less, keep_freed_memory
 from .recorder import Recorder, Traffic
+from .sharded.ledger import Ledger
 from .streams import DeviceStreams, HostStreams, Streams
 
 
@@ -37,6 +39,7 @@ class Fabric:
         self.ranks = self._replicas[self.rank // size]
         self._prepared: set[tuple[str, Axis, tuple[int, ...] | None]] = set()
         self.recorder = Recorder()
+        self.ledger = Ledger(device, is_shared=size > 1)
         watch.waiting = functools.partial(self.recorder.span, "wait for the header of")
         self.streams: Streams
         self.transport: Transport
@@ -97,7 +100,8 @@ class Fabric:
     def _run(self, doing: str, traffic: Traffic, operation: Callable[[Channel], Job]) -> None:
         if len(traffic.ranks) > 1:
             # The script decides when these happen. One that a rank makes alone must not meet another transfer.
-            self.watch.agree(doing, {"its size in bytes": traffic.nbytes}).result()
+            header = self.watch.agree(doing, {"its size in bytes": traffic.nbytes}, digest_flags(self.ledger.digest))
+            verify_digests(header.result())
             with torch.no_grad():
                 job = operation(self.transport.channel(COMPUTE, traffic.ranks))
                 self.wait(self.launch(COMPUTE, job, doing, traffic), doing)

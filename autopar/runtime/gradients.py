@@ -12,6 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from ..torch_compat.autograd import after_backward, backward_id, passed_over
 from .fabric import Fabric
-from .hooks import is_hooked, put_first, skip_when_unused
+from .hooks import accumulator_hooks, is_hooked, put_first, skip_when_unused
 from .sharded import ShardedTensor
 from .sharded.parameters import ShardGradient
 from .sharded.tensor import Spread
@@ -40,6 +41,9 @@ class Backward:
     carried: dict[str, Tensor] = field(default_factory=dict)  # the terms for which autograd has a `Carrier`
     delivered: dict[str, Tensor] = field(default_factory=dict)  # plain parameters' averaged terms
     deliveries: Counter[str] = field(default_factory=Counter)
+    # Tensors that leave `.grad` meanwhile, and return to it: the script may hold them, as views of a flat buffer.
+    taken: dict[str, Tensor] = field(default_factory=dict)  # from plain parameters, as totals to add to
+    assigned: dict[str, Tensor] = field(default_factory=dict)  # whole ones that the script gave to sharded parameters
 
 
 class Gradients:
@@ -52,6 +56,7 @@ class Gradients:
         # A backward's final callback holds its entry, which so goes even if that backward raises.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._plain: set[str] = set()
+        self._on_nodes: dict[str, list[Any]] = {}  # looking again in every backward would slow it down
         if fabric.mesh.world_size > 1 and fabric.mesh.pipeline == 1:  # a pipeline's parameters are yet to be placed
             for name, parameter in parameters.items():
                 if not isinstance(parameter, ShardedTensor):
@@ -67,7 +72,9 @@ class Gradients:
 
     def hooked(self) -> set[str]:
         """The trainable parameters that have a hook of the script's on this rank."""
-        return {name for name, p in self._parameters.items() if is_hooked(p) and p.requires_grad}
+        parameters = self._parameters.items()
+        self._on_nodes = self._on_nodes or {name: accumulator_hooks(p) for name, p in parameters}
+        return {name for name, p in parameters if (is_hooked(p) or any(self._on_nodes[name])) and p.requires_grad}
 
     def _current(self) -> Backward:
         if (backward := self._running.get(backward_id())) is None:
@@ -87,7 +94,24 @@ class Gradients:
         backward.accumulating.update(n for n in names if id(p := parameters[n]) not in skipped and p.requires_grad)
         backward.returned.update(name for name in names if id(parameters[name]) in returned)
         backward.seen_here |= backward.returned
+        self._claim(backward)
         return backward
+
+    def _claim(self, backward: Backward) -> None:
+        """Take whatever lies whole in `.grad` for this rank's own, since the script may have edited it."""
+        for name in backward.accumulating - self._local:
+            parameter = self._parameters[name]
+            if type(gradient := parameter.grad) is not Tensor:
+                continue
+            if name in self._plain or name in backward.seen_here:
+                self._local.add(name)
+            elif isinstance(parameter, ShardedTensor):
+                if self._fabric.mesh.pipeline > 1 and not backward.syncs:
+                    raise UsageError(
+                        f"The script has given {name} a whole `.grad`, to which a pipeline cannot add under no_sync. "
+                        f"Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
+                    )
+                backward.assigned[name], parameter.grad = gradient, None
 
     def agreed(self, backward: Backward, flags: int) -> set[str]:
         """The gradients that a backward must not reduce, given those that any rank's script sees."""
@@ -114,6 +138,9 @@ class Gradients:
                 totals[name], gradient.terms.own = gradient.terms.own, None
             elif reducing or isinstance(parameter, ShardedTensor):
                 totals[name], parameter.grad = gradient, None
+                self._local.remove(name)
+                if name in self._plain and gradient is not None:
+                    backward.taken[name] = gradient
         return totals
 
     def keep(self, backward: Backward, totals: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
@@ -218,11 +245,24 @@ class Gradients:
         return backward.seen
 
     def _finish(self, backward: Backward) -> None:
-        if not backward.syncs:
-            self._set_aside(backward)
-        elif self._plain or backward.seen:
+        if backward.syncs and (self._plain or backward.seen):
             self._average(backward.accumulating)
             self._unwrap(backward.accumulating)
+        self._put_back(backward)
+        if not backward.syncs:
+            self._set_aside(backward)
+
+    def _put_back(self, backward: Backward) -> None:
+        """Collective, if the script has assigned a gradient."""
+        for name, gradient in sorted((backward.taken | backward.assigned).items()):
+            parameter = self._parameters[name]
+            if name in backward.assigned and backward.syncs:
+                self._fabric.average(gradient)
+            if parameter.grad is not None:
+                gradient.add_(parameter.grad) if name in backward.assigned else gradient.copy_(parameter.grad)
+            parameter.grad = gradient
+            if name in backward.assigned:
+                self._local.discard(name)
 
     def _set_aside(self, backward: Backward) -> None:
         """After `no_sync`, a sharded gradient reads as DDP's would, or not at all."""

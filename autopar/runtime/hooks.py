@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from ..torch_compat.autograd import node_hooks
 from ..torch_compat.tensors import gradient_hooks, hook_tables
 
 _OURS = -1  # torch numbers the script's hooks from zero
@@ -24,6 +26,11 @@ def is_hooked(parameter: Tensor) -> bool:
     """Whether the script has a hook that runs before or after the parameter's gradient is accumulated."""
     before, after = hook_tables(parameter)
     return bool(after or (before and len(before) > (_OURS in before)))
+
+
+def accumulator_hooks(parameter: Tensor) -> list[Any]:
+    """The live tables of hooks on the node that accumulates a gradient, which lasts while the script holds it."""
+    return node_hooks(get_gradient_edge(parameter).node) if parameter.requires_grad else []
 
 
 def skip_when_unused(parameter: Tensor) -> None:

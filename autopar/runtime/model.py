@@ -97,6 +97,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
     with engine.collectively(), torch.inference_mode(False):
         # Forwards in the block bypass the engine, so buffers that are due to follow rank 0 do that now.
         engine.buffers.follow(engine.watch.agree("unsharded", flags=engine.buffers.flags()).result())
+        weights.edits.compare("unsharded")
         engine.refresh()
         wholes = {
             name: nn.Parameter(parameter.whole(), parameter.requires_grad)

@@ -12,6 +12,7 @@ from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
 from ..torch_compat.tensors import version_of
 from .collectives import Bucket, Transfer
+from .edits import Edits
 from .fabric import Fabric
 from .initialise import blank
 from .sharded import Mirror, ShardedTensor, convert
@@ -24,6 +25,7 @@ class Weights:
         self._mirrors: dict[str, Mirror] = {}
         self._copies: dict[str, Tensor] = {}  # whole, in the compute dtype
         self._refreshing: dict[tuple[str, ...], Transfer] = {}
+        self.edits = Edits(self._mirrors, fabric)
 
     def place(self, plan: Plan) -> None:
         """Collective: start from rank 0's values, and keep this rank's part of each parameter, one at a time.
@@ -55,6 +57,7 @@ class Weights:
         else:
             local = local.clone()
         self._mirrors[name] = mirror
+        fabric.ledger.register(layout)
         convert(self.parameters[name], ShardedTensor(local, layout, fabric, mirror))
 
     def tensor(self, value: Value) -> Tensor:
@@ -120,8 +123,10 @@ class Weights:
                 settle()
 
     def restore(self, name: str, whole: Tensor) -> None:
+        """Keep this rank's part of a whole weight that the script may have edited."""
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
+            self._fabric.ledger.witness(whole)
             with torch.no_grad():
                 parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the mirror itself
             self._mirrors[name].record()

@@ -74,6 +74,15 @@ def requested_edges() -> list[tuple[Any, int]] | None:
     return [edge for edge in edges if edge[0] is not None]
 
 
+def node_hooks(node: Any) -> list[Any]:
+    """The live tables of the Python hooks that run before and after a node."""
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
+
+
 def is_custom(node: Any) -> bool:
     """Whether an autograd node is a custom function's, in Python or in C++."""
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()

@@ -75,6 +75,26 @@ def test_hooks_on_tied_weights_with_no_sync_and_a_regulariser(rank):
     assert_equals_ddp(rank, make, script, STAGES)
 
 
+@on_ranks(2)
+def test_a_hook_on_the_node_that_accumulates_sees_this_ranks_gradient(rank):
+    def hook(module):
+        node = torch.autograd.graph.get_gradient_edge(module.layers[1].weight).node
+        node.register_prehook(lambda gradients: (gradients[0].clamp(-0.002, 0.002),))
+        return node
+
+    def script(model, module, rank):
+        optimizer, _kept = sgd(module.parameters()), hook(module)
+        for step in range(3):
+            model(**_batch(step, rank)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_equals_ddp(rank, Net, script, STAGES)
+    _kept = hook(module := Net())
+    with pytest.raises(autopar.Error, match="AccumulateGrad"):
+        autopar.compile(module, dict(zero=1))
+
+
 class _Optional(Net):
     def forward(self, x, deep):
         return super().forward(x) if deep else self.layers[0](x).square().mean()

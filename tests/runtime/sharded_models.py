@@ -6,6 +6,7 @@ from torch import nn
 
 from autopar.ir.placement import Layout, Mesh, Owned, Placements, Shard
 from autopar.runtime.sharded import Mirror, ShardedTensor, convert
+from autopar.runtime.sharded.ledger import Ledger
 from tests.ranks import run
 
 PLACEMENTS = {
@@ -37,6 +38,7 @@ def run_placed(world_size, *checks):
 class WorldPeers:
     def __init__(self):
         self.rank, self.ranks, self.collectives = dist.get_rank(), tuple(range(dist.get_world_size())), 0
+        self.ledger = Ledger(torch.device("cpu"), is_shared=True)
 
     def all_reduce(self, tensor, op):
         assert tensor.is_contiguous()

@@ -169,9 +169,13 @@ class PipelineEngine(Engine):
             "requires_grad of each parameter": "".join("01"[flag] for flag in call.trainable),
             **self._progress(),
         }
-        agreed = self.watch.agree("forward", facts, flags=int(bool(self.gradients.unreduced())))
+        edits = self.weights.edits
+        edits.refuse_ties()
+        agreed = self.watch.agree("forward", facts, edits.flags() << 1 | bool(self.gradients.unreduced()))
         first, *descriptions = self.watch.share("forward", description, [0, *self._ranks])
-        accumulates = call.mode.grad and bool(agreed.result() or not reduces)
+        of_edits, unreduced = divmod(agreed.result(), 2)
+        edits.verify(of_edits)
+        accumulates = call.mode.grad and bool(unreduced or not reduces)
         batches, refusal, found = [], None, dict[str, tuple[Call, Capture, Sizes, Plan]]()
         try:
             if not self.stager.is_cut:

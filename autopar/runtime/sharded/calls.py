@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -45,6 +46,9 @@ class Operator:
     arguments: tuple[str, ...]
     written: tuple[int, ...]  # positions in `arguments`
     zeroes: bool
+    overwrites: bool  # all of its first argument, without reading it
+    draws: bool
+    code: int  # the same in every process
 
 
 def _tagged_pointwise(name: str) -> bool:
@@ -92,6 +96,9 @@ def describe(func: Any) -> Operator:
         tuple(argument.name for argument in arguments),
         tuple(i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write),
         zeroes=name in ("zero_", "_foreach_zero_"),
+        overwrites=name in ("zero_", "fill_", "copy_", "_foreach_zero_", "_foreach_copy_"),
+        draws=torch.Tag.nondeterministic_seeded in func.tags,
+        code=zlib.crc32(str(func).encode()),
     )
 
 
@@ -123,8 +130,11 @@ class Call(NamedTuple):
             return self.args[self.op.arguments.index(name)]
         return self.kwargs.get(name, default)
 
+    def operands(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
     def tensors(self) -> list[Tensor]:
-        return tensors_in((*self.args, *self.kwargs.values()))
+        return tensors_in(self.operands())
 
     def written(self) -> list[Tensor]:
         return tensors_in([self.get(self.op.arguments[position]) for position in self.op.written])

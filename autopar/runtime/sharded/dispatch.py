@@ -99,6 +99,8 @@ def _create(call: Call) -> Tensor:
     model, name = call.args[0], call.op.name
     if isinstance(model, ShardedTensor) and local.stays_on_device(call):
         if name.endswith("_like") and not name.startswith("rand"):
+            if name == "full_like":
+                model.peers.ledger.enter(call.op, call.args)
             return model.like(call.run(lambda t: t.local))
         # This is how autograd copies a gradient that it cannot take over.
         if name == "new_empty_strided" and (tuple(call.args[1]), tuple(call.args[2])) == (model.shape, model.stride()):
@@ -138,11 +140,19 @@ def _on_wholes(call: Call) -> Any:
             wholes[key] = _padded(source)
         else:
             wholes[key] = source.whole()
+    replicas = {key for key, source in sources.items() if source.mirror and wholes[key] is source.mirror.whole}
+    for tensor, key in zip(written, targets):
+        if key in replicas:
+            tensor.source.peers.ledger.enter_whole(call, tensor)
+        else:
+            tensor.source.peers.ledger.enter(call.op, call.operands(), [tensor])
     result = call.run(lambda t: t.within(wholes[id(t.source.local)]) if isinstance(t, Spread) else t)
     for tensor, key in zip(written, targets):
         source, whole = tensor.source, wholes[key]
-        mirrored = source.mirror is not None and whole is source.mirror.whole
+        mirrored = key in replicas
         if not mirrored:
+            if call.op.draws:
+                source.peers.ledger.witness(tensor.within(whole))
             source.local.copy_(source.part_of(whole))
         if source.mirror is not None:
             source.mirror.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)

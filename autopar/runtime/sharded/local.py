@@ -20,11 +20,12 @@ def foreach(call: Call) -> Any:
     if call.kwargs.get("out") is not None:
         return NotImplemented
     args, layouts, models = list(call.args), None, []
-    mirrors = {}
+    mirrors, others = {}, list(call.kwargs.values())
     for position, value in enumerate(args):
         if type(value) is ShardedTensor:
             return NotImplemented
         if type(value) is not list or not value or not isinstance(value[0], Tensor):
+            others.append(value)
             continue
         if op.arguments[position] == "state_steps":
             continue
@@ -39,6 +40,9 @@ def foreach(call: Call) -> Any:
         for mirror in group:
             if mirror.settle is not None:
                 mirror.settle()
+    if sharded := [t for t in models if type(t) is ShardedTensor]:
+        written = [t for position in op.written if mirrors.get(position) for t in call.args[position]]
+        sharded[0].peers.ledger.enter(op, [sharded, others], [t for t in written if type(t) is ShardedTensor])
     results = op.func(*args, **call.kwargs)
     for position in op.written:
         for mirror in mirrors.get(position, ()):
@@ -63,11 +67,12 @@ def uniform(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             parts.append(value)
         else:
             return NotImplemented
+    if op.written and first.fresh() is not None:
+        return NotImplemented
+    first.peers.ledger.enter(op, (*args, *kwargs.values()), (first,) if op.written else ())
     if not op.written:
         result = op.func(*parts, **kwargs)
         return first.like(result) if type(result) is Tensor else replace(result, first.like)
-    if first.fresh() is not None:
-        return NotImplemented
     op.func(*parts, **kwargs)
     if first.mirror is not None:
         first.mirror.record(zeroed=op.zeroes)
@@ -86,6 +91,7 @@ def pointwise(call: Call) -> Any:
         [t for t in tensors if not isinstance(t, Spread)], sharded
     ):
         return NotImplemented
+    model.peers.ledger.enter(call.op, call.operands())
     return replace(call.run(lambda t: _part(model, t)), model.like)
 
 
@@ -108,6 +114,7 @@ def product(call: Call) -> Any:
     if not all(_owned_with(model, t) and t.dim() == 2 for t in tensors) or left.shape[1] != right.shape[0]:
         return NotImplemented
     layout = dataclasses.replace(model.placed, shape=(left.shape[0], right.shape[1]))
+    model.peers.ledger.enter(call.op, call.operands())
     if layout.holds(model.peers.rank):
         part = call.run(lambda t: t.within(t.source.local.view(t.source.shape))).contiguous()
     else:
@@ -186,6 +193,7 @@ def _write(call: Call, tensors: list[Tensor]) -> Any:
     if model.fresh() is not None and all(t.source.fresh() is not None for t in tensors if isinstance(t, Spread)):
         return NotImplemented  # editing the replica keeps it fresh
     scalars = call.get("scalars")
+    model.peers.ledger.enter(call.op, call.operands(), written)
     result = call.run(lambda t: t if t is scalars else _part(model, t))
     for tensor in written:
         if tensor.mirror is not None:

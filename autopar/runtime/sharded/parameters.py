@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import UsageError
 from ...ir.placement import Layout
 from ...torch_compat.tensors import IS_PARAMETER, swap_contents, use_count
-from ..hooks import put_first
+from ..hooks import accumulator_hooks, put_first
 from .local import agree
 from .tensor import Peers, ShardedTensor, Spread
 
@@ -41,7 +41,8 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
     put_first(parameter, ShardGradient(sharded.placed, sharded.peers) if isinstance(sharded, ShardedTensor) else None)
     if gradient is not None and not gradient.is_meta:
-        parameter.grad = _laid_out_as(parameter, gradient)
+        in_a_buffer = type(gradient) is Tensor and gradient.untyped_storage().nbytes() > gradient.nbytes
+        parameter.grad = gradient if in_a_buffer else _laid_out_as(parameter, gradient)
 
 
 def shard_state(optimizer: torch.optim.Optimizer) -> None:
@@ -74,6 +75,11 @@ def _release(parameter: Any) -> None:
         gc.collect()
     if use_count(parameter) > allowed:
         _refuse_graph()
+    if any(accumulator_hooks(parameter)):
+        raise UsageError(
+            "A parameter that is about to be sharded has a hook on its AccumulateGrad node, which would be lost. "
+            "Use the parameter's own register_hook or register_post_accumulate_grad_hook."
+        )
     if node is not None:
         node.register_prehook(_refuse_graph)
 

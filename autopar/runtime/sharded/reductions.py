@@ -124,6 +124,7 @@ def _unscale(call: Call) -> Any:
     if any(isinstance(g, ShardedView) for g in gradients):
         return NotImplemented
     sharded = [g for g in gradients if isinstance(g, ShardedTensor)]
+    sharded[0].peers.ledger.enter(call.op, [sharded, inverse_scale])
     call.op.func([g.settled() if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, inverse_scale)
     for gradient in sharded:
         if gradient.mirror is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,9 +16,14 @@ from ...ir.placement import Layout
 from ...torch_compat.tensors import Wrapper, allow_foreach
 from ...torch_compat.tracing import is_tracing
 
+if TYPE_CHECKING:
+    from .ledger import Ledger
+
 
 class Peers(Protocol):
     """The ranks of this replica (pipeline x shard). Both calls block."""
+
+    ledger: Ledger
 
     @property
     def rank(self) -> int:
@@ -191,6 +196,8 @@ class ShardedTensor(Spread):
                 f"{tuple(value.shape)}, {value.dtype} on {value.device}. "
                 "Resize, cast or move the model before `autopar.compile`."
             )
+        if self.mirror is not None:
+            self.peers.ledger.rebind(self.mirror, value)
         # The runtime owns the memory, so the values are copied in. Torch would rebind instead, and
         # `kept = p.data; p.data = other; p.data = kept` relies on earlier aliases keeping the old values.
         if self.mirror is not None and self.mirror._aliases:

@@ -1,0 +1,82 @@
+"""Makes sure that all ranks have edited the sharded weights, gradients and optimizer state alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from torch import Tensor
+
+from ..errors import UsageError
+from .sharded import Mirror
+from .streams import DeviceStreams
+
+if TYPE_CHECKING:
+    from .fabric import Fabric
+
+_BITS = 64
+_MASK = (1 << _BITS) - 1
+
+
+def digest_flags(digest: int) -> int:
+    """A digest and its complement. In the OR of all ranks' flags, those overlap if any two digests differ."""
+    return (digest & _MASK) << _BITS | ~digest & _MASK
+
+
+def verify_digests(flags: int) -> None:
+    if flags >> _BITS & flags & _MASK:
+        _refuse()
+
+
+class Edits:
+    """Compares the ranks' ledgers, in a header that travels anyway."""
+
+    def __init__(self, mirrors: Mapping[str, Mirror], fabric: Fabric) -> None:
+        self._mirrors, self._fabric, self._ledger = mirrors, fabric, fabric.ledger
+
+    def flags(self) -> int:
+        return digest_flags(self._ledger.digest) << 1 | self._ledger.has_drifted()
+
+    def verify(self, flags: int) -> None:
+        """Collective: raise unless the OR of all ranks' flags shows equal edits. A device reports a little later."""
+        verify_digests(flags >> 1)
+        if flags & 1:
+            self._intersect(self._ledger.take_drifts(self._mirrors.values()), list(self._mirrors))
+        if (witnesses := self._ledger.take_witnesses()) is not None:
+            self._intersect(witnesses, ())
+
+    def compare(self, doing: str) -> None:
+        """Collective: verify with a header of its own."""
+        self.verify(self._fabric.watch.agree(doing, flags=self.flags()).result())
+
+    def refuse_ties(self) -> None:
+        for pair in self._ledger.ties.items():
+            first, second = (name for name, mirror in self._mirrors.items() if mirror in pair)
+            raise UsageError(
+                f"{first} and {second} were tied through `.data` after they were sharded, which only copied the "
+                f"values. Tie them before autopar.compile, or assign a `.clone()` if a copy is meant."
+            )
+
+    def _intersect(self, intervals: Tensor, names: Sequence[str]) -> None:
+        """Collective: each row's intervals must have a point in common."""
+
+        def check(gaps: Sequence[float]) -> None:
+            for index, gap in enumerate(gaps):
+                if gap > 0:
+                    _refuse(*names[index : index + 1])
+
+        bounds = intervals.clone()
+        bounds[:, 1].neg_()
+        self._fabric.all_reduce(bounds, "max")
+        if isinstance(streams := self._fabric.streams, DeviceStreams):
+            streams.read_later(bounds.sum(1), check)
+        else:
+            check(bounds.sum(1).tolist())
+
+
+def _refuse(what: str = "a sharded weight, gradient or optimizer state") -> NoReturn:
+    raise UsageError(
+        f"Ranks have not made the same edits to {what}: some left one out, or its numbers, tensors or random draws "
+        "differed. The ranks have only one such tensor between them, whose parts no longer belong together. Broadcast "
+        "or average the operand first, and make the edit on every rank; or train with zero=0 and no pipeline."
+    )
