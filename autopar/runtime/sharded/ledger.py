@@ -6,8 +6,9 @@ have applied the same operators to the same operands.
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from .calls import Call, Operator
 from .tensor import Mirror, ShardedTensor, ShardedView, Spread
 
 _FEW = 4096  # numbers, which the host can hash one by one
+_PIECE = 2**22  # elements that are projected at once, which bounds the temporaries
 
 
 class _Excursion(NamedTuple):
@@ -59,9 +61,7 @@ class Ledger:
                 self._excursions.pop(tensor.mirror, None)  # type: ignore[arg-type]
             else:
                 self._end_excursion(tensor.source.mirror)
-        items = [self.digest, op.code]
-        self._collect(operands, items)
-        self.digest = hash(tuple(items))
+        self._add([op.code, *operands])
 
     def enter_whole(self, call: Call, written: Spread) -> None:
         """Note an operator that is about to edit this rank's whole copy of a weight."""
@@ -70,18 +70,28 @@ class Ledger:
         if self.stepping and not call.op.draws and all(isinstance(t, Spread) or not t.dim() for t in call.tensors()):
             self.enter(call.op, call.operands(), [written])  # such as weight decay, which nothing will undo
         elif self._is_shared:
-            before, rounding = self._excursions.get(mirror), _rounding(mirror.whole)
-            start = _projection(mirror.whole) if before is None else before.start
-            self._excursions[mirror] = _Excursion(start, rounding if before is None else before.rounding.max(rounding))
+            now = _Excursion(*_project(mirror.whole))
+            start, rounding = self._excursions.get(mirror, now)
+            self._excursions[mirror] = _Excursion(start, rounding.maximum(now.rounding))
 
     def witness(self, tensor: Tensor) -> None:
         """Note a plain tensor that must be the same on all ranks."""
         if not self._is_shared:
             return
         if tensor.dim() or tensor.dtype not in (torch.float32, torch.float64):
-            self._intervals.append(_interval(_projection(tensor), _rounding(tensor)).to(self._device))
+            self._intervals.append(_interval(*_project(tensor)).to(self._device))
         else:
             self._scalars.append(tensor.detach().to(self._device, torch.float32, copy=True))
+
+    @contextlib.contextmanager
+    def trusting(self, *arguments: Any) -> Iterator[None]:
+        """Note only the arguments of one of autopar's own edits, whose other operands come from a collective."""
+        self._add(arguments if self._is_shared else ())
+        is_shared, self._is_shared = self._is_shared, False
+        try:
+            yield
+        finally:
+            self._is_shared = is_shared
 
     def rebind(self, weight: Mirror, value: Tensor) -> None:
         """Note an assignment to a weight's `.data`, which ends its earlier ties."""
@@ -98,7 +108,7 @@ class Ledger:
 
     def take_drifts(self, mirrors: Iterable[Mirror]) -> Tensor:
         """For each weight, the least and the most by which this rank's edits have moved its projection."""
-        drifts, self._drifts, still = self._drifts, {}, torch.zeros(2, device=self._device)
+        drifts, self._drifts, still = self._drifts, {}, torch.zeros(2, dtype=torch.float32, device=self._device)
         return torch.stack([drifts.get(mirror, still) for mirror in mirrors])
 
     def take_witnesses(self) -> Tensor | None:
@@ -109,6 +119,11 @@ class Ledger:
             rows.append(_interval(scalars, scalars.abs() * _relative_error(scalars.dtype)))
         self._scalars, self._intervals = [], []
         return torch.cat(rows) if rows else None
+
+    def _add(self, operands: Iterable[Any]) -> None:
+        items = [self.digest]
+        self._collect(operands, items)
+        self.digest = hash(tuple(items))
 
     def _collect(self, operands: Iterable[Any], items: list[Any]) -> None:
         """Add what hashes alike in every process. Strings, None and NaN do not, and -1 hashes as -2 does."""
@@ -133,7 +148,8 @@ class Ledger:
 
     def _end_excursion(self, mirror: Any) -> None:
         if excursion := self._excursions.pop(mirror, None):
-            drift = _interval(_projection(mirror.whole) - excursion.start, excursion.rounding)
+            end, rounding = _project(mirror.whole)
+            drift = _interval(end - excursion.start, rounding.maximum(excursion.rounding))
             self._drifts[mirror] = drift + self._drifts.get(mirror, 0)
 
 
@@ -141,23 +157,19 @@ def _interval(middle: Tensor, error: Tensor) -> Tensor:
     return torch.stack([middle - error, middle + error], dim=-1)
 
 
-def _projection(tensor: Tensor) -> Tensor:
-    """A sum of the values with scattered weights. Unlike a checksum, it moves little if they do."""
-    matrix = torch.atleast_2d(_real(tensor)).flatten(1)
+def _project(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A sum of the values with scattered weights, and how far a few roundings of each value can move it."""
+    dense = tensor.detach().to_dense()
+    matrix = torch.atleast_2d(torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).flatten(1)
     rows, columns = matrix.shape
-    weights = torch.arange(rows + columns, device=matrix.device).square_().remainder_(65521).add_(1).sin()
-    return ((matrix * weights[rows:]).sum(1) * weights[:rows]).sum().float()
-
-
-def _rounding(tensor: Tensor) -> Tensor:
-    """How far a few roundings of each value can move the projection."""
-    return torch.linalg.vector_norm(_real(tensor)) * _relative_error(tensor.dtype)
+    weights = torch.arange(rows + columns, device=matrix.device).square_().remainder_(65521).add_(1).float().sin()
+    sums, norms = [], []
+    for piece in matrix.split(max(1, _PIECE // max(1, columns))):
+        sums.append(((wide := piece.float()) * weights[rows:]).sum(1))
+        norms.append(torch.linalg.vector_norm(wide))
+    norm = torch.linalg.vector_norm(torch.stack(norms))
+    return (torch.cat(sums) * weights[:rows]).sum(), norm * _relative_error(tensor.dtype)
 
 
 def _relative_error(dtype: torch.dtype) -> float:
     return 2 * (torch.finfo(dtype).eps if dtype.is_floating_point else 0) + 32 * torch.finfo(torch.float32).eps
-
-
-def _real(tensor: Tensor) -> Tensor:
-    dense = tensor.detach().to_dense()
-    return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).float()

@@ -61,7 +61,8 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float, norm_type: fl
         norms = list(_from_each(mine, sharded[0].peers))
     norms += [torch.linalg.vector_norm(g, order).to(norms[0].device) for g in plain]
     total = torch.linalg.vector_norm(torch.stack(norms), order)
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
+    with sharded[0].peers.ledger.trusting(max_norm, order):
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total
 
 
