@@ -26,6 +26,7 @@ from autopar.runtime.streams import DeviceStreams
 DELAY_SECONDS = 0.01
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+_MAY_RETURN_THEIR_ARGUMENT = (aten.to_dense, aten.atleast_2d)  # seen whole inside a subclass's dispatch
 _READS_ON_HOST = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select)
 
 
@@ -134,6 +135,8 @@ class FakeDevice(TorchDispatchMode):
         if func.namespace == "higher_order" and not tracing:  # dropout that is recorded or replayed
             self._access(func, (args, kwargs), ())
         if tracing or func.namespace != "aten" or func.is_view or func.overloadpacket in (aten._unsafe_view, aten.set_):
+            return func(*args, **kwargs)
+        if func.overloadpacket in _MAY_RETURN_THEIR_ARGUMENT:
             return func(*args, **kwargs)
         if func.overloadpacket in _ALLOCATIONS:
             return self._allocate(func(*args, **kwargs))
