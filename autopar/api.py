@@ -130,6 +130,7 @@ def compile(
         weights = Weights(settings.parameters, fabric)
         weights.place(placed)
         initialiser.run()
+        fabric.ledger.initialising = initialiser.had_meta_tensors
         parts = compiler, fabric, weights, placed
         engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
         engine.latest = expected

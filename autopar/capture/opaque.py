@@ -177,7 +177,7 @@ class OpaqueCall:
         for weight, gradient, _ in lent:
             weight.grad_dtype, weight.grad = None, gradient  # under compute_dtype the two dtypes differ
         yield
-        if any(weight.grad is not gradient or version_of(gradient) != version for weight, gradient, version in lent):
+        if any(version_of(gradient) != version or weight.grad is not gradient for weight, gradient, version in lent):
             raise CaptureError(
                 f"The forward of {self.path or 'the model'} calls backward() or zero_grad(), or edits a weight's "
                 f".grad. Do that in the training loop."

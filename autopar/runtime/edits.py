@@ -77,6 +77,7 @@ class Edits:
 def _refuse(what: str = "a sharded weight, gradient or optimizer state") -> NoReturn:
     raise UsageError(
         f"Ranks have not made the same edits to {what}: some left one out, or its numbers, tensors or random draws "
-        "differed. The ranks have only one such tensor between them, whose parts no longer belong together. Broadcast "
-        "or average the operand first, and make the edit on every rank; or train with zero=0 and no pipeline."
+        "differed, or they are reading different ones. The ranks have only one such tensor between them, whose parts "
+        "no longer belong together. Make the edit on every rank, with the same seed and with operands that were "
+        "broadcast or averaged; or train with zero=0 and no pipeline."
     )

@@ -58,7 +58,7 @@ class Engine:
         #: The plan that placed the parameters, and that of the latest call.
         self.placed, self.latest = placed, placed
         self.executor = Executor(fabric, weights, self.strategy.backend)
-        self.gradients = Gradients(weights.parameters, fabric)
+        self.gradients = Gradients(weights.parameters, fabric, rounds=self.strategy.reduce_dtype is not None)
         slots, sync = tensor_slots(dict(self.model.named_modules())), self._program(placed).sync_buffers
         self.buffers = Buffers(placed.buffers, slots, fabric, functools.partial(_broadcast, self.executor, sync))
         self.agreement = Agreement(planner, self.watch)

@@ -97,23 +97,29 @@ class Fabric:
         with self.recorder.span("wait for", doing):
             self.streams.wait(event, doing)
 
-    def _run(self, doing: str, traffic: Traffic, operation: Callable[[Channel], Job]) -> None:
+    def _run(self, doing: str, traffic: Traffic, operation: Callable[[Channel], Job], subject: int) -> None:
         if len(traffic.ranks) > 1:
             # The script decides when these happen. One that a rank makes alone must not meet another transfer.
-            header = self.watch.agree(doing, {"its size in bytes": traffic.nbytes}, digest_flags(self.ledger.digest))
-            verify_digests(header.result())
+            flags = digest_flags(self.ledger.digest + subject)
+            verify_digests(self.watch.agree(doing, {"its size in bytes": traffic.nbytes}, flags).result())
             with torch.no_grad():
                 job = operation(self.transport.channel(COMPUTE, traffic.ranks))
                 self.wait(self.launch(COMPUTE, job, doing, traffic), doing)
 
     def _in_place(
-        self, doing: str, kind: str, ranks: Sequence[int], tensor: Tensor, job: Callable[[Channel, Tensor], Job]
+        self,
+        doing: str,
+        kind: str,
+        ranks: Sequence[int],
+        tensor: Tensor,
+        job: Callable[[Channel, Tensor], Job],
+        subject: int = 0,
     ) -> None:
         # Another thread may not write to a tensor that was made in inference mode.
         with torch.inference_mode(False):
             usable = tensor.is_contiguous() and not tensor.is_inference() and tensor.device == self.device
             flat = tensor.detach().view(-1) if usable else tensor.detach().flatten().to(self.device, copy=True)
-            self._run(doing, Traffic(kind, flat.nbytes, ranks), lambda channel: job(channel, flat))
+            self._run(doing, Traffic(kind, flat.nbytes, ranks), lambda channel: job(channel, flat), subject)
         if not usable:
             tensor.detach().copy_(flat.view(tensor.shape))
 
@@ -134,7 +140,8 @@ class Fabric:
         def job(channel: Channel, flat: Tensor) -> Job:
             return channel.gather([Spread(flat, spans)], rows=rows)
 
-        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, whole, job)
+        subject = self.ledger.identify(layout, local)
+        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, whole, job, subject)
         return whole
 
     def broadcast(self, tensor: Tensor) -> None:

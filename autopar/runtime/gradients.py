@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ..errors import UsageError
 from ..torch_compat.autograd import after_backward, backward_id, passed_over
+from ..torch_compat.tensors import version_of
 from .fabric import Fabric
 from .hooks import accumulator_hooks, is_hooked, put_first, skip_when_unused
 from .sharded import ShardedTensor
@@ -42,15 +43,19 @@ class Backward:
     delivered: dict[str, Tensor] = field(default_factory=dict)  # plain parameters' averaged terms
     deliveries: Counter[str] = field(default_factory=Counter)
     # Tensors that leave `.grad` meanwhile, and return to it: the script may hold them, as views of a flat buffer.
-    taken: dict[str, Tensor] = field(default_factory=dict)  # from plain parameters, as totals to add to
-    assigned: dict[str, Tensor] = field(default_factory=dict)  # whole ones that the script gave to sharded parameters
+    taken: dict[str, Tensor] = field(default_factory=dict)  # as totals to add to
+    assigned: dict[str, Tensor] = field(default_factory=dict)  # whole ones that the script gave to a pipeline's
+    #: Earlier backwards' sums that stay in `.grad`, as `reduce_dtype` would round them again each time.
+    summed: set[str] = field(default_factory=set)
 
 
 class Gradients:
     """A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], fabric: Fabric) -> None:
-        self._parameters, self._fabric = parameters, fabric
+    def __init__(self, parameters: Mapping[str, nn.Parameter], fabric: Fabric, rounds: bool) -> None:
+        """`rounds` says that gradients travel in another dtype than their own."""
+        self._parameters, self._fabric, self._rounds = parameters, fabric, rounds
+        self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
         self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one
         # A backward's final callback holds its entry, which so goes even if that backward raises.
@@ -95,23 +100,40 @@ class Gradients:
         backward.returned.update(name for name in names if id(parameters[name]) in returned)
         backward.seen_here |= backward.returned
         self._claim(backward)
+        if backward.reduces or self._fabric.mesh.pipeline > 1:
+            self._fabric.ledger.enter_backward(self._holding())
         return backward
 
     def _claim(self, backward: Backward) -> None:
         """Take whatever lies whole in `.grad` for this rank's own, since the script may have edited it."""
         for name in backward.accumulating - self._local:
             parameter = self._parameters[name]
-            if type(gradient := parameter.grad) is not Tensor:
+            if type(gradient := parameter.grad) is not Tensor or self._fabric.mesh.world_size == 1:
                 continue
-            if name in self._plain or name in backward.seen_here:
+            if self._fabric.mesh.pipeline == 1:
                 self._local.add(name)
-            elif isinstance(parameter, ShardedTensor):
-                if self._fabric.mesh.pipeline > 1 and not backward.syncs:
-                    raise UsageError(
-                        f"The script has given {name} a whole `.grad`, to which a pipeline cannot add under no_sync. "
-                        f"Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
-                    )
+                backward.taken.setdefault(name, gradient)
+                if self._rounds and self._versions.get(name) == version_of(gradient):
+                    backward.summed.add(name)
+            elif backward.syncs:
                 backward.assigned[name], parameter.grad = gradient, None
+            else:
+                raise UsageError(
+                    f"The script has given {name} a whole `.grad`, to which a pipeline cannot add under no_sync. "
+                    f"Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
+                )
+
+    def _holding(self) -> int:
+        """The parameters whose `.grad` has a term that the ranks share."""
+        pipelined, gradients = self._fabric.mesh.pipeline > 1, ((name, p.grad) for name, p in self._parameters.items())
+        return self.flags(
+            [
+                name
+                for name, gradient in gradients
+                if isinstance(gradient, ShardedTensor)
+                or (isinstance(gradient, Unaveraged) and (pipelined or gradient.terms.reduced is not None))
+            ]
+        )
 
     def agreed(self, backward: Backward, flags: int) -> set[str]:
         """The gradients that a backward must not reduce, given those that any rank's script sees."""
@@ -132,7 +154,7 @@ class Gradients:
     def take(self, backward: Backward, names: Collection[str], reducing: bool) -> dict[str, Tensor | None]:
         """The totals that a compiled backward adds to, which leave `.grad` meanwhile. Call `unreduced` first."""
         totals: dict[str, Tensor | None] = dict.fromkeys(names)
-        for name in self._local.intersection(names, backward.accumulating) - backward.seen_here:
+        for name in self._local.intersection(names, backward.accumulating) - backward.seen_here - backward.summed:
             parameter = self._parameters[name]
             if isinstance(gradient := parameter.grad, Unaveraged):
                 totals[name], gradient.terms.own = gradient.terms.own, None
@@ -140,7 +162,7 @@ class Gradients:
                 totals[name], parameter.grad = gradient, None
                 self._local.remove(name)
                 if name in self._plain and gradient is not None:
-                    backward.taken[name] = gradient
+                    backward.taken.setdefault(name, gradient)
         return totals
 
     def keep(self, backward: Backward, totals: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
@@ -249,6 +271,9 @@ class Gradients:
             self._average(backward.accumulating)
             self._unwrap(backward.accumulating)
         self._put_back(backward)
+        if self._rounds:
+            gradients = ((name, self._parameters[name].grad) for name in self._plain)
+            self._versions = {name: version_of(gradient) for name, gradient in gradients if gradient is not None}
         if not backward.syncs:
             self._set_aside(backward)
 
@@ -256,12 +281,12 @@ class Gradients:
         """Collective, if the script has assigned a gradient."""
         for name, gradient in sorted((backward.taken | backward.assigned).items()):
             parameter = self._parameters[name]
-            if name in backward.assigned and backward.syncs:
+            if name in backward.assigned:
                 self._fabric.average(gradient)
-            if parameter.grad is not None:
+            if parameter.grad is not None and parameter.grad is not gradient:
                 gradient.add_(parameter.grad) if name in backward.assigned else gradient.copy_(parameter.grad)
             parameter.grad = gradient
-            if name in backward.assigned:
+            if name not in self._plain:  # so that the next backward claims it again
                 self._local.discard(name)
 
     def _set_aside(self, backward: Backward) -> None:

@@ -63,6 +63,7 @@ class Initialiser:
     def __init__(self, model: nn.Module, device: torch.device, watch: Watch) -> None:
         self._model, self._device, self._watch = model, device, watch
         self._slots, self._meta = _slots(model), meta_tensors(model)
+        self.had_meta_tensors = bool(self._meta)
         self._read: Constructors = functools.cache(constructor_of)
         self._unset, self._tied_early = self._audit() if self._meta else ([], [])
         stored = {id(value) for value in model.state_dict(keep_vars=True).values()} if self._meta else set()

@@ -35,7 +35,7 @@ class CompiledForward:
         if self.running or self.engine.unsharded:  # the model calls itself, or the script kept `model.forward`
             return self.engine.captures.settings.forward(*args, **kwargs)
         self.initialiser.require_values()
-        self.running = True
+        self.running, self.engine.fabric.ledger.initialising = True, False
         try:
             with self.engine.fabric.recorder.span("call", "the model", Activity.CALL):
                 return self.engine.forward(args, kwargs)

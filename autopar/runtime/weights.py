@@ -126,7 +126,7 @@ class Weights:
         """Keep this rank's part of a whole weight that the script may have edited."""
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
-            self._fabric.ledger.witness(whole)
+            self._fabric.ledger.witness(parameter, whole)
             with torch.no_grad():
                 parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the mirror itself
             self._mirrors[name].record()

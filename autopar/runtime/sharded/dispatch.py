@@ -99,7 +99,7 @@ def _create(call: Call) -> Tensor:
     model, name = call.args[0], call.op.name
     if isinstance(model, ShardedTensor) and local.stays_on_device(call):
         if name.endswith("_like") and not name.startswith("rand"):
-            if name == "full_like":
+            if name != "empty_like":
                 model.peers.ledger.enter(call.op, call.args)
             return model.like(call.run(lambda t: t.local))
         # This is how autograd copies a gradient that it cannot take over.
@@ -141,6 +141,8 @@ def _on_wholes(call: Call) -> Any:
         else:
             wholes[key] = source.whole()
     replicas = {key for key, source in sources.items() if source.mirror and wholes[key] is source.mirror.whole}
+    draws_freely = call.op.draws and any(tensor.source.peers.ledger.initialising for tensor in written)
+    replicas = set() if draws_freely else replicas
     for tensor, key in zip(written, targets):
         if key in replicas:
             tensor.source.peers.ledger.enter_whole(call, tensor)
@@ -151,8 +153,8 @@ def _on_wholes(call: Call) -> Any:
         source, whole = tensor.source, wholes[key]
         mirrored = key in replicas
         if not mirrored:
-            if call.op.draws:
-                source.peers.ledger.witness(tensor.within(whole))
+            if call.op.draws and not draws_freely:
+                source.peers.ledger.witness(source, tensor.within(whole))
             source.local.copy_(source.part_of(whole))
         if source.mirror is not None:
             source.mirror.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from ...ir.placement import Layout
 from ...torch_compat.autograd import in_backward
-from .calls import Call, Operator
+from .calls import Call, Operator, tensors_in
 from .tensor import Mirror, ShardedTensor, ShardedView, Spread
 
+_COPIES = ("clone", "_to_copy")
+_COPIED_AT = "_autopar_copied_at"
 _FEW = 4096  # numbers, which the host can hash one by one
 _PIECE = 2**22  # elements that are projected at once, which bounds the temporaries
 
@@ -31,17 +33,23 @@ class _Excursion(NamedTuple):
 
 
 class Ledger:
-    """Operators and Python numbers go into `digest`. Plain tensors, which may differ by rounding, leave a witness."""
+    """Operators and Python numbers go into `digest`. Plain tensors, which may differ by rounding, leave a witness.
+
+    Order does not count: ranks may go through the parameters in the order of a set.
+    """
 
     def __init__(self, device: torch.device, is_shared: bool) -> None:
         self._device, self._is_shared = device, is_shared
         self.digest = 0
         self.stepping = False  # an optimizer's step is running
+        self.initialising = False  # a meta model awaits its first call, and any rank's draws are as good as another's
         #: For each weight that was given another's `.data`, that other. Torch would have tied the two.
         self.ties: dict[Mirror, Mirror] = {}
         self._numbers: dict[int, tuple[int, Layout]] = {}
-        self._scalars: list[Tensor] = []
-        self._intervals: list[Tensor] = []
+        self._backwards = 0
+        self._zeroings: set[int] = set()  # the latest entries, if they all zeroed something
+        self._scalars: list[tuple[int, Tensor]] = []
+        self._intervals: list[tuple[int, Tensor]] = []
         self._excursions: dict[Mirror, _Excursion] = {}
         self._drifts: dict[Mirror, Tensor] = {}
 
@@ -49,39 +57,52 @@ class Ledger:
         """Number a parameter by its layout, which its gradient and its optimizer state share."""
         self._numbers[id(layout)] = len(self._numbers) + 1, layout
 
-    def enter(self, op: Operator, operands: Iterable[Any], written: Sequence[Any] = ()) -> None:
+    def identify(self, layout: Layout, local: Tensor) -> int:
+        """Tell a sharded tensor from those of other parameters, and from copies made at other steps."""
+        return self._numbers.get(id(layout), (0,))[0] + (vars(local).get(_COPIED_AT, 0) << 32)
+
+    def enter(self, op: Operator, operands: Sequence[Any], written: Sequence[Any] = ()) -> None:
         """Note an operator that is about to run on this rank's parts."""
-        if not self._is_shared or op.name in ("clone", "_to_copy"):  # one rank may keep a copy that it never uses
-            return
         # Whether autograd adds, copies or takes over a gradient depends on who else refers to it.
-        if in_backward() and not any(tensor.source.mirror for tensor in written):
+        if not self._is_shared or (in_backward() and not any(tensor.source.mirror for tensor in written)):
             return
-        for tensor in written if self._excursions else ():
-            if op.overwrites and type(tensor) is ShardedTensor:
-                self._excursions.pop(tensor.mirror, None)  # type: ignore[arg-type]
-            else:
-                self._end_excursion(tensor.source.mirror)
-        self._add([op.code, *operands])
+        if self._excursions:
+            for tensor in written if op.overwrites else ():
+                if type(tensor) is ShardedTensor:
+                    self._excursions.pop(tensor.mirror, None)  # type: ignore[arg-type]
+            for tensor in tensors_in(operands):
+                if isinstance(tensor, Spread):
+                    self._end_excursion(tensor.source.mirror)
+        if op.name not in _COPIES:  # one rank may keep a copy that it never uses
+            self._add([op.code, *operands], op.zeroes)
+
+    def date(self, op: Operator, result: ShardedTensor) -> ShardedTensor:
+        """If the operator made a copy, note on it when."""
+        if op.name in _COPIES and not in_backward():
+            vars(result.local)[_COPIED_AT] = self._backwards
+        return result
+
+    def enter_backward(self, holding: int) -> None:
+        """Note a backward that all ranks make, and the sharded gradients that it finds: one rank may drop its own."""
+        self._backwards += 1
+        self._add([self._backwards, holding])
 
     def enter_whole(self, call: Call, written: Spread) -> None:
         """Note an operator that is about to edit this rank's whole copy of a weight."""
         mirror = written.source.mirror
         assert mirror is not None and mirror.whole is not None
-        if self.stepping and not call.op.draws and all(isinstance(t, Spread) or not t.dim() for t in call.tensors()):
+        by_numbers = not call.op.draws and all(isinstance(t, Spread) or not t.dim() for t in call.tensors())
+        if self.stepping and by_numbers and written.numel() > 1:
             self.enter(call.op, call.operands(), [written])  # such as weight decay, which nothing will undo
         elif self._is_shared:
             now = _Excursion(*_project(mirror.whole))
             start, rounding = self._excursions.get(mirror, now)
             self._excursions[mirror] = _Excursion(start, rounding.maximum(now.rounding))
 
-    def witness(self, tensor: Tensor) -> None:
-        """Note a plain tensor that must be the same on all ranks."""
-        if not self._is_shared:
-            return
-        if tensor.dim() or tensor.dtype not in (torch.float32, torch.float64):
-            self._intervals.append(_interval(*_project(tensor)).to(self._device))
-        else:
-            self._scalars.append(tensor.detach().to(self._device, torch.float32, copy=True))
+    def witness(self, target: ShardedTensor, values: Tensor) -> None:
+        """Note plain values for a sharded tensor, which must be the same on all ranks."""
+        if self._is_shared:
+            self._add([target, values])
 
     @contextlib.contextmanager
     def trusting(self, *arguments: Any) -> Iterator[None]:
@@ -113,44 +134,54 @@ class Ledger:
 
     def take_witnesses(self) -> Tensor | None:
         """An interval for each plain operand since the last call. Equal digests mean equally many."""
-        rows = [torch.stack(self._intervals)] if self._intervals else []
+        rows = [_in_order(self._intervals)] if self._intervals else []
         if self._scalars:
-            scalars = torch.stack(self._scalars)
+            scalars = _in_order(self._scalars).nan_to_num(nan=1e37, posinf=2e37, neginf=-2e37)
             rows.append(_interval(scalars, scalars.abs() * _relative_error(scalars.dtype)))
         self._scalars, self._intervals = [], []
         return torch.cat(rows) if rows else None
 
-    def _add(self, operands: Iterable[Any]) -> None:
-        items = [self.digest]
-        self._collect(operands, items)
-        self.digest = hash(tuple(items))
+    def _add(self, operands: Iterable[Any], zeroes: bool = False) -> None:
+        plain: list[Tensor] = []
+        entry = hash(tuple(self._hash(value, plain) for value in operands))
+        if zeroes and entry in self._zeroings:
+            return
+        self._zeroings.add(entry) if zeroes else self._zeroings.clear()
+        self.digest += entry
+        for tensor in plain:
+            if tensor.dim() or tensor.dtype not in (torch.float32, torch.float64):
+                self._intervals.append((entry, _interval(*_project(tensor)).to(self._device)))
+            else:
+                self._scalars.append((entry, tensor.detach().to(self._device, torch.float32, copy=True)))
 
-    def _collect(self, operands: Iterable[Any], items: list[Any]) -> None:
-        """Add what hashes alike in every process. Strings, None and NaN do not, and -1 hashes as -2 does."""
-        for value in operands:
-            kind = type(value)
-            if kind is ShardedTensor:
-                items.append(self._numbers.get(id(value.placed), (0,))[0])
-            elif kind is float or kind is int or kind is bool:
-                items.append(value if value >= 0 else (-value,) if value < 0 else ())
-            elif kind is list or kind is tuple:
-                self._collect(value, items)
-            elif kind is ShardedView:
-                self._collect((value.source, *value.shape, *value.stride(), value.storage_offset()), items)
-            elif isinstance(value, Tensor) and not isinstance(value, Spread):
-                if value.device != self._device and value.numel() <= _FEW:  # sending it there would wait
-                    self._collect([value.tolist()], items)
-                else:
-                    items.append(value.dim())
-                    self.witness(value)
-            elif kind is str or kind is complex or kind is torch.dtype:
-                items.append(zlib.crc32(str(value).encode()))
+    def _hash(self, value: Any, plain: list[Tensor]) -> int:
+        """A number that is the same in every process. Python's own is not for strings, None and NaN."""
+        kind = type(value)
+        if kind is ShardedTensor:
+            return self.identify(value.placed, value.local)
+        if kind is float or kind is int or kind is bool:
+            return hash(value if value >= 0 else (-value,) if value < 0 else ())  # -1 hashes as -2 does
+        if kind is list or kind is tuple:
+            return sum(hash((self._hash(item, plain),)) for item in value)
+        if kind is ShardedView:
+            return hash((self._hash(value.source, plain), *value.shape, *value.stride(), value.storage_offset()))
+        if isinstance(value, Tensor) and not isinstance(value, Spread):
+            if value.device != self._device and value.numel() <= _FEW:  # sending it there would wait
+                return zlib.crc32(str(value.tolist()).encode())
+            plain.append(value)
+            return value.dim()
+        return zlib.crc32(str(value).encode()) if kind in (str, complex, torch.dtype) else 0
 
     def _end_excursion(self, mirror: Any) -> None:
         if excursion := self._excursions.pop(mirror, None):
             end, rounding = _project(mirror.whole)
             drift = _interval(end - excursion.start, rounding.maximum(excursion.rounding))
-            self._drifts[mirror] = drift + self._drifts.get(mirror, 0)
+            # Undoing an edit after its parts were read must not cancel it.
+            self._drifts[mirror] = drift / 2 + self._drifts[mirror] if mirror in self._drifts else drift
+
+
+def _in_order(witnesses: list[tuple[int, Tensor]]) -> Tensor:
+    return torch.stack([tensor for _, tensor in sorted(witnesses, key=lambda witness: witness[0])])
 
 
 def _interval(middle: Tensor, error: Tensor) -> Tensor:
@@ -165,11 +196,11 @@ def _project(tensor: Tensor) -> tuple[Tensor, Tensor]:
     weights = torch.arange(rows + columns, device=matrix.device).square_().remainder_(65521).add_(1).float().sin()
     sums, norms = [], []
     for piece in matrix.split(max(1, _PIECE // max(1, columns))):
-        sums.append(((wide := piece.float()) * weights[rows:]).sum(1))
+        sums.append(((wide := piece.float().nan_to_num(0, 0, 0)) * weights[rows:]).sum(1))
         norms.append(torch.linalg.vector_norm(wide))
     norm = torch.linalg.vector_norm(torch.stack(norms))
     return (torch.cat(sums) * weights[:rows]).sum(), norm * _relative_error(tensor.dtype)
 
 
 def _relative_error(dtype: torch.dtype) -> float:
-    return 2 * (torch.finfo(dtype).eps if dtype.is_floating_point else 0) + 32 * torch.finfo(torch.float32).eps
+    return (torch.finfo(dtype).eps if dtype.is_floating_point else 0) + 32 * torch.finfo(torch.float32).eps

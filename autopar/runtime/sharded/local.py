@@ -41,8 +41,9 @@ def foreach(call: Call) -> Any:
             if mirror.settle is not None:
                 mirror.settle()
     if sharded := [t for t in models if type(t) is ShardedTensor]:
-        written = [t for position in op.written if mirrors.get(position) for t in call.args[position]]
-        sharded[0].peers.ledger.enter(op, [sharded, others], [t for t in written if type(t) is ShardedTensor])
+        lists = {position: [t for t in call.args[position] if type(t) is ShardedTensor] for position in mirrors}
+        written = [t for position in op.written for t in lists.get(position, ())]
+        sharded[0].peers.ledger.enter(op, [*lists.values(), *others], written)
     results = op.func(*args, **call.kwargs)
     for position in op.written:
         for mirror in mirrors.get(position, ()):
@@ -72,7 +73,9 @@ def uniform(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first.peers.ledger.enter(op, (*args, *kwargs.values()), (first,) if op.written else ())
     if not op.written:
         result = op.func(*parts, **kwargs)
-        return first.like(result) if type(result) is Tensor else replace(result, first.like)
+        return (
+            first.peers.ledger.date(op, first.like(result)) if type(result) is Tensor else replace(result, first.like)
+        )
     op.func(*parts, **kwargs)
     if first.mirror is not None:
         first.mirror.record(zeroed=op.zeroes)
@@ -92,7 +95,7 @@ def pointwise(call: Call) -> Any:
     ):
         return NotImplemented
     model.peers.ledger.enter(call.op, call.operands())
-    return replace(call.run(lambda t: _part(model, t)), model.like)
+    return replace(call.run(lambda t: _part(model, t)), lambda part: model.peers.ledger.date(call.op, model.like(part)))
 
 
 def masked_put(call: Call) -> Any:
