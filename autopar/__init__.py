@@ -20,9 +20,9 @@ from .errors import (
     VerificationError,
 )
 from .passes import register_pass
-from .planning import explain
+from .report.planning import explain
+from .report.trace import trace
 from .strategy import Strategy
-from .tracing import trace
 
 __all__ = [
     "CaptureError",

@@ -15,29 +15,29 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .auto import choose, choose_together, largest_example
 from .capture import Call, Captures, capture
 from .capture.collector import collecting_rarely
 from .capture.ties import find_ties
 from .comm.launch import init_distributed, local_device
-from .comm.signals import refuse_in_signal_handler
-from .comm.watch import Watch
-from .compiler import Compiler, mesh_for, node_size_for, settings_for
 from .cost.hardware import HardwareLike, as_hardware, default_hardware
+from .distributed.control.plane import ControlPlane
+from .distributed.signals import refuse_in_signal_handler
+from .driver.compiler import Compiler, mesh_for, node_size_for, settings_for
+from .driver.stager import Stager
 from .errors import UsageError
 from .ir import Plan
-from .planning import check_request
 from .report.dump import dumps_to
+from .report.planning import check_request
 from .runtime import model as compiled
 from .runtime import sharded
 from .runtime.agreement import agree_on_placement
+from .runtime.comm_context import CommContext
 from .runtime.engine import Engine
-from .runtime.fabric import Fabric
 from .runtime.inductor import require_compiler
 from .runtime.initialise import Initialiser, meta_tensors
 from .runtime.pipeline.engine import PipelineEngine, cut_for
 from .runtime.weights import Weights
-from .stager import Stager
+from .search.auto import choose, choose_together, largest_example
 from .strategy import StrategyLike, as_strategy
 from .strategy.options import AutoStrategy
 
@@ -71,7 +71,7 @@ def compile(
     if all(parameter.is_meta for parameter in settings.parameters.values()):
         settings = dataclasses.replace(settings, device=local_device())
     init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
-    watch = Watch(strategy.timeout)
+    control = ControlPlane(strategy.timeout)
     ties = find_ties(model)
     described = {
         "strategy": strategy.to_dict(),
@@ -82,19 +82,19 @@ def compile(
         "device type": settings.device.type,
         "hardware": repr(machine),
     }
-    watch.agree("compile", described).result()
+    control.check_equal("compile", described).result()
     for tie in ties:
         if settings.parameters[tie.parameter].is_meta:
             raise UsageError(
                 f"{tie} on the meta device, and would each get their own. Keep one Parameter, and transpose or "
                 f"detach it in forward; or build the model on a real device."
             )
-    hosts = watch.share("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
-    initialiser = Initialiser(model, settings.device, watch)
+    hosts = control.all_gather_object("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
+    initialiser = Initialiser(model, settings.device, control)
     captures = Captures(settings)
     try:
         if isinstance(strategy, AutoStrategy):
-            choice, machine = choose_together(strategy, captures, example, machine, watch)
+            choice, machine = choose_together(strategy, captures, example, machine, control)
             strategy = choice.strategy
         if strategy.backend == "inductor":
             require_compiler(settings.device)
@@ -112,31 +112,33 @@ def compile(
         stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
         if stager and example is not None:
             call = Call.of_example(example, settings.parameters, settings.device.type)
-            cut_for(call, stager, watch, settings.device, largest_example(call, watch) if strategy.memory_limit else 0)
+            cut_for(
+                call, stager, control, settings.device, largest_example(call, control) if strategy.memory_limit else 0
+            )
         elif stager and meta_tensors(model):
             raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
         elif example is not None and strategy.partition != "rows":
             first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
             used = [name for group in compiler.own_order(first).forward for name in group]
-            compiler.assign_owners_in(watch.share("compile", None if dist.get_rank() else used, [0])[0])
+            compiler.assign_owners_in(control.all_gather_object("compile", None if dist.get_rank() else used, [0])[0])
         placed = compiler.placement()
-        agree_on_placement(placed, watch)
+        agree_on_placement(placed, control)
         expected = placed
         # A step that cannot fit is refused before anything changes.
         if example is not None and strategy.memory_limit and not stager:
             first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
             expected = compiler.plan(first, compiler.own_order(first))
-        fabric = Fabric(mesh, settings.device, watch, strategy.timeout)
-        weights = Weights(settings.parameters, fabric)
+        comm_context = CommContext(mesh, settings.device, control, strategy.timeout)
+        weights = Weights(settings.parameters, comm_context)
         weights.place(placed)
         initialiser.run()
-        fabric.ledger.initialising = initialiser.had_meta_tensors
-        parts = compiler, fabric, weights, placed
+        comm_context.ledger.initialising = initialiser.had_meta_tensors
+        parts = compiler, comm_context, weights, placed
         engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
         engine.latest = expected
         compiled.install(model, engine, initialiser)
     except BaseException as error:
-        watch.fail(error)
+        control.fail(error)
         raise
     return model
 

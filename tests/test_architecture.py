@@ -1,7 +1,9 @@
 """The package is laid out, and imports, as docs/architecture.md says."""
 
 import ast
+import collections
 import functools
+import graphlib
 import re
 from pathlib import Path
 
@@ -16,33 +18,56 @@ ALLOWED = {name: None if imports.strip() == "any" else set(re.findall(r"`(\w+)`"
 
 
 def _imports():
-    """For each import: the part of the package that makes it, and the dotted names that it takes."""
+    """For each import: the file that makes it, and the dotted names that it takes."""
     for file in PACKAGE.rglob("*.py"):
         parts = file.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom):
                 base = [*(parts[: -node.level] if node.level else ()), *filter(None, (node.module or "").split("."))]
-                yield from ((parts[1], [*base, alias.name]) for alias in node.names)
+                yield from ((file, [*base, alias.name]) for alias in node.names)
             elif isinstance(node, ast.Import):
-                yield from ((parts[1], alias.name.split(".")) for alias in node.names)
+                yield from ((file, alias.name.split(".")) for alias in node.names)
+
+
+def _part(file):
+    return file.relative_to(PACKAGE).with_suffix("").parts[0]
 
 
 def test_the_table_lists_every_part():
-    parts = {file.relative_to(PACKAGE).with_suffix("").parts[0] for file in PACKAGE.rglob("*.py")}
+    parts = {_part(file) for file in PACKAGE.rglob("*.py")}
     assert parts - EVERYWHERE - {"__init__", "__main__"} == set(ALLOWED)
 
 
 def test_each_part_imports_what_the_table_says():
     found = {part: set() for part, allowed in ALLOWED.items() if allowed is not None}
-    for part, names in _imports():
+    for file, names in _imports():
+        part = _part(file)
         if names[0] == "autopar" and part in found and names[1] not in {part, *EVERYWHERE}:
             found[part].add(names[1])
     assert found == {part: ALLOWED[part] for part in found}
     assert found["ir"] == {"strategy"} and "runtime" not in found["passes"] and "passes" not in found["runtime"]
 
 
+def test_no_folders_import_each_other_in_a_circle():
+    imported = collections.defaultdict(set)
+    for file, names in _imports():
+        folder, target = file.parent, ROOT.joinpath(*names)
+        while not target.is_dir():
+            target = target.parent
+        # A folder's own files may serve its subfolders, and join them.
+        if names[0] == "autopar" and not (folder.is_relative_to(target) or target.is_relative_to(folder)):
+            imported[folder].add(target)
+    assert PACKAGE / "ir" in graphlib.TopologicalSorter(imported).static_order()
+
+
+def test_a_class_name_has_one_meaning():
+    trees = (ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py"))
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1 and not name.startswith("_")} == set() != set(names)
+
+
 def test_private_torch_modules_are_imported_in_one_place():
-    torchs = [(part, names) for part, names in _imports() if names[0] == "torch"]
+    torchs = [(_part(file), names) for file, names in _imports() if names[0] == "torch"]
     private = {part for part, names in torchs if any(n.startswith("_") or n == "experimental" for n in names)}
     assert private == {"torch_compat"}
 

@@ -33,7 +33,7 @@ def open_no_folder(path, *args, real=os.open, **kwargs):
 os.open = open_no_folder
 sys.platform, platform = "other", sys.platform
 import autopar
-from autopar.comm.watch import Watch
+from autopar.distributed.control.plane import ControlPlane
 from autopar.cost.calibrate import calibrate
 sys.platform = platform
 
@@ -57,12 +57,12 @@ step(resumed, optimizers[resumed])
 autopar.export("exported", resumed)
 autopar.load("exported", found := torch.nn.Linear(3, 1))
 torch.testing.assert_close(found.state_dict(), plain.state_dict())
-assert calibrate(torch.device("cpu"), Watch(10)).memory > 0
+assert calibrate(torch.device("cpu"), ControlPlane(10)).memory > 0
 
 from concurrent.futures import ThreadPoolExecutor
 store = torch.distributed.HashStore()
 with ThreadPoolExecutor(2) as pool:
-    shared = pool.map(lambda rank: Watch(30, (store, rank, 2)).share("ranks", rank), range(2))
+    shared = pool.map(lambda rank: ControlPlane(30, (store, rank, 2)).all_gather_object("ranks", rank), range(2))
     assert list(shared) == [[0, 1], [0, 1]]
 
 try:

@@ -92,18 +92,20 @@ class Meter:
         return time.perf_counter() - began
 
     def measure(self, steps: int) -> Costs:
-        from autopar.comm.log import Logger, configure, logger
-        from autopar.comm.watch import Pending, Watch
+        from autopar.distributed.control.plane import ControlPlane, PendingHeader
+        from autopar.distributed.log import Logger, configure, logger
         from autopar.runtime.model import forward_of
         from autopar.runtime.recorder import Recorder
 
-        watch = forward_of(self.model).engine.watch
-        (thread,) = (thread for thread in threading.enumerate() if thread.name == "autopar-watch")
+        control = forward_of(self.model).engine.control
+        (thread,) = (thread for thread in threading.enumerate() if thread.name == "autopar-control")
         clock = time.pthread_getcpuclockid(thread.ident)
         configure(enabled=True)
         with (
             charging({Logger: ["wants", "record", "add"], Recorder: ["timer", "span"]}) as log,
-            charging({Watch: ["agree", "share", "wait", "check"], Pending: ["result"]}) as checks,
+            charging(
+                {ControlPlane: ["check_equal", "all_gather_object", "wait", "check"], PendingHeader: ["result"]}
+            ) as checks,
         ):
             before = time.clock_gettime(clock)
             seconds = min(self.step(1 + number) for number in range(steps))
@@ -113,7 +115,7 @@ class Meter:
         trips = []
         for _ in range(ROUND_TRIPS):
             began = time.perf_counter()
-            watch.agree("a round trip").result()
+            control.check_equal("a round trip").result()
             trips.append(time.perf_counter() - began)
         trip = statistics.median(trips)
         return Costs(seconds, sum(counts.values()), sum(log) / steps, headers, sum(checks) / steps, trip)

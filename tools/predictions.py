@@ -114,8 +114,8 @@ class Contenders:
 
         from autopar.cost.calibrate import calibrate
 
-        watch, started = next(iter(self.trainings.values())).model.forward.engine.watch, time.perf_counter()
-        self.machines.append(calibrate(torch.device("cpu"), watch))
+        control, started = next(iter(self.trainings.values())).model.forward.engine.control, time.perf_counter()
+        self.machines.append(calibrate(torch.device("cpu"), control))
         return {"seconds": time.perf_counter() - started, **asdict(self.machines[-1])}
 
     def predict(self, name: str) -> list[dict]:

@@ -3,8 +3,8 @@
 from .cache import Captures
 from .call import Call
 from .capture import capture
-from .guards import Capture
-from .opaque import Frame
-from .subject import Settings
+from .eager.opaque import Frame
+from .guarded import Capture
+from .tracing.subject import Settings
 
 __all__ = ["Call", "Capture", "Captures", "Frame", "Settings", "capture"]

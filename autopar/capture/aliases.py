@@ -34,7 +34,7 @@ def written_alias(operands: Mapping[Key, Any], written: Collection[Key]) -> tupl
     return None
 
 
-class Layout(NamedTuple):
+class StorageView(NamedTuple):
     """Where a traced tensor lies in its storage."""
 
     dtype: torch.dtype
@@ -43,12 +43,12 @@ class Layout(NamedTuple):
     offset: Size
 
     @staticmethod
-    def of(fake: Tensor) -> Layout:
+    def of(fake: Tensor) -> StorageView:
         """A fake tensor's."""
         shape, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
-        return Layout(fake.dtype, shape, strides, size_of(fake.storage_offset()))
+        return StorageView(fake.dtype, shape, strides, size_of(fake.storage_offset()))
 
-    def overlaps(self, other: Layout, sizes: Sizes) -> bool:
+    def overlaps(self, other: StorageView, sizes: Sizes) -> bool:
         """Whether two views of one storage have a byte in common at these sizes."""
         with outside_tracing():
             storage = torch.UntypedStorage(device="cpu")

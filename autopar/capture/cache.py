@@ -14,9 +14,9 @@ from ..errors import OpaqueWarning, UsageError
 from ..ir.values import Sizes
 from .call import Call
 from .capture import capture
-from .guards import Capture, stale_backward
-from .state import Source, substituted
-from .subject import Settings
+from .guarded import Capture, stale_backward
+from .state import StateSource, substituted
+from .tracing.subject import Settings
 
 #: The least recently used capture beyond these is dropped.
 MAX_CAPTURES = 64
@@ -34,7 +34,7 @@ class Captures:
         #: Why each capture was made.
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
-        self._changes: Counter[Source] = Counter()
+        self._changes: Counter[StateSource] = Counter()
         self._argument_changes = self._shape_changes = 0
         self._restless_sizes: set[str] = set()
         self._warned: set[str] = set()

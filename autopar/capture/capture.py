@@ -18,32 +18,32 @@ from ..torch_compat.shortcuts import shortcuts
 from .aliases import written_alias
 from .call import Call
 from .collector import collecting_rarely
-from .fakes import Fakes
-from .guards import Capture, named_attributes, tensor_operands, type_of
-from .normalise import normalise
-from .probe import is_foreign
-from .state import Source, substituted
+from .eager.probe import is_foreign
+from .guarded import Capture, named_attributes, tensor_operands, type_of
+from .state import StateSource, substituted
 from .structure import Constant, is_sealed, leaves
-from .subject import Settings, Subject, within
-from .tracer import Tracer
+from .tracing.fakes import Fakes
+from .tracing.normalise import normalise
+from .tracing.subject import Settings, Subject, within
+from .tracing.tracer import Tracer
 from .untraceable import Untraceable, first_line
 
 log = logging.getLogger("autopar")
 
 
-def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Collection[Source] = ()) -> Capture:
+def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Collection[StateSource] = ()) -> Capture:
     """Trace a call. `volatile` is state that the script keeps changing, whose modules therefore run eagerly."""
     warn_if_untested()
     return _capture(settings, call, symbolic, volatile, initialised=False)
 
 
 def _capture(
-    settings: Settings, call: Call, symbolic: bool, volatile: Collection[Source], initialised: bool
+    settings: Settings, call: Call, symbolic: bool, volatile: Collection[StateSource], initialised: bool
 ) -> Capture:
     """With `initialised`, the changes of a first call are in place, and further ones are not tried out."""
     subject, compiling = Subject(settings, call), False
     opaque: dict[str, Untraceable] = {}
-    changing: set[Source] = set()
+    changing: set[StateSource] = set()
     for reason in _known_reasons(subject, call, volatile):
         opaque |= dict.fromkeys(reason.paths - opaque.keys(), reason)
         changing |= reason.volatile
@@ -64,26 +64,26 @@ def _capture(
             if "" not in opaque and (failure := shapes.failure(call.shapes)):
                 raise Untraceable([""], f"has sizes that no formula gives ({failure})", subject.first_line(""))
             if traced.initialised and initialised:
-                raise tracer.watcher.blame(traced.initialised)
+                raise tracer.tracker.blame(traced.initialised)
             if traced.initialised:
-                effects = [(c.slot, c.after) for c in traced.initialised if not tracer.watcher.snapshot.stays(c)]
+                effects = [(c.slot, c.after) for c in traced.initialised if not tracer.tracker.snapshot.stays(c)]
                 # If later calls will run this same graph, it is enough to make the first call's changes for it.
                 with substituted(effects):
                     later = _capture(settings, call, symbolic, volatile, initialised=True)
                 if str(later.trace.graph) != str(graph):
-                    raise tracer.watcher.blame(traced.initialised)
+                    raise tracer.tracker.blame(traced.initialised)
                 return replace(later, effects=effects)
             break
         except Untraceable as reason:
             log.debug("%s cannot be traced: it %s", sorted(reason.paths), reason.why, exc_info=True)
             if "" in opaque:
                 raise CaptureError(f"The model {reason.why} ({reason.line}).") from reason
-            if not compiling and reason.paths & tracer.watcher.reads.asked_if_compiling:
+            if not compiling and reason.paths & tracer.tracker.reads.asked_if_compiling:
                 compiling = True  # its author may have written another path for compilers
             else:
                 _widen(opaque, changing, reason, subject)
 
-    tracer.watcher.reads.extend(subject.snapshot)
+    tracer.tracker.reads.extend(subject.snapshot)
     tops = {path: why for path, why in opaque.items() if not any(path != top and within(path, top) for top in opaque)}
     return Capture(
         trace=Trace(
@@ -118,11 +118,11 @@ def _capture(
         written=frozenset(writers),
         constant_types={name: type_of(tensor) for name, tensor in constants.items()},
         input_attributes=[named_attributes(tensor, subject.snapshot) for tensor in call.tensors],
-        names_in_backward=frozenset(tracer.watcher.reads.names_in_backward),
+        names_in_backward=frozenset(tracer.tracker.reads.names_in_backward),
     )
 
 
-def _widen(opaque: dict[str, Untraceable], changing: set[Source], reason: Untraceable, subject: Subject) -> None:
+def _widen(opaque: dict[str, Untraceable], changing: set[StateSource], reason: Untraceable, subject: Subject) -> None:
     """Make more of the model opaque. A module that already is so was not the culprit: its parent is tried next."""
     reason.__traceback__ = reason.__cause__ = reason.__context__ = None  # they hold the whole attempt
     shared = {other for source in reason.volatile for other in subject.snapshot.sharing(source)} | reason.volatile
@@ -134,7 +134,7 @@ def _widen(opaque: dict[str, Untraceable], changing: set[Source], reason: Untrac
     opaque |= dict.fromkeys(fresh, reason)
 
 
-def _known_reasons(subject: Subject, call: Call, volatile: Collection[Source]) -> list[Untraceable]:
+def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSource]) -> list[Untraceable]:
     """What needs no tracing to be found."""
     snapshot, root = subject.snapshot, subject.first_line("")
     reasons = [
@@ -162,10 +162,12 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[Source]) -
             for hook in vars(module)[name].values():
                 if "backward" in name or is_foreign(hook):
                     # Whatever the hook can reach, it may change.
-                    sources = snapshot.sharing(Source(path, name))
-                    reached = [paths[id(m)] for m in snapshot.reaches[Source(path, name)] if id(m) in paths]
+                    sources = snapshot.sharing(StateSource(path, name))
+                    reached = [paths[id(m)] for m in snapshot.reaches[StateSource(path, name)] if id(m) in paths]
                     owners = {source.path for source in sources} | set(reached)
-                    reasons.append(Untraceable(owners, "has a hook", first_line(hook), sources - {Source(path, name)}))
+                    reasons.append(
+                        Untraceable(owners, "has a hook", first_line(hook), sources - {StateSource(path, name)})
+                    )
     return reasons
 
 

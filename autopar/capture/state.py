@@ -17,7 +17,7 @@ from ..torch_compat.tensors import IS_PARAMETER
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
 
-class Source(NamedTuple):
+class StateSource(NamedTuple):
     """The attribute of a module, or the global of its code, through which some state is reached."""
 
     path: str
@@ -63,7 +63,7 @@ def substituted(values: list[tuple[Slot, Any]]) -> Iterator[None]:
 def tensor_slots(modules: Mapping[str, nn.Module]) -> dict[str, Slot]:
     """The modules' buffers and plain tensor attributes, by name."""
     return {
-        str(Source(path, name)): Slot(container, name)
+        str(StateSource(path, name)): Slot(container, name)
         for path, module in modules.items()
         for container in (buffers_of(module), vars(module))
         for name, value in container.items()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .state import Source
+from .state import StateSource
 
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 
@@ -19,7 +19,7 @@ _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 class Untraceable(BaseException):
     """These modules must run eagerly. It is no `Exception`, so that the model's own handlers let it pass."""
 
-    def __init__(self, paths: Iterable[str], why: str, line: str, volatile: Iterable[Source] = ()) -> None:
+    def __init__(self, paths: Iterable[str], why: str, line: str, volatile: Iterable[StateSource] = ()) -> None:
         super().__init__(why)
         self.paths, self.why, self.line = set(paths), why, line
         self.volatile = set(volatile)  # state that eager code changes, and that traced code therefore may not read

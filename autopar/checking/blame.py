@@ -13,10 +13,10 @@ from torch import nn
 
 from .. import api
 from ..capture import Call
-from ..compiler import mesh_for, settings_for
+from ..driver.compiler import mesh_for, settings_for
 from ..errors import CheckError, Error, UsageError
 from ..ir import Plan, calls, collective_of, ops, value_of
-from ..passes.registry import BUILT_IN, Pass, adopt, pipeline_for
+from ..passes.registry import BUILT_IN, Pass, adopt, pass_order
 from ..runtime.model import find_forward
 from ..strategy import Strategy, StrategyLike, as_strategy
 from .processes import without_gpus
@@ -79,7 +79,7 @@ def check(
             f"one machine. Check the model with fewer or narrower layers."
         )
     mesh_for(strategy, world_size)
-    plugins = [step for step in pipeline_for(strategy.passes) if step.name not in BUILT_IN]
+    plugins = [step for step in pass_order(strategy.passes) if step.name not in BUILT_IN]
     call = Call.of_example(example, parameters, "cpu")
     subject, batch = cpu_copy(model), batch_for((call.args, call.kwargs), 0)
 

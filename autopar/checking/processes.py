@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..comm.address import INTERFACE, loopback_interface
+from ..distributed.control.address import INTERFACE, loopback_interface
 from ..errors import Error, RankError, UsageError
 from ..torch_compat.distributed import process_groups
 

@@ -35,7 +35,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """What one rank has after a step."""
 
     gradients: dict[str, Tensor | None]
@@ -87,7 +87,7 @@ class Trial:
             for name, buffer in plain.named_buffers():
                 buffer.data = buffers[name].clone()
             losses = before[rank].detach(), self._plain_loss(plain, rank).detach()
-            self.expected.append(Outcome(gradients, weights, own, losses))
+            self.expected.append(StepResult(gradients, weights, own, losses))
 
     def _plain_copy(self) -> nn.Module:
         plain = copy.deepcopy(self.model)
@@ -119,7 +119,7 @@ class Trial:
             raise UsageError("None of the model's outputs has a gradient, so there is no step to check.")
         return loss
 
-    def _train(self, strategy: Strategy, rank: int) -> Outcome:
+    def _train(self, strategy: Strategy, rank: int) -> StepResult:
         args, kwargs = batch_for(self.example, rank)
         model = api.compile(self.model, strategy, example=kwargs or args, loss_fn=self.loss_fn)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
@@ -130,14 +130,14 @@ class Trial:
         optimizer.zero_grad()
         buffers, after = _buffers(model), self._loss(model, rank)
         weights = {name: _whole(parameter) for name, parameter in model.named_parameters()}
-        return Outcome(gradients, weights, buffers, (before.detach().clone(), after.detach().clone()))
+        return StepResult(gradients, weights, buffers, (before.detach().clone(), after.detach().clone()))
 
     def differences(self, strategy: Strategy) -> list[Difference]:
         """Train on real ranks. The differences come in the order in which one causes the next."""
         found = on_ranks(self.world_size, lambda rank: list(self._compare(self._train(strategy, rank), rank)))
         return [max(alike) for alike in zip(*found)]
 
-    def _compare(self, outcome: Outcome, rank: int) -> Iterator[Difference]:
+    def _compare(self, outcome: StepResult, rank: int) -> Iterator[Difference]:
         def compare(what: str, name: str | None, found: Any, wanted: Any, scale: float) -> Difference:
             if found is None or wanted is None:
                 return Difference(0.0 if found is wanted else math.inf, what, name, rank, math.nan)

@@ -14,10 +14,10 @@ from ..errors import CheckpointError
 from ..runtime.sharded import ShardedTensor
 from . import pretrained, tensorfile
 from .directory import make_directory, sync_directory, write_synced
+from .group import CheckpointGroup, PathLike, engine_of, listed, require_values
 from .snapshot import check_storable
 from .sources import Checkpoint
 from .state import ModelState
-from .team import PathLike, Team, engine_of, listed, require_values
 from .tensorfile import Spec
 
 
@@ -27,7 +27,7 @@ def export(path: PathLike, model: nn.Module) -> None:
     Every rank calls this, and rank 0 writes. A path that ends in `.safetensors` names the one file to write.
     """
     engine = engine_of(model)
-    team = Team.of(engine, "autopar.export", path)
+    checkpoint_group = CheckpointGroup.of(engine, "autopar.export", path)
     require_values(model)
 
     def collect() -> dict[str, Tensor]:
@@ -41,21 +41,21 @@ def export(path: PathLike, model: nn.Module) -> None:
             check_storable(tensor, (name,))
         return tensors
 
-    tensors = team.each(collect)
+    tensors = checkpoint_group.each(collect)
     specs = tensorfile.aligned({name: Spec.of(tensor) for name, tensor in tensors.items()})
 
     def write() -> None:
         # One replica has it all, but a gather begins with a header among all ranks.
         wholes = (t.whole() if isinstance(t := tensors[name], ShardedTensor) else t for name in specs)
         try:
-            if team.rank == 0:
+            if checkpoint_group.rank == 0:
                 chunks = chain.from_iterable(map(tensorfile.chunks_of, wholes))
-                _publish(team.path, specs, chunks, pretrained.configs(model))
+                _publish(checkpoint_group.path, specs, chunks, pretrained.configs(model))
         finally:
             for _ in wholes:  # the others wait in these gathers, even if rank 0 cannot write
                 pass
 
-    team.each(write)
+    checkpoint_group.each(write)
 
 
 def exported(source: Checkpoint) -> dict[str, str]:

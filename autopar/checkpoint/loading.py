@@ -18,12 +18,12 @@ from ..runtime.engine import Engine
 from ..runtime.model import forward_of
 from ..runtime.sharded import ShardedTensor
 from . import optimizers
+from .group import CheckpointGroup, PathLike, engine_of, listed
 from .manifest import MANIFEST, Section
 from .pretrained import Pretrained, holds_weights
 from .saving import finish_background_saves
-from .sources import Checkpoint, Source
+from .sources import Checkpoint, TensorSource
 from .state import ModelState, Optimizers, as_list, random_state, set_random_state
-from .team import PathLike, Team, engine_of, listed
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
@@ -33,32 +33,36 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, stri
     are skipped with a warning. If the load fails, the model and the optimizer are as they were.
     """
     engine = engine_of(model)
-    team = Team.of(engine, "autopar.load", path)
+    checkpoint_group = CheckpointGroup.of(engine, "autopar.load", path)
     finish_background_saves()
     with contextlib.ExitStack() as files, torch.inference_mode(False), torch.no_grad():
-        job = team.each(lambda: _Load(files, team.path, model, engine, optimizer))
-        if len(set(team.gather(job.identity))) > 1:
+        job = checkpoint_group.each(lambda: _Load(files, checkpoint_group.path, model, engine, optimizer))
+        if len(set(checkpoint_group.gather(job.identity))) > 1:
             raise CheckpointError(
-                f"The ranks found different checkpoints (here: {team.path}). Give all the same path, and do not "
-                "save to it meanwhile."
+                f"The ranks found different checkpoints (here: {checkpoint_group.path}). Give all the same path, and "
+                "do not save to it meanwhile."
             )
-        team.each(lambda: job.read(strict))
+        checkpoint_group.each(lambda: job.read(strict))
         with contextlib.ExitStack() as undo:
-            team.each(lambda: job.install_state(undo))
+            checkpoint_group.each(lambda: job.install_state(undo))
             undo.pop_all()
-        team.each(job.install_weights)
+        checkpoint_group.each(job.install_weights)
         if engine:
             engine.steps.unfinished.clear()
             forward_of(model).initialiser.note_values()
         if engine and not engine.unsharded:
             engine.refresh()  # so that a forward on one rank needs no other
-    for note in job.notes if team.rank == 0 else ():
+    for note in job.notes if checkpoint_group.rank == 0 else ():
         warnings.warn(note, stacklevel=2)
     return job.extra
 
 
 def _held(tensor: Tensor) -> slice:
-    return tensor.placed.elements(tensor.peers.rank) if isinstance(tensor, ShardedTensor) else slice(0, tensor.numel())
+    return (
+        tensor.placed.elements(tensor.shard_group.rank)
+        if isinstance(tensor, ShardedTensor)
+        else slice(0, tensor.numel())
+    )
 
 
 class _Load:
@@ -69,7 +73,7 @@ class _Load:
     ) -> None:
         self.model, self.state, self.optimizers = model, ModelState.of(model, engine), as_list(optimizer)
         foreign = holds_weights(path) and not (path / MANIFEST).exists()
-        self.source: Source = Pretrained(path) if foreign else Checkpoint(path)
+        self.source: TensorSource = Pretrained(path) if foreign else Checkpoint(path)
         files.callback(self.source.close)
         if isinstance(self.source, Pretrained):
             self.source.match(model, self.state.weights)
@@ -192,8 +196,8 @@ class _Load:
     def _install(self, tensor: Tensor, key: str) -> None:
         if isinstance(tensor, ShardedTensor):
             local = tensor.settled()
-            if tensor.mirror:
-                tensor.mirror.record()
+            if tensor.unsharded_copy:
+                tensor.unsharded_copy.record()
             self.source.fill(key, _held(tensor).start, local)
         else:
             self.source.fill(key, 0, tensor)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from .tensorfile import Seal, Spec, damaged, natural, parsing
+from .tensorfile import FileChecksum, Spec, damaged, natural, parsing
 
 FORMAT, VERSION = "autopar-checkpoint", 1
 MANIFEST = "autopar-checkpoint.json"
@@ -61,7 +61,7 @@ class SavedOptimizer:
 @dataclass(frozen=True)
 class Manifest:
     shards: str
-    files: list[Seal]  # one for each rank
+    files: list[FileChecksum]  # one for each rank
     strategy: dict[str, Any] | None  # for people only
     tensors: dict[str, Stored]
     weights: dict[str, str]  # the key in `tensors` of each parameter and buffer; tied names have the same
@@ -103,7 +103,7 @@ def _compact(value: Any) -> bytes:
 def _parse(body: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         shards=body["shards"],
-        files=[Seal(*map(natural, seal)) for seal in body["files"]],
+        files=[FileChecksum(*map(natural, seal)) for seal in body["files"]],
         strategy=body["strategy"] and dict(body["strategy"]),
         tensors={k: Stored(Spec.parse(t), natural(t["rank"]), natural(t["rows"])) for k, t in body["tensors"].items()},
         weights=dict(body["weights"]),

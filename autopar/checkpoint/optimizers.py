@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..runtime.sharded import ShardedTensor
+from .group import listed
 from .manifest import SavedOptimizer
 from .sources import Checkpoint
 from .state import ModelState, innermost
-from .team import listed
 
 
 def mismatches(saved: SavedOptimizer, optimizer: Optimizer, model: ModelState) -> list[str]:
@@ -40,7 +40,7 @@ def read_state_dict(source: Checkpoint, saved: SavedOptimizer, optimizer: Optimi
             return whole(key, kind)
         if isinstance(parameter, ShardedTensor):
             local = torch.empty_like(parameter.local, dtype=spec.dtype)
-            source.fill(key, parameter.placed.elements(parameter.peers.rank).start, local)
+            source.fill(key, parameter.placed.elements(parameter.shard_group.rank).start, local)
             return parameter.like(local)
         source.fill(key, 0, tensor := torch.empty_like(parameter, dtype=spec.dtype))  # fused kernels need its strides
         return tensor

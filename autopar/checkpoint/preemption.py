@@ -9,9 +9,9 @@ from typing import Self
 
 from torch import nn
 
-from ..comm.signals import refuse_in_signal_handler
+from ..distributed.signals import refuse_in_signal_handler
 from ..errors import UsageError
-from .team import engine_of
+from .group import engine_of
 
 
 class Preemption:
@@ -31,7 +31,7 @@ class Preemption:
         """Whether any rank has caught a signal so far. Every rank calls this, and all get the same answer."""
         refuse_in_signal_handler("Preemption.requested")
         if engine := engine_of(self._model):
-            return bool(engine.watch.agree("Preemption.requested", flags=int(self._caught)).result())
+            return bool(engine.control.check_equal("Preemption.requested", flags=int(self._caught)).result())
         return self._caught
 
     def __enter__(self) -> Self:

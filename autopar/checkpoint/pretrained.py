@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..torch_compat.tensors import base_of
-from .sources import Piece, Source
+from .sources import Piece, TensorSource
 from .tensorfile import MAX_HEADER, Spec, TensorFile, damaged, parsing
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -48,7 +48,7 @@ def holds_weights(path: Path) -> bool:
     )
 
 
-class Pretrained(Source):
+class Pretrained(TensorSource):
     """A safetensors file, or a folder that `save_pretrained` or `export` wrote, under the names that a model uses."""
 
     def __init__(self, path: Path) -> None:

@@ -12,15 +12,15 @@ from typing import Any, Literal, overload
 
 from torch import nn
 
-from ..comm.watch import Watch
+from ..distributed.control.plane import ControlPlane
 from ..errors import CheckpointError
 from . import tensorfile
 from .directory import NOT_SHARED, Replacement
+from .group import CheckpointGroup, PathLike, engine_of, listed, require_values
 from .manifest import Section, rank_file
-from .snapshot import Snapshot, digest
+from .snapshot import SavePlan, digest
 from .state import Optimizers
-from .team import PathLike, Team, engine_of, listed, require_values
-from .tensorfile import Seal, Spec
+from .tensorfile import FileChecksum, Spec
 
 
 @overload
@@ -45,27 +45,27 @@ def save(
     future waits for that, and raises if it failed.
     """
     engine = engine_of(model)
-    team = Team.of(engine, "autopar.save" if wait else "autopar.save(wait=False)", path)
+    checkpoint_group = CheckpointGroup.of(engine, "autopar.save" if wait else "autopar.save(wait=False)", path)
     finish_background_saves()
     require_values(model)
 
-    def take() -> Snapshot:
+    def take() -> SavePlan:
         if engine:
             engine.steps.refuse_unfinished()
-        snapshot = Snapshot.of(model, engine, optimizer, extra)
+        snapshot = SavePlan.of(model, engine, optimizer, extra)
         if not wait:
             snapshot.detach()
         return snapshot
 
-    snapshot = team.each(take)
-    _agree(team, snapshot.facts)
+    snapshot = checkpoint_group.each(take)
+    _agree(checkpoint_group, snapshot.facts)
     if engine:
         engine.weights.edits.compare("autopar.save")
     if wait:
-        _store(team, snapshot)
+        _store(checkpoint_group, snapshot)
         return None
     # Training goes on using the model's watch, whose calls must come in one order on all ranks.
-    own = dataclasses.replace(team, watch=Watch(engine.strategy.timeout) if engine else None)
+    own = dataclasses.replace(checkpoint_group, control=ControlPlane(engine.strategy.timeout) if engine else None)
     thread = _BackgroundSave(own, snapshot)
     thread.start()
     return thread.future
@@ -81,9 +81,9 @@ def finish_background_saves() -> None:
 class _BackgroundSave(threading.Thread):
     """A process that ends first waits for it, and so still gets its checkpoint."""
 
-    def __init__(self, team: Team, snapshot: Snapshot) -> None:
+    def __init__(self, checkpoint_group: CheckpointGroup, snapshot: SavePlan) -> None:
         super().__init__(name="autopar-save", daemon=False)
-        self._team, self._snapshot = team, snapshot
+        self._checkpoint_group, self._snapshot = checkpoint_group, snapshot
         self.future: Future[None] = Future()
         self.future.set_running_or_notify_cancel()
         # A child of multiprocessing runs its exit hooks before it waits for threads, and those close the watches.
@@ -92,25 +92,25 @@ class _BackgroundSave(threading.Thread):
     def run(self) -> None:
         try:
             try:
-                _store(self._team, self._snapshot)
+                _store(self._checkpoint_group, self._snapshot)
             finally:
                 del self._snapshot
-                if self._team.watch:
-                    self._team.watch.close()
+                if self._checkpoint_group.control:
+                    self._checkpoint_group.control.close()
         except Exception as error:
             self.future.set_exception(error)
-            if not self._team.rank:  # the script may never ask the future
-                warnings.warn(f"The background save to {self._team.path} failed. {error}", stacklevel=1)
+            if not self._checkpoint_group.rank:  # the script may never ask the future
+                warnings.warn(f"The background save to {self._checkpoint_group.path} failed. {error}", stacklevel=1)
         else:
             self.future.set_result(None)
         finally:
             self._exit_hook.cancel()
 
 
-def _agree(team: Team, facts: list[str]) -> None:
-    digests = team.gather(lambda: digest(fact.encode() for fact in facts))
+def _agree(checkpoint_group: CheckpointGroup, facts: list[str]) -> None:
+    digests = checkpoint_group.gather(lambda: digest(fact.encode() for fact in facts))
     if odd := next((rank for rank, found in enumerate(digests) if found != digests[0]), None):
-        lists = team.gather(lambda: facts if team.rank in (0, odd) else None)
+        lists = checkpoint_group.gather(lambda: facts if checkpoint_group.rank in (0, odd) else None)
         # One tensor more or less also changes who writes the others, which is no news.
         first, other = ({fact.rpartition(" from rank ")[0] for fact in lists[rank]} for rank in (0, odd))
         if first == other:
@@ -123,29 +123,40 @@ def _agree(team: Team, facts: list[str]) -> None:
         )
 
 
-def _store(team: Team, snapshot: Snapshot) -> None:
+def _store(checkpoint_group: CheckpointGroup, snapshot: SavePlan) -> None:
     owners: dict[Section, list[int]] = {}
-    for section, digests in zip(Section, zip(*team.gather(snapshot.digests))):
+    for section, digests in zip(Section, zip(*checkpoint_group.gather(snapshot.digests))):
         firsts: dict[str, int] = {}
         owners[section] = [firsts.setdefault(found, rank) for rank, found in enumerate(digests)]
-    replacement = Replacement(team.path)
+    replacement = Replacement(checkpoint_group.path)
     try:
-        shards = team.first(replacement.begin)
-        files = [Seal(*seal) for seal in team.gather(lambda: _write(team, shards, snapshot, owners))]
+        shards = checkpoint_group.first(replacement.begin)
+        files = [
+            FileChecksum(*seal)
+            for seal in checkpoint_group.gather(lambda: _write(checkpoint_group, shards, snapshot, owners))
+        ]
         manifest = dataclasses.replace(snapshot.manifest, shards=shards, files=files, owners=owners)
-        team.first(lambda: replacement.commit(manifest))
-        team.first(replacement.end)  # before any rank returns, and perhaps moves the directory
+        checkpoint_group.first(lambda: replacement.commit(manifest))
+        checkpoint_group.first(replacement.end)  # before any rank returns, and perhaps moves the directory
     finally:
         replacement.end()
 
 
-def _write(team: Team, shards: str, snapshot: Snapshot, owners: dict[Section, list[int]]) -> Seal:
+def _write(
+    checkpoint_group: CheckpointGroup, shards: str, snapshot: SavePlan, owners: dict[Section, list[int]]
+) -> FileChecksum:
     tensors = dict(snapshot.parts)
     for section, owner in owners.items():
-        if owner[team.rank] == team.rank and (team.rank or section is not Section.BUFFERS):  # rank 0's are in `parts`
+        if owner[checkpoint_group.rank] == checkpoint_group.rank and (
+            checkpoint_group.rank or section is not Section.BUFFERS
+        ):  # rank 0's are in `parts`
             tensors |= snapshot.sections[section]
-    if not (team.path / shards).is_dir():
-        raise CheckpointError(f"This rank cannot see {team.path / shards}, which rank 0 has made. {NOT_SHARED}")
+    if not (checkpoint_group.path / shards).is_dir():
+        raise CheckpointError(
+            f"This rank cannot see {checkpoint_group.path / shards}, which rank 0 has made. {NOT_SHARED}"
+        )
     specs = tensorfile.aligned({key: Spec.of(tensor) for key, tensor in tensors.items()})
     chunks = chain.from_iterable(tensorfile.chunks_of(tensors[key]) for key in specs)
-    return tensorfile.write(team.path / shards / rank_file(team.rank), specs, chunks, checksums=True)
+    return tensorfile.write(
+        checkpoint_group.path / shards / rank_file(checkpoint_group.rank), specs, chunks, checksums=True
+    )

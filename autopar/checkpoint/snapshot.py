@@ -48,14 +48,14 @@ def check_storable(tensor: Tensor, where: Where) -> None:
 
 
 @dataclass
-class Snapshot:
+class SavePlan:
     manifest: Manifest  # so far without its folder, files and owners
     facts: list[str]  # what must be the same on all ranks
     parts: dict[str, Tensor]  # this rank's share of the tensors that the ranks have in common
     sections: dict[Section, dict[str, Tensor]]
 
     @staticmethod
-    def of(model: nn.Module, engine: Engine | None, optimizers: Optimizers, extra: Any) -> Snapshot:
+    def of(model: nn.Module, engine: Engine | None, optimizers: Optimizers, extra: Any) -> SavePlan:
         state, common = ModelState.of(model, engine), _Tensors()
         keys: dict[int, str] = {}
         for name, tensor in state.weights.items():
@@ -66,7 +66,7 @@ class Snapshot:
         own = {Section.RANDOM: random_state(state.device), Section.EXTRA: extra, Section.BUFFERS: state.buffers}
         sections = {section: _section(section, value, common) for section, value in own.items()}
 
-        mesh, rank = (engine.fabric.mesh, engine.fabric.rank) if engine else (Mesh(), 0)
+        mesh, rank = (engine.comm_context.mesh, engine.comm_context.rank) if engine else (Mesh(), 0)
         layouts = {
             key: tensor.placed if isinstance(tensor, ShardedTensor) else Layout(mesh, Placements(), tuple(tensor.shape))
             for key, tensor in common.items()
@@ -87,7 +87,7 @@ class Snapshot:
             retied=pretrained.retied(model, state.weights),
         )
         facts = [f"{k} {t.spec.shape} {t.spec.dtype} from rank {t.rank} by {t.rows} rows" for k, t in stored.items()]
-        return Snapshot(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
+        return SavePlan(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
 
     def detach(self) -> None:
         """Copy to host memory, so that training can go on."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from .directory import shard_folders
 from .manifest import MANIFEST, Manifest, Section, rank_file
-from .tensorfile import BLOCK, CHUNK, Seal, Spec, TensorFile, damaged, memory_of, parsing
+from .tensorfile import BLOCK, CHUNK, FileChecksum, Spec, TensorFile, damaged, memory_of, parsing
 from .values import decode
 
 # Open files outlive a save that replaces them meanwhile, but a process may have only so many.
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     elements: slice
 
 
-class Source:
+class TensorSource:
     """Stored tensors by key, and the key of each of a model's weights."""
 
     specs: dict[str, Spec]
@@ -53,7 +53,7 @@ class Source:
             raise CheckpointError(f"{self.path} is incomplete: {path} is missing.\nCopy the whole directory again.")
         return path
 
-    def file(self, path: Path, seal: Seal | None = None) -> TensorFile:
+    def file(self, path: Path, seal: FileChecksum | None = None) -> TensorFile:
         if path not in self._files:
             self._files[path] = TensorFile(self.inside(path), seal)
         return self._use(self._files[path])
@@ -115,7 +115,7 @@ class Source:
         return whole
 
 
-class Checkpoint(Source):
+class Checkpoint(TensorSource):
     """What `save` wrote."""
 
     def __init__(self, path: Path) -> None:

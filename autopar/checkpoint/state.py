@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..errors import CheckpointError
 from ..runtime.engine import Engine
-from .team import listed
+from .group import listed
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -75,7 +75,7 @@ class Spec:
         return -(-self.nbytes // BLOCK)
 
 
-class Seal(NamedTuple):
+class FileChecksum(NamedTuple):
     """What a manifest knows of a file: its size, and the CRC-32 of its header and its table of checksums."""
 
     size: int
@@ -126,7 +126,7 @@ def aligned(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def write(path: Path, specs: Mapping[str, Spec], chunks: Iterable[memoryview], *, checksums: bool) -> Seal:
+def write(path: Path, specs: Mapping[str, Spec], chunks: Iterable[memoryview], *, checksums: bool) -> FileChecksum:
     """Write and sync a new file. `chunks` are the tensors' bytes, in the order of `specs`."""
     if checksums:
         specs = {**specs, CHECKSUMS: Spec(torch.uint8, (4 * sum(spec.blocks for spec in specs.values()),))}
@@ -149,7 +149,7 @@ def write(path: Path, specs: Mapping[str, Spec], chunks: Iterable[memoryview], *
         file.write(table)
         file.flush()
         os.fsync(file.fileno())
-    return Seal(len(header) + end, zlib.crc32(table, zlib.crc32(header)))
+    return FileChecksum(len(header) + end, zlib.crc32(table, zlib.crc32(header)))
 
 
 class _Entry(NamedTuple):
@@ -161,7 +161,7 @@ class _Entry(NamedTuple):
 class TensorFile:
     """A file whose header has been checked. With a `seal`, so is every byte that is read."""
 
-    def __init__(self, path: Path, seal: Seal | None = None) -> None:
+    def __init__(self, path: Path, seal: FileChecksum | None = None) -> None:
         self.path = path
         self._file: io.FileIO | None = None
         self._checksums: tuple[int, ...] | None = None
@@ -173,7 +173,7 @@ class TensorFile:
             self.close()
             raise
 
-    def _parse(self, seal: Seal | None) -> None:
+    def _parse(self, seal: FileChecksum | None) -> None:
         size = self.path.stat().st_size
         if seal and size != seal.size:
             raise damaged(self.path, f"it has {size:,} bytes, but {seal.size:,} were written")

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from ..comm.discovery import discover
 from ..comm.launch import init_distributed, local_device
-from ..comm.watch import Watch
 from ..cost.calibrate import calibrate
 from ..cost.hardware import Hardware, Link
+from ..distributed.control.plane import ControlPlane
 from ..errors import LaunchError, UsageError
 from .arguments import count
 
@@ -73,14 +73,14 @@ def _local_rank(rank: int, ranks: int, folder: str, path: Path, as_json: bool) -
 
 
 def _measure(path: Path, as_json: bool) -> None:
-    watch = Watch(_TIMEOUT)
-    hardware = calibrate(local_device(), watch)
+    control = ControlPlane(_TIMEOUT)
+    hardware = calibrate(local_device(), control)
     if dist.get_rank() == 0:
         hardware.save(path)
         summary = f"{_summary(hardware, dist.get_world_size())}\nWrote {path}."
         print(json.dumps(dataclasses.asdict(hardware)) if as_json else summary, flush=True)
-    watch.agree("the end of calibration").result()
-    watch.close()
+    control.check_equal("the end of calibration").result()
+    control.close()
     dist.destroy_process_group()
 
 

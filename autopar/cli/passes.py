@@ -7,7 +7,7 @@ import inspect
 import json
 
 from ..errors import PassError
-from ..passes.registry import BUILT_IN, Pass, find, pipeline_for, plugin_names
+from ..passes.registry import BUILT_IN, Pass, find, pass_order, plugin_names
 from .arguments import add_strategy_arguments, strategy_from
 
 
@@ -24,7 +24,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def run(args: argparse.Namespace) -> int:
     strategy = strategy_from(args)
-    running = {step.name: _summary(step) for step in pipeline_for(strategy.passes)}
+    running = {step.name: _summary(step) for step in pass_order(strategy.passes)}
     idle, broken = {}, {}
     for name in (name for name in plugin_names() if name not in running):
         try:

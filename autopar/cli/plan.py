@@ -11,7 +11,7 @@ from .. import api
 from ..capture.collector import collecting_rarely
 from ..cost.hardware import PRESETS, as_hardware
 from ..cost.memory import OPTIMIZERS
-from ..planning import explain
+from ..report.planning import explain
 from ..strategy.options import from_fields
 from . import arguments
 

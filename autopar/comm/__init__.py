@@ -17,6 +17,7 @@ from torch.distributed import (
     new_group,
 )
 
+from ..distributed.log import configure
 from .functions import (
     P2POp,
     all_gather,
@@ -55,7 +56,6 @@ from .functions import (
     send,
 )
 from .launch import get_local_rank, init_distributed, local_device
-from .log import configure
 from .summary import log_summary
 from .timing import batch_isend_irecv
 

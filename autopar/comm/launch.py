@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..distributed.control.plane import ControlPlane
 from ..errors import LaunchError, RankError
 from .discovery import DEFAULT_PORT, Launch, discover
-from .watch import Watch
 
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)  # longer than a strategy's, whose error says more
 
@@ -135,7 +135,7 @@ def _meet(launch: Launch, port: int | None, timeout: datetime.timedelta) -> dist
 def _reach_each_other(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
     """Settle this rank's address, and try it. With a wrong one, gloo would wait out its timeout and name none."""
     try:
-        Watch(timeout.total_seconds(), (dist.PrefixStore("autopar/trial", store), rank, size)).close()
+        ControlPlane(timeout.total_seconds(), (dist.PrefixStore("autopar/trial", store), rank, size)).close()
     except RankError as error:
         raise LaunchError(f"rank {rank} of {size} could not connect to the others: {error}") from None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .log import Key, logger, resolve
+from ..distributed.log import LogKey, logger, resolve
 
 
 class Timings(NamedTuple):
@@ -20,7 +20,7 @@ class Timings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """The calls of one name, size and group size. Times are one rank's, averaged over those that took part."""
 
     name: str
@@ -39,7 +39,7 @@ class Row:
 class Summary:
     """What `log_summary` prints. With straggler figures, `waited_ms` and `late_ms` have an entry for each rank."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[SummaryRow, ...]
     waited_ms: tuple[float, ...] = ()
     late_ms: tuple[float, ...] = ()
 
@@ -91,10 +91,10 @@ def log_summary(show_straggler: bool = False, *, reset: bool = False) -> Summary
     return box[0]
 
 
-def summarize(logs: Sequence[dict[Key, Timings]], show_straggler: bool) -> Summary:
+def summarize(logs: Sequence[dict[LogKey, Timings]], show_straggler: bool) -> Summary:
     """Make the summary of the ranks' `logs`, which need not hold the same keys or counts."""
     waited, late = [0.0] * len(logs), [0.0] * len(logs)
-    waiting_share: dict[tuple[int, Key], float] = {}
+    waiting_share: dict[tuple[int, LogKey], float] = {}
     for members in _matches(logs) if show_straggler else ():
         series = [logs[rank][key] for rank, key in members]
         if len({timings.calls for timings in series}) == 1:
@@ -118,9 +118,9 @@ def summarize(logs: Sequence[dict[Key, Timings]], show_straggler: bool) -> Summa
     return Summary(rows, tuple(waited), tuple(late)) if show_straggler else Summary(rows)
 
 
-def _matches(logs: Sequence[dict[Key, Timings]]) -> Iterator[list[tuple[int, Key]]]:
+def _matches(logs: Sequence[dict[LogKey, Timings]]) -> Iterator[list[tuple[int, LogKey]]]:
     """Yield the records that different ranks made of the same transfers."""
-    matches: dict[object, list[tuple[int, Key]]] = defaultdict(list)
+    matches: dict[object, list[tuple[int, LogKey]]] = defaultdict(list)
     for rank, log in enumerate(logs):
         for key in log:
             if key.operation not in ("send", "recv"):
@@ -133,7 +133,9 @@ def _matches(logs: Sequence[dict[Key, Timings]]) -> Iterator[list[tuple[int, Key
             yield members
 
 
-def _row(name: str, nbytes: int, size: int, operation: str, records: list[tuple[int, Timings, float | None]]) -> Row:
+def _row(
+    name: str, nbytes: int, size: int, operation: str, records: list[tuple[int, Timings, float | None]]
+) -> SummaryRow:
     ranks = len({rank for rank, _, _ in records})
     latencies = sorted(seconds for _, timings, _ in records for seconds in timings.recent)
     trim = len(latencies) // 10
@@ -144,7 +146,7 @@ def _row(name: str, nbytes: int, size: int, operation: str, records: list[tuple[
     waiting = sum(waits) * 1e3 / ranks if waits else None
     count = round(sum(timings.calls for _, timings, _ in records) / ranks)
     busbw = algbw * _bus_factor(operation, size)
-    return Row(
+    return SummaryRow(
         name,
         nbytes,
         size,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .log import Key, logger
+from ..distributed.log import LogKey, logger
 
 
 class Handle(dist.Work):
@@ -127,7 +127,7 @@ def timed(
             ranks = _pair(group, result if name == "recv" else given.get(end), given.get(f"group_{end}"))
         elif operation in ("gather", "scatter"):
             nbytes *= group.size()  # only the root holds the whole buffer
-        key = Key(_label(name, log_name), operation, nbytes, ranks or tuple(dist.get_process_group_ranks(group)))
+        key = LogKey(_label(name, log_name), operation, nbytes, ranks or tuple(dist.get_process_group_ranks(group)))
         finished = not hasattr(result, "wait") and not (tensors and tensors[0].is_cuda)
         logger.add(key, stopwatch() if finished else stopwatch)
         return result
@@ -148,5 +148,5 @@ def batch_isend_irecv(p2p_op_list: list[dist.P2POp], *, prof: bool = False, log_
             works[slot] = stopwatch.follow(works[slot])
         operation = "send" if op.op is dist.isend else "recv"
         name = f"{_label('batch_isend_irecv', log_name)} ({operation})"
-        logger.add(Key(name, operation, op.tensor.nbytes, tuple(sorted((dist.get_rank(), op.peer)))), stopwatch)
+        logger.add(LogKey(name, operation, op.tensor.nbytes, tuple(sorted((dist.get_rank(), op.peer)))), stopwatch)
     return works

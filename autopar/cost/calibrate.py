@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..comm.watch import Watch
+from ..distributed.control.plane import ControlPlane
 from ..ir.aten import aten
 from .hardware import Hardware, Link, default_hardware
 
@@ -30,13 +30,13 @@ _MESSAGE_BYTES = 2**20
 _MOST_MESSAGES = 32
 
 
-def calibrate(device: torch.device, watch: Watch) -> Hardware:
+def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
     """Collective. All ranks measure at once, as they will train, and get the same result.
 
     A link that no two ranks share, such as the network when all run on one machine, keeps its preset.
     """
     preset = default_hardware(device)
-    hosts = watch.share(_DOING, socket.gethostname())
+    hosts = control.all_gather_object(_DOING, socket.gethostname())
     nodes = [[rank for rank, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
     neighbours = hosts.count(socket.gethostname())
     memory = _free_memory(device, neighbours)
@@ -46,7 +46,7 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
         deadline, rounds = time.perf_counter() + _KERNEL_SECONDS, [_rates(device)]
         while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
             rounds.append(_rates(device))
-    measured = watch.share(_DOING, [memory, rounds])
+    measured = control.all_gather_object(_DOING, [memory, rounds])
     rates = _pace([each for _, each in measured])
 
     # Where the ranks' threads leave no core free, what the network stack does is taken from computation.
@@ -61,10 +61,10 @@ def calibrate(device: torch.device, watch: Watch) -> Hardware:
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL's first call on a group needs all ranks
         for name in filter(pairs.get, pairs):
             partners = dict(pairs[name]) | {b: a for a, b in pairs[name]}
-            links[name] = _link(device, group, partners.get(dist.get_rank()), crowded, watch)
+            links[name] = _link(device, group, partners.get(dist.get_rank()), crowded, control)
         dist.destroy_process_group(group)
     name = "this machine" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    name = watch.share(_DOING, name, [0])[0]
+    name = control.all_gather_object(_DOING, name, [0])[0]
     least = int(_USABLE * min(memory for memory, _ in measured))
     figures: dict[str, Any] = {**rates, **links}
     return Hardware(f"{name} (calibrated)", device.type, least, node_size=max(map(len, nodes)), **figures)
@@ -171,7 +171,7 @@ def _attention_flops(device: torch.device, generator: torch.Generator, bandwidth
     return 7 * 2 * q.numel() * shape[2] / max(seconds - 12 * q.nbytes / bandwidth, seconds / 2)
 
 
-def _link(device: torch.device, group: Any, partner: int | None, crowded: bool, watch: Watch) -> Link:
+def _link(device: torch.device, group: Any, partner: int | None, crowded: bool, control: ControlPlane) -> Link:
     """Pairs of ranks exchange one small message, many small ones, and many large ones."""
 
     def exchange(count: int, nbytes: int, repeats: int) -> tuple[float, float]:
@@ -192,7 +192,7 @@ def _link(device: torch.device, group: Any, partner: int | None, crowded: bool, 
                     torch.accelerator.synchronize(device)
                 times.append(time.perf_counter() - started)
             times, busy = times[1:], (time.process_time() - busy) / repeats
-        wall, cores = map(max, zip(*watch.share(_DOING, [statistics.median(times), busy])))
+        wall, cores = map(max, zip(*control.all_gather_object(_DOING, [statistics.median(times), busy])))
         return wall, cores
 
     latency, _ = exchange(1, 64, 20)
@@ -202,4 +202,4 @@ def _link(device: torch.device, group: Any, partner: int | None, crowded: bool, 
     wall, cores = exchange(count, size, 5 if count == _MOST_MESSAGES else 2)
     per_byte = max(0, min(cores, wall) - count * message) / (count * size) if crowded else 0
     link = Link(count * size / wall, latency, message, per_byte)
-    return Link(*watch.share(_DOING, dataclasses.astuple(link), [0])[0])
+    return Link(*control.all_gather_object(_DOING, dataclasses.astuple(link), [0])[0])

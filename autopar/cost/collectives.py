@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..comm.point_to_point import PACKED_BYTES
+from ..distributed.transport.gloo import PACKED_BYTES
 from ..ir import Axis, Collective, Kind, Mesh, Owned, Shard, Step, Value
 from .hardware import Hardware, Link
 

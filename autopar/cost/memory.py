@@ -14,7 +14,7 @@ from ..strategy.options import suggest
 from .collectives import local_elements
 from .simulator import Timeline
 
-__all__ = ["OPTIMIZERS", "Block", "Ledger", "Memory", "Optimizer", "Use", "fullest_member", "resting"]
+__all__ = ["OPTIMIZERS", "Allocation", "Memory", "MemoryTracker", "Optimizer", "Use", "fullest_member", "resting"]
 
 
 class Memory(NamedTuple):
@@ -83,7 +83,7 @@ def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer:
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     """An allocation. It lives while values refer to it."""
 
     use: int
@@ -99,7 +99,7 @@ class _Change(NamedTuple):
     sooner: Hashable | None = None
 
 
-class Ledger:
+class MemoryTracker:
     """One rank's allocations, in program order. Set `now` to the task that has just ended."""
 
     def __init__(self, base: Memory, now: Hashable) -> None:
@@ -124,14 +124,14 @@ class Ledger:
         """Leave room in the bound for memory that may be needed at this point."""
         self.bound = max(self.bound, self._live + nbytes)
 
-    def hold(self, block: Block) -> Block:
+    def hold(self, block: Allocation) -> Allocation:
         if not block.holders:
             self.change(block.use, block.nbytes)
             self.largest = max(self.largest, block.nbytes)
         block.holders += 1
         return block
 
-    def release(self, block: Block | None) -> None:
+    def release(self, block: Allocation | None) -> None:
         if block:
             block.holders -= 1
             if not block.holders:

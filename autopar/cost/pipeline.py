@@ -28,8 +28,8 @@ class StageModel:
         assert plan.trace and plan.staging
         self.plan, self.staging, sizes = plan, plan.staging, plan.trace.example_sizes
         regions, self.costs = RegionCosts(sizes, hardware), []
-        for index, (stage, position) in enumerate(zip(plan.stages, self.staging.placement)):
-            bodies = [plan.programs[position].bodies.get(body_name(index, verb)) for verb in PHASES]
+        for index, (stage, pp_rank) in enumerate(zip(plan.stages, self.staging.placement)):
+            bodies = [plan.programs[pp_rank].bodies.get(body_name(index, verb)) for verb in PHASES]
             forward, backward, input_grad, weight_grad = (
                 sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type, misc]
                 for body in bodies
@@ -45,17 +45,17 @@ class StageModel:
     def seconds(self, action: Action) -> float:
         return self.costs[action.stage].seconds(action.kind)
 
-    def lasting(self, position: int, resident: int) -> int:
+    def lasting(self, pp_rank: int, resident: int) -> int:
         """The bytes of weights, summed gradients and optimizer state, with this many stages' weights whole."""
         plan, shard = self.plan, self.plan.mesh.shard
         total = 0
-        for parameter in plan.at(position).parameters.values():
+        for parameter in plan.at(pp_rank).parameters.values():
             whole = math.prod(parameter.shape) * parameter.dtype.itemsize
             total += whole // shard + parameter.trainable * (whole + OPTIMIZER_STATES * whole // shard)
             if plan.strategy.zero < 3 or shard == 1:
                 total += parameter.nbytes - (whole // shard if parameter.dtype == parameter.compute_dtype else 0)
         if plan.strategy.zero == 3 and shard > 1:
-            stages = [self.staging.weights_of(stage) for stage in self.staging.stages_at(position)]
+            stages = [self.staging.weights_of(stage) for stage in self.staging.stages_at(pp_rank)]
             total += sum(sorted(sum(plan.parameters[name].nbytes for name in names) for names in stages)[-resident:])
         return total
 
@@ -66,16 +66,16 @@ class StageModel:
             return changes.get(action.kind, 0)
 
         return max(
-            self.lasting(position, resident) + max(accumulate(map(change, schedule.actions(position))))
-            for position in range(schedule.ranks)
+            self.lasting(pp_rank, resident) + max(accumulate(map(change, schedule.actions(pp_rank))))
+            for pp_rank in range(schedule.ranks)
         )
 
     def fastest(self, limit: float, resident: int) -> Schedule:
         """The fastest schedule found whose peak is within the limit, or else the one that needs least."""
         ranks, placement, count = self.plan.mesh.pipeline, self.staging.placement, self.plan.microbatches
         chunks, sizes, found = len(placement) // ranks, list(map(max, self.saved, self.deferred)), list[Schedule]()
-        least = [sum(sizes[stage] for stage in self.staging.stages_at(position)) for position in range(ranks)]
-        room = [max(limit - self.lasting(position, resident), need) for position, need in enumerate(least)]
+        least = [sum(sizes[stage] for stage in self.staging.stages_at(pp_rank)) for pp_rank in range(ranks)]
+        room = [max(limit - self.lasting(pp_rank, resident), need) for pp_rank, need in enumerate(least)]
         # The search charges every microbatch the larger of its two sizes, so it may pass over a named one that fits.
         for name in NAMES if limit < math.inf else ():
             with suppress(ScheduleError):

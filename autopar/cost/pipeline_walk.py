@@ -5,34 +5,34 @@ from __future__ import annotations
 from typing import Any
 
 from ..ir import Plan, Region, Role, ops
-from ..ir.pipeline import PHASES, Directive, Message, Task, Verb, body_name, messages_of
+from ..ir.pipeline import PHASES, Directive, Message, PipelineTask, Verb, body_name, messages_of
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, evaluate
 from . import simulator
-from .memory import Block, Optimizer, Use
+from .memory import Allocation, Optimizer, Use
 from .pipeline import link_of
 from .regions import RegionCosts
 from .walk import Walk
 
-Bundle = dict[Key, Block | None]
+Bundle = dict[Key, Allocation | None]
 
 
 def walk_pipeline(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> tuple[list[Walk], float]:
     """The walks, and the seconds for which the schedule leaves a rank idle on average, however fast the links."""
-    walks = [_Position(plan, costs, optimizer, position) for position in range(plan.mesh.pipeline)]
+    walks = [_PipelineRank(plan, costs, optimizer, pp_rank) for pp_rank in range(plan.mesh.pipeline)]
     for walk in walks:
         walk.step()
     timeline = simulator.simulate(cell for walk in walks for cell in walk.cells)
     return list(walks), timeline.makespan - sum(timeline.busy.values()) / len(walks)
 
 
-class _Position(Walk):
-    def __init__(self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, position: int) -> None:
-        super().__init__(plan, costs, optimizer, plan.at(position).parameters.values(), position)
-        self.program, self.link = plan.programs[position], link_of(plan, costs.hardware)
+class _PipelineRank(Walk):
+    def __init__(self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, pp_rank: int) -> None:
+        super().__init__(plan, costs, optimizer, plan.at(pp_rank).parameters.values(), pp_rank)
+        self.program, self.link = plan.programs[pp_rank], link_of(plan, costs.hardware)
         self.handlers |= {ops.run: self.perform, ops.free: self.release}
         self.sums: Bundle = {}
-        self.outputs: list[Block | None] = []
+        self.outputs: list[Allocation | None] = []
         self.cells: list[simulator.Task] = []
         trace = plan.trace
         rows = costs.sizes[trace.whole_rows] if trace and trace.whole_rows else 1
@@ -59,10 +59,10 @@ class _Position(Walk):
             if isinstance(value, dict):
                 self.release(*value.values())
                 value.clear()
-            elif isinstance(value, Block):
+            elif isinstance(value, Allocation):
                 self.ledger.release(value)
 
-    def share(self, block: Block | None) -> Block | None:
+    def share(self, block: Allocation | None) -> Allocation | None:
         return block and self.ledger.hold(block)
 
     def perform(self, region: Region, *operands: Any) -> list[Any]:
@@ -80,7 +80,7 @@ class _Position(Walk):
         self.exchange(task.verb)
         return []
 
-    def call(self, task: Task, _: Bundle, *bundles: Bundle) -> list[Bundle]:
+    def call(self, task: PipelineTask, _: Bundle, *bundles: Bundle) -> list[Bundle]:
         stage, before = self.plan.stages[task.stage], self.computation_seconds
         read, left = messages_of(task, len(self.plan.stages))
         forward, results = task.verb is Verb.FORWARD, dict[Key, Any]()
@@ -135,12 +135,12 @@ class _Position(Walk):
             sizes = {**sizes, trace.rows: sizes[trace.whole_rows]}
         inputs = {v.name: evaluate(v.nbytes, sizes) for v in trace.operands if v.role is Role.INPUT}
 
-        def read_at(position: int) -> int:
-            stages = [plan.stages[index] for index in plan.staging.stages_at(position)]  # type: ignore[union-attr]
+        def read_at(pp_rank: int) -> int:
+            stages = [plan.stages[index] for index in plan.staging.stages_at(pp_rank)]  # type: ignore[union-attr]
             return sum(inputs[str(index)] for index in {index for stage in stages for index in stage.inputs})
 
         if verb is Verb.FEED:
-            nbytes = sum(read_at(position) for position in range(others + 1) if position != self.rank)
+            nbytes = sum(read_at(pp_rank) for pp_rank in range(others + 1) if pp_rank != self.rank)
             own = sum(size for name, size in inputs.items() if name.isdigit())
             self.outputs.append(self.new(Use.ACTIVATIONS, own + others * read_at(self.rank)))
         else:
@@ -149,4 +149,4 @@ class _Position(Walk):
         self.sent += nbytes
         seconds = self.link.latency + nbytes / self.link.bandwidth
         self.tasks.append(simulator.Task((verb, self.rank), None, seconds, [self.ledger.now]))
-        self.ledger.now = self.task(ops.COMPUTE, 0, [(verb, position) for position in range(others + 1)])
+        self.ledger.now = self.task(ops.COMPUTE, 0, [(verb, pp_rank) for pp_rank in range(others + 1)])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..ir import Axis, Plan, ops
 from ..ir.rewrite import calls
 from .hardware import Hardware
-from .memory import Ledger
+from .memory import MemoryTracker
 
 __all__ = ["Pool", "Reserve", "communicators", "reserve_for"]
 
@@ -23,7 +23,7 @@ class Reserve(NamedTuple):
     """Bytes by cause. On a CPU all are zero."""
 
     gaps: int = 0  # between the compute stream's tensors, with the kernels' workspaces
-    lanes: int = 0  # the pools of their scratch memory
+    streams: int = 0  # the pools of their scratch memory
     communicators: int = 0  # outside the allocator
 
 
@@ -50,28 +50,28 @@ class Pool:
             gaps[small].append(gap - nbytes)
 
 
-def reserve_for(plan: Plan, hardware: Hardware, position: int, ledger: Ledger, pools: Iterable[Pool]) -> Reserve:
+def reserve_for(plan: Plan, hardware: Hardware, pp_rank: int, ledger: MemoryTracker, pools: Iterable[Pool]) -> Reserve:
     """For the rank at this position of the pipeline, once its step has been walked."""
     if hardware.device == "cpu":
         return Reserve()
     return Reserve(
         int(_GAP_SHARE * (ledger.bound - sum(ledger.base))) + _GAP_BLOCKS * ledger.largest + _WORKSPACES,
         sum(pool.nbytes for pool in pools),
-        communicators(plan, position) * hardware.communicator_memory,
+        communicators(plan, pp_rank) * hardware.communicator_memory,
     )
 
 
-def communicators(plan: Plan, position: int) -> int:
+def communicators(plan: Plan, pp_rank: int) -> int:
     """How many a rank joins: one for each lane and group of ranks."""
-    mesh, rank = plan.mesh, position * plan.mesh.stride(Axis.PIPELINE)
+    mesh, rank = plan.mesh, pp_rank * plan.mesh.stride(Axis.PIPELINE)
     collectives = [ops.collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
-    lanes = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}
+    streams = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}
     if plan.staging:
-        lanes |= {(ops.COMPUTE, Axis.PIPELINE, None)}
-        lanes |= {(lane, Axis.PIPELINE, pair) for pair, lane in plan.staging.links().items()}
+        streams |= {(ops.COMPUTE, Axis.PIPELINE, None)}
+        streams |= {(stream, Axis.PIPELINE, pair) for pair, stream in plan.staging.links().items()}
     # What runs outside a graph involves all ranks, or those of one replica.
     groups = {(ops.COMPUTE, tuple(range(size))) for size in (mesh.world_size, mesh.pipeline * mesh.shard)}
-    for lane, axis, members in lanes:
+    for stream, axis, members in streams:
         ranks = mesh.group(rank, axis)
-        groups.add((lane, ranks if members is None else tuple(ranks[member] for member in members)))
+        groups.add((stream, ranks if members is None else tuple(ranks[member] for member in members)))
     return sum(rank in ranks and len(ranks) > 1 for _, ranks in groups)

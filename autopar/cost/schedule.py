@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import ScheduleError
-from ..schedules import Action, Kind, Schedule, dependencies
+from ..schedules import Action, ActionKind, Schedule, dependencies
 from .simulator import Task, Timeline, simulate
 
 __all__ = ["StageCost", "Timing", "peak_activations", "time_schedule"]
@@ -20,10 +20,14 @@ class StageCost:
     backward: float | None = None  # both gradients at once; by default their sum
     link: float = 0  # one transfer to or from the next stage, if that is on another rank
 
-    def seconds(self, kind: Kind) -> float:
-        if kind is Kind.BACKWARD:
+    def seconds(self, kind: ActionKind) -> float:
+        if kind is ActionKind.BACKWARD:
             return self.input_grad + self.weight_grad if self.backward is None else self.backward
-        return {Kind.FORWARD: self.forward, Kind.INPUT_GRAD: self.input_grad, Kind.WEIGHT_GRAD: self.weight_grad}[kind]
+        return {
+            ActionKind.FORWARD: self.forward,
+            ActionKind.INPUT_GRAD: self.input_grad,
+            ActionKind.WEIGHT_GRAD: self.weight_grad,
+        }[kind]
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def time_schedule(
     ]
     for send, needs in graph.items():
         assert isinstance(send, Action)
-        tasks.append(Task(send, None, costs[send.stage - (send.kind is Kind.SEND_B)].link, needs))
+        tasks.append(Task(send, None, costs[send.stage - (send.kind is ActionKind.SEND_B)].link, needs))
     timeline = simulate(tasks)
     total = schedule.ranks * timeline.makespan
     bubble = max(0.0, 1 - sum(timeline.busy.values()) / total) if total else 0.0
@@ -76,10 +80,10 @@ def peak_activations(schedule: Schedule, activation_bytes: Sequence[float] | Non
     for rank in range(schedule.ranks):
         held = peak = 0 * sizes[0]
         for stage, kind, _ in schedule.actions(rank):
-            if kind is Kind.FORWARD:
+            if kind is ActionKind.FORWARD:
                 peak = max(peak, held + sizes[stage])
                 held += sizes[stage] if schedule.trains else 0
-            elif kind is Kind.BACKWARD or kind is Kind.WEIGHT_GRAD:
+            elif kind is ActionKind.BACKWARD or kind is ActionKind.WEIGHT_GRAD:
                 held -= sizes[stage]
         peaks.append(peak)
     return tuple(peaks)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import product
 
 from ..errors import ScheduleError
-from ..schedules import NAMES, Action, Kind, Schedule, generate
+from ..schedules import NAMES, Action, ActionKind, Schedule, generate
 from .schedule import StageCost, peak_activations, time_schedule
 
 __all__ = ["search"]
 
-F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD  # noqa: E741
+F, B, I, W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD, ActionKind.WEIGHT_GRAD  # noqa: E741
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,12 @@ def _list_schedule(
     back, frees = (I, W) if policy.split else (B, B)
     own = [[stage for stage in range(stages) if placement[stage] == rank] for rank in range(ranks)]
     done = {kind: [0] * stages for kind in (F, back, frees)}
-    arrivals: dict[Kind, list[list[float]]] = {kind: [[] for _ in range(stages)] for kind in (F, back)}
+    arrivals: dict[ActionKind, list[list[float]]] = {kind: [[] for _ in range(stages)] for kind in (F, back)}
     arrivals[F][0] = [0.0] * microbatches
     rows: list[list[Action]] = [[] for _ in range(ranks)]
     free_at = [0.0] * ranks
 
-    def choose(rank: int, now: float) -> tuple[int, Kind] | None:
+    def choose(rank: int, now: float) -> tuple[int, ActionKind] | None:
         soonest = math.inf
         for kind in (F, back) if policy.forward_first else (back, F):
             ready = []

@@ -14,7 +14,7 @@ from ..ir import Collective, Parameter, Plan, Region, Role, ops, value_of
 from ..ir.aten import results_of
 from ..ir.values import Key, Value, evaluate
 from .collectives import local_elements, traffic
-from .memory import Block, Ledger, Optimizer, Use, fullest_member, resting, updated_bytes
+from .memory import Allocation, MemoryTracker, Optimizer, Use, fullest_member, resting, updated_bytes
 from .regions import RegionCosts
 from .reserve import Pool, Reserve, reserve_for
 from .simulator import Task, Timeline
@@ -29,9 +29,9 @@ class InFlight:
     """A collective that has started."""
 
     done: Hashable
-    results: list[Block]
+    results: list[Allocation]
     scratch: int
-    held: list[Block] = field(default_factory=list)
+    held: list[Allocation] = field(default_factory=list)
     tidied: Hashable | None = None  # when its scratch memory is let go, if that is before the wait
 
 
@@ -46,7 +46,7 @@ class _Label(NamedTuple):
 class Walk:
     """`rank` keys the tasks and resources, so that the walks of several ranks can share one simulation.
 
-    A value is a `Block`, an `InFlight`, or None for an absent gradient. For another op, add to `handlers`.
+    A value is a `Allocation`, an `InFlight`, or None for an absent gradient. For another op, add to `handlers`.
     """
 
     def __init__(
@@ -56,12 +56,12 @@ class Walk:
         self.parameters, self.rank = list(parameters), rank
         self.member = fullest_member(self.parameters)
         self.tasks = [Task((rank, 0), (rank, ops.COMPUTE), 0)]
-        self.ledger = Ledger(resting(plan, self.parameters, self.member, optimizer), (rank, 0))
+        self.ledger = MemoryTracker(resting(plan, self.parameters, self.member, optimizer), (rank, 0))
         self.computation_seconds = 0.0
         self.sent, self.owners_sent = 0, Counter[int]()
         self._labels: list[_Label] = []
         self._untidied: list[InFlight] = []
-        self._lanes: dict[str, Hashable] = {}
+        self._streams: dict[str, Hashable] = {}
         self._pools = defaultdict[str, Pool](Pool)
         self.handlers: dict[Any, Callable[..., Any]] = {
             ops.run: self.region,
@@ -96,8 +96,8 @@ class Walk:
                 values[node] = self.handlers[node.target](*(values[a] if type(a) is fx.Node else a for a in node.args))
         return {key: values[node] for key, node in results_of(graph).items()}
 
-    def new(self, use: int, nbytes: int) -> Block:
-        return self.ledger.hold(Block(use, nbytes))
+    def new(self, use: int, nbytes: int) -> Allocation:
+        return self.ledger.hold(Allocation(use, nbytes))
 
     def task(self, resource: Hashable | None, seconds: float, needs: Sequence[Hashable] = ()) -> Hashable:
         key = self.rank, len(self.tasks)
@@ -112,7 +112,7 @@ class Walk:
     def label(self, name: str, track: str, category: str, first: Hashable, last: Hashable) -> None:
         self._labels.append(_Label(name, track, category, first, last))
 
-    def region(self, region: Region, *operands: Any) -> list[Block | None]:
+    def region(self, region: Region, *operands: Any) -> list[Allocation | None]:
         cost = self.costs.of(region, [position for position in region.tangents if operands[position] is None])
         peak = ((Use.GRADIENTS, cost.peak_gradients), (Use.ACTIVATIONS, cost.peak_activations))
         for use, nbytes in peak:
@@ -124,8 +124,8 @@ class Walk:
         self._untidied.clear()
         for use, nbytes in peak:
             self.ledger.change(use, -nbytes)
-        made: dict[object, Block] = {}
-        results: list[Block | None] = []
+        made: dict[object, Allocation] = {}
+        results: list[Allocation | None] = []
         for value, footprint in zip(region.results, cost.results):
             if footprint is None:
                 block = None
@@ -133,7 +133,7 @@ class Walk:
                 block = operands[footprint.operand]
             else:
                 use = Use.GRADIENTS if value.role is Role.GRADIENT else Use.ACTIVATIONS
-                block = made.setdefault(footprint.block, Block(use, footprint.nbytes))
+                block = made.setdefault(footprint.block, Allocation(use, footprint.nbytes))
             results.append(block and self.ledger.hold(block))
         return results
 
@@ -142,7 +142,7 @@ class Walk:
             return evaluate(value.nbytes, self.costs.sizes)
         return local_elements(value, self.plan.mesh, self.member) * value.dtype.itemsize
 
-    def apply(self, result: Value, source: Value, operand: Block | None) -> Block | None:
+    def apply(self, result: Value, source: Value, operand: Allocation | None) -> Allocation | None:
         if operand is None:
             return None
         block = self.new(Use.GRADIENTS if result.role is Role.GRADIENT else Use.BUFFERS, self.local_bytes(result))
@@ -150,19 +150,19 @@ class Walk:
         self.compute(f"apply to {result.name}", self.hardware.op_seconds + moved / self.hardware.memory_bandwidth)
         return block
 
-    def accumulate(self, total: Block | None, term: Block | None) -> Block | None:
+    def accumulate(self, total: Allocation | None, term: Allocation | None) -> Allocation | None:
         if total and term:
             self.compute("accumulate", self.hardware.op_seconds + 3 * term.nbytes / self.hardware.update_bandwidth)
         result = total or term
         return result and self.ledger.hold(result)
 
-    def start(self, collective: Collective, *operands: Block | None) -> InFlight:
+    def start(self, collective: Collective, *operands: Allocation | None) -> InFlight:
         cost = traffic(collective, self.plan.mesh, self.hardware, self.member)
         self.sent += cost.sent
         self.owners_sent.update(cost.owners_sent)
         use = Use.GRADIENTS if collective.reduces else Use.BUFFERS
         held = [
-            self.ledger.hold(operand or Block(use, int(value.nbytes)))
+            self.ledger.hold(operand or Allocation(use, int(value.nbytes)))
             for operand, value in zip(operands, collective.operands)
         ]
         results = [
@@ -172,13 +172,13 @@ class Walk:
 
         # A CPU posts a collective's messages at once. A stream starts it when the one before is done.
         on_host = self.hardware.device == "cpu"
-        previous = self._lanes.get(collective.stream)
+        previous = self._streams.get(collective.stream)
         needs = [self.ledger.now] if on_host or previous is None else [self.ledger.now, previous]
         first = done = self.task(None, 0, needs)
         for index, leg in enumerate(cost.legs):
             sending = self.task(leg.link, leg.seconds, [done])
             first, done = first if index else sending, self.task(None, leg.latency, [sending])
-        self._lanes[collective.stream] = done
+        self._streams[collective.stream] = done
         more = f" and {len(operands) - 1} more" if len(operands) > 1 else ""
         name = f"{collective!r} of {collective.names[0]}{more}"
         track = "communication" if collective.stream == ops.COMPUTE else collective.stream
@@ -202,7 +202,7 @@ class Walk:
         """A refresh that has nothing to do, since no optimizer has stepped."""
         return InFlight(self.ledger.now, [self.new(Use.BUFFERS, 0) for _ in ops.collective_of(handle).results], 0)
 
-    def wait(self, flight: InFlight) -> list[Block]:
+    def wait(self, flight: InFlight) -> list[Allocation]:
         self.ledger.now = self.task(ops.COMPUTE, 0, [flight.done])
         self.ledger.change(Use.BUFFERS, -flight.scratch, sooner=flight.tidied)
         for block in flight.held:

@@ -49,7 +49,7 @@ class Message(NamedTuple):
         return f"{self.stage}{'B' if self.backward else 'F'}{self.microbatch}"
 
 
-class Task(NamedTuple):
+class PipelineTask(NamedTuple):
     """One item of a position's schedule. The runtime's step, which it is called with, carries it out."""
 
     verb: Verb
@@ -72,7 +72,7 @@ class Task(NamedTuple):
 class Directive(Region):
     """A task, in the form in which a graph runs it."""
 
-    body: Any  # its `Task`
+    body: Any  # its `PipelineTask`
 
     def __repr__(self) -> str:
         return self.name
@@ -99,8 +99,8 @@ class Staging:
     estimate: int = 0
     reserve: int = 0
 
-    def stages_at(self, position: int) -> list[int]:
-        return [stage for stage, home in enumerate(self.placement) if home == position]
+    def stages_at(self, pp_rank: int) -> list[int]:
+        return [stage for stage, home in enumerate(self.placement) if home == pp_rank]
 
     def weights_of(self, stage: int) -> Names:
         return tuple(name for group in self.weights[stage] for name in group)
@@ -111,13 +111,13 @@ class Staging:
 
     def links(self) -> dict[tuple[int, int], str]:
         """A stream for each pair of positions that exchange messages. No position has two peers on one stream."""
-        lanes: dict[tuple[int, int], int] = {}
+        streams: dict[tuple[int, int], int] = {}
         for ends in zip(self.placement, self.placement[1:]):
             pair = min(ends), max(ends)
-            if pair[0] != pair[1] and pair not in lanes:
-                taken = {lane for other, lane in lanes.items() if set(other) & set(pair)}
-                lanes[pair] = min(set(range(len(taken) + 1)) - taken)
-        return {pair: f"link{lane}" for pair, lane in lanes.items()}
+            if pair[0] != pair[1] and pair not in streams:
+                taken = {stream for other, stream in streams.items() if set(other) & set(pair)}
+                streams[pair] = min(set(range(len(taken) + 1)) - taken)
+        return {pair: f"link{stream}" for pair, stream in streams.items()}
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def in_transit(message: Message) -> Value:
     return Value(Role.TRANSFER, str(message))
 
 
-def messages_of(task: Task, stages: int) -> tuple[Message | None, Message | None]:
+def messages_of(task: PipelineTask, stages: int) -> tuple[Message | None, Message | None]:
     """The message that a computation reads, and the one that it leaves."""
     if task.verb is Verb.WEIGHT_GRAD:
         return None, None
@@ -162,12 +162,12 @@ def messages_of(task: Task, stages: int) -> tuple[Message | None, Message | None
     return read if 0 <= read.stage < stages else None, left if 0 <= left.reader < stages else None
 
 
-def signature(task: Task, staging: Staging, position: int, trains: bool) -> tuple[list[Value], list[Value]]:
+def signature(task: PipelineTask, staging: Staging, pp_rank: int, trains: bool) -> tuple[list[Value], list[Value]]:
     """The operands and the results of a computation or of a transfer's task."""
     if message := task.message:
         data, handle = [bundle(message)], [in_transit(message)]
         if task.verb is Verb.WAIT:
-            return handle, [] if staging.placement[message.stage] == position else data
+            return handle, [] if staging.placement[message.stage] == pp_rank else data
         return data if task.verb is Verb.SEND else [], handle
     read, left = messages_of(task, len(staging.placement))
     saved, deferred = (bundle(f"{what}_{task.stage}_{task.microbatch}") for what in ("saved", "deferred"))

@@ -173,7 +173,7 @@ def kept_weights(plan: Plan) -> set[str]:
 
     Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
     """
-    first, *later = [turn.reads for turn in plan.order.backward if turn.reads] or [()]
+    first, *later = [access.reads for access in plan.order.backward if access.reads] or [()]
     kept, room = set(first), plan.order.spare or 0
     for name in (name for reads in later for name in reads):
         room -= plan.parameters[name].nbytes

@@ -70,8 +70,8 @@ def regions_text(plan: Plan) -> str:
 
 def named_graphs(plan: Plan) -> dict[str, fx.Graph]:
     names = {
-        graph: f"position {position}, {name}" if len(plan.programs) > 1 else name
-        for position, program in enumerate(plan.programs)
+        graph: f"pipeline rank {pp_rank}, {name}" if len(plan.programs) > 1 else name
+        for pp_rank, program in enumerate(plan.programs)
         for name, graph in program.entries().items()
     }
     return {names.get(graph, f"graph {index}"): graph for index, graph in enumerate(plan.graphs())}

@@ -1,8 +1,11 @@
 """The compiler's passes, their registry and the manager that runs them. Private, but for `register_pass`."""
 
-from . import buckets, cast, collectives, hierarchy, memory, overlap, recompute, regions, sharding  # noqa: F401
+# Importing a pass's module registers it.
+from .graph import cast, recompute, split  # noqa: F401
 from .manager import Instrument, hold_to_placement, run_passes
-from .pipeline import cut, order, split  # noqa: F401
-from .registry import Pass, pipeline_for, register_pass
+from .registry import Pass, pass_order, register_pass
+from .scheduling import memory, overlap  # noqa: F401
+from .sharding import buckets, collectives, hierarchy, zero  # noqa: F401
+from .stages import cut, order, regions  # noqa: F401
 
-__all__ = ["Instrument", "Pass", "hold_to_placement", "pipeline_for", "register_pass", "run_passes"]
+__all__ = ["Instrument", "Pass", "hold_to_placement", "pass_order", "register_pass", "run_passes"]

@@ -130,7 +130,7 @@ def adopt(plugins: Sequence[Pass]) -> None:
             register_pass(plugin.name, after=after, before=before)(plugin.rewrite)
 
 
-def pipeline_for(extra: Sequence[str]) -> list[Pass]:
+def pass_order(extra: Sequence[str]) -> list[Pass]:
     """The built-in passes and these, in the order in which they run."""
     for name in extra:
         if name in BUILT_IN:

@@ -17,7 +17,7 @@ from ..passes import Pass
 from .chrome import trace
 from .dot import dot
 from .folder import Folder, mark
-from .page import Stage, page
+from .page import PassOutput, page
 
 __all__ = ["Dump", "dumps_to"]
 
@@ -35,10 +35,10 @@ class Dump:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._stages: list[Stage] = []
+        self._stages: list[PassOutput] = []
         self._running = ""
         # The passes that see only the trace run once, and several plans go on from where they end.
-        self._beginnings: WeakKeyDictionary[fx.Graph, list[Stage]] = WeakKeyDictionary()
+        self._beginnings: WeakKeyDictionary[fx.Graph, list[PassOutput]] = WeakKeyDictionary()
 
     def close(self) -> None:
         """Let the next dump of this process have the folder."""
@@ -47,7 +47,7 @@ class Dump:
     def before(self, step: Pass, plan: Plan) -> None:
         if not self._stages:
             known = self._beginnings.get(plan.trace.graph) if plan.trace and Progress.REGIONS in plan.progress else None
-            self._stages = list(known or [Stage("capture" if plan.trace else "model", plan_text(plan), None)])
+            self._stages = list(known or [PassOutput("capture" if plan.trace else "model", plan_text(plan), None)])
         self._running = step.name
 
     def after(self, step: Pass, plan: Plan, seconds: float) -> None:
@@ -55,7 +55,7 @@ class Dump:
             text = plan_text(plan)
         except Exception as error:  # the verifier, which is next, says more about what the pass did
             text = f"# This plan cannot be printed: {error!r}\n"
-        self._stages.append(Stage(step.name, text, seconds))
+        self._stages.append(PassOutput(step.name, text, seconds))
 
     def finish(self, plan: Plan, error: BaseException | None) -> None:
         stages, self._stages = self._stages, []
@@ -68,7 +68,7 @@ class Dump:
             self._beginnings[plan.trace.graph] = stages
 
 
-def _files(stages: list[Stage], outcome: Plan | str) -> dict[str, str]:
+def _files(stages: list[PassOutput], outcome: Plan | str) -> dict[str, str]:
     """`outcome` is the finished plan, or the story of a failure."""
     texts = {f"{number:02}-{stage.name}.txt": stage.text for number, stage in enumerate(stages)}
     texts["timings.txt"] = "".join(f"{s.seconds * 1e3:10.2f} ms  {s.name}\n" for s in stages if s.seconds is not None)

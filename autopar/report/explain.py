@@ -9,9 +9,9 @@ from typing import Any
 from ..cost.memory import Memory
 from ..cost.step import Prediction
 from ..ir import Mesh
+from ..search.choice import Choice
 from ..strategy import Strategy
 from ..strategy.units import format_bytes, format_seconds
-from .choice import Choice
 
 __all__ = ["Report"]
 

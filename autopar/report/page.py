@@ -12,7 +12,7 @@ from ..cost.step import Prediction
 from ..strategy.units import format_bytes
 from .charts import duration, memory_chart, timeline_chart
 
-__all__ = ["Stage", "page"]
+__all__ = ["PassOutput", "page"]
 
 #: Of one pass's diff. The text files hold the rest.
 MAX_LINES = 3000
@@ -39,7 +39,7 @@ ins { background: #dafbe1 } del { background: #ffebe9 } i { color: #57606a }
 """
 
 
-class Stage(NamedTuple):
+class PassOutput(NamedTuple):
     """The plan as a pass left it. The first stage is the passes' input, and took no time."""
 
     name: str
@@ -47,7 +47,7 @@ class Stage(NamedTuple):
     seconds: float | None
 
 
-def page(stages: Sequence[Stage], outcome: Prediction | str) -> str:
+def page(stages: Sequence[PassOutput], outcome: Prediction | str) -> str:
     """`outcome` is the finished plan's prediction, or the story of a failure."""
     strategy_and_mesh = ", ".join(stages[0].text.split("\n", 2)[:2])
     parts = [_HEAD, f"<p><code>{escape(strategy_and_mesh)}</code></p>"]
@@ -71,7 +71,7 @@ def page(stages: Sequence[Stage], outcome: Prediction | str) -> str:
     return "\n".join([*parts, "</html>\n"])
 
 
-def _section(number: int, stage: Stage, before: str) -> str:
+def _section(number: int, stage: PassOutput, before: str) -> str:
     lines = list(difflib.unified_diff(before.splitlines(), stage.text.splitlines(), lineterm=""))[2:]
     added, removed = (sum(line.startswith(sign) for line in lines) for sign in "+-")
     if len(lines) > MAX_LINES:

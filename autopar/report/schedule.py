@@ -5,15 +5,15 @@ from html import escape
 
 from ..cost.schedule import Timing, time_schedule
 from ..cost.span import Span
-from ..schedules import Action, Kind, Overlap, Schedule
+from ..schedules import Action, ActionKind, Overlap, Schedule
 
 __all__ = ["grid", "spans", "summary", "svg"]
 
 _LEGEND = {  # the label, then the fill for a rank's even and odd stages
-    Kind.FORWARD: ("forward", "#bcd7f5", "#2563ab"),
-    Kind.BACKWARD: ("backward", "#bfe3c6", "#26773f"),
-    Kind.INPUT_GRAD: ("input gradient", "#fbdcae", "#a85a08"),
-    Kind.WEIGHT_GRAD: ("weight gradient", "#dfd0f0", "#71479f"),
+    ActionKind.FORWARD: ("forward", "#bcd7f5", "#2563ab"),
+    ActionKind.BACKWARD: ("backward", "#bfe3c6", "#26773f"),
+    ActionKind.INPUT_GRAD: ("input gradient", "#fbdcae", "#a85a08"),
+    ActionKind.WEIGHT_GRAD: ("weight gradient", "#dfd0f0", "#71479f"),
 }
 _UNIT, _ROW, _LEFT, _TOP, _INK = 18, 26, 60, 52, "#1b1f24"
 
@@ -33,7 +33,7 @@ def _blocks(schedule: Schedule, timing: Timing) -> Iterator[tuple[int, Action, i
         for cell in row:
             start = int(timing.timeline.start[cell])
             for action in cell.actions:
-                length = 2 if action.kind is Kind.BACKWARD else 1
+                length = 2 if action.kind is ActionKind.BACKWARD else 1
                 yield rank, action, start, length, isinstance(cell, Overlap) and action is cell.first
                 start += length
 

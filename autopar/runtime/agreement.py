@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import fx
 
 from ..capture import Capture
-from ..comm.watch import Watch
+from ..distributed.control.plane import ControlPlane
 from ..ir import Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
@@ -35,7 +35,7 @@ class Planner(Protocol):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Executable:
     """A plan, and what the engine asks about it at every step."""
 
     plan: Plan
@@ -50,7 +50,7 @@ class Prepared:
     sequence: str  # a digest of its collectives
 
     @staticmethod
-    def of(plan: Plan) -> Prepared:
+    def of(plan: Plan) -> Executable:
         (program,) = plan.programs
         assert program.forward and plan.trace
         taken = placeholders(program.backward) if program.backward else {}
@@ -60,7 +60,7 @@ class Prepared:
         targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
         applied = calls(program.backward or fx.Graph(), ops.apply)
         changed = [value_of(node) for node in applied if not isinstance(node.args[0], ops.Cast)]
-        return Prepared(
+        return Executable(
             plan,
             program.forward,
             program.backward,
@@ -82,11 +82,13 @@ def _sequence(plan: Plan) -> str:
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
 
 
-def agree_on_placement(placed: Plan, watch: Watch) -> None:
+def agree_on_placement(placed: Plan, control: ControlPlane) -> None:
     """Collective: refuse a plugin that decides otherwise on some rank, before any rank acts on it."""
     if placed.strategy.passes:
         placements = {name: repr((p.state, p.weight, p.compute_dtype)) for name, p in placed.parameters.items()}
-        watch.agree("compile", {"collectives": _sequence(placed), "placements after the passes": placements}).result()
+        control.check_equal(
+            "compile", {"collectives": _sequence(placed), "placements after the passes": placements}
+        ).result()
 
 
 def _digest(value: Any) -> str:
@@ -96,11 +98,11 @@ def _digest(value: Any) -> str:
 class Agreement:
     """The agreed order for each set of trainable parameters, and each capture's plans under it."""
 
-    def __init__(self, planner: Planner, watch: Watch) -> None:
-        self._planner, self._watch = planner, watch
+    def __init__(self, planner: Planner, control: ControlPlane) -> None:
+        self._planner, self._control = planner, control
         self._orders: dict[tuple[bool, ...], Order] = {}
         # Orders are compared by identity: hashing one at every step would cost time in the number of parameters.
-        self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], tuple[Order, Prepared]]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], tuple[Order, Executable]]] = WeakKeyDictionary()
         self._covered: WeakKeyDictionary[Capture, Order] = WeakKeyDictionary()
         #: How often ranks have had to exchange their orders.
         self.negotiations = 0
@@ -109,11 +111,11 @@ class Agreement:
         """For a forward that needs no other rank."""
         return self._orders.get(capture.trainable) or self._planner.own_order(capture)
 
-    def prepared(self, capture: Capture, order: Order, reduces: bool, accumulates: bool) -> Prepared:
+    def executable(self, capture: Capture, order: Order, reduces: bool, accumulates: bool) -> Executable:
         plans = self._plans.setdefault(capture, {})
         found = plans.get((reduces, accumulates))
         if found is None or (found[0] is not order and found[0] != order):
-            found = order, Prepared.of(self._planner.plan(capture, order, reduces, accumulates))
+            found = order, Executable.of(self._planner.plan(capture, order, reduces, accumulates))
         plans[reduces, accumulates] = order, found[1]
         return found[1]
 
@@ -141,20 +143,20 @@ class Agreement:
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
         unchecked = capture not in self._covered
         flags = int(not covered) | unchecked << 1 | (edits.flags() if edits else 0) << 2
-        of_edits, flags = divmod(self._watch.agree(doing, facts, flags).result(), 1 << 2)
+        of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << 2)
         if edits:
             edits.verify(of_edits)
         if flags & 1:
             self.negotiations += 1
             # Most ranks have the same graph, and only the first of each kind sends its order.
-            digests = self._watch.share(doing, _digest(own.to_json()))
+            digests = self._control.all_gather_object(doing, _digest(own.to_json()))
             first = digests.index(_digest(own.to_json())) == dist.get_rank()
-            for wanted in filter(None, self._watch.share(doing, own.to_json() if first else None)):
+            for wanted in filter(None, self._control.all_gather_object(doing, own.to_json() if first else None)):
                 order = order.merged(Order.from_json(wanted))
             self._orders[capture.trainable] = order
         if flags:
-            prepared = self.prepared(capture, order, True, False)
-            self._watch.agree(doing, {"collectives": prepared.sequence}).result()
-            connect(prepared.plan)
+            executable = self.executable(capture, order, True, False)
+            self._control.check_equal(doing, {"collectives": executable.sequence}).result()
+            connect(executable.plan)
         self._covered[capture] = order
         return order

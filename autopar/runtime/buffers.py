@@ -21,7 +21,7 @@ from ..capture.state import Slot
 from ..errors import UsageError
 from ..ir import Value
 from ..ir.values import Key
-from .fabric import Fabric
+from .comm_context import CommContext
 from .streams import DeviceStreams
 
 
@@ -40,12 +40,16 @@ class Buffers:
         self,
         values: Mapping[str, Value],
         slots: Mapping[str, Slot],
-        fabric: Fabric,
+        comm_context: CommContext,
         broadcast: Callable[[dict[Key, Any]], object],
     ) -> None:
         """`broadcast` fills the tensors that it is given with rank 0's."""
-        self._values = list(values.values()) if fabric.mesh.world_size > 1 else []
-        self._slots, self._fabric, self._broadcast = [slots[v.name] for v in self._values], fabric, broadcast
+        self._values = list(values.values()) if comm_context.mesh.world_size > 1 else []
+        self._slots, self._comm_context, self._broadcast = (
+            [slots[v.name] for v in self._values],
+            comm_context,
+            broadcast,
+        )
         self._due = True
         self._written = False  # by some rank's forward, at any time so far
         self._settled: list[int | None] | None = None  # a digest, from when rank 0 last sent its values
@@ -91,7 +95,7 @@ class Buffers:
 
     def sync(self, left_out: int = 0) -> None:
         """Collective: take rank 0's values now."""
-        tensors, device = self._tensors(left_out), self._fabric.device
+        tensors, device = self._tensors(left_out), self._comm_context.device
         wire = [
             t.data if t is not None and t.is_contiguous() and t.device == device and not t.is_inference() else None
             for t in tensors
@@ -112,7 +116,7 @@ class Buffers:
                 _write(tensor, torch.where((_bytes(now) == _bytes(own)).all(), theirs, now))
         if self._ahead is not None:
             self._ahead = self._settled = None
-        total = torch.full((), sum(filter(None, self._digest())), device=self._fabric.device)
+        total = torch.full((), sum(filter(None, self._digest())), device=self._comm_context.device)
         for tensor in tensors:
             if tensor is not None and not self._is_on_host(tensor):
                 total += _checksum(tensor)
@@ -122,8 +126,8 @@ class Buffers:
         """Collective: if every rank went by `follow_alone`, refuse to go on unless all arrived at rank 0's values."""
         assumed, self._assumed = self._assumed, None
         if assumed is not None and not flags & _AnyRank.DID_NOT_ASSUME:
-            sums = self._fabric.from_each(assumed, "the comparison of buffers")
-            if isinstance(streams := self._fabric.streams, DeviceStreams):
+            sums = self._comm_context.from_each(assumed, "the comparison of buffers")
+            if isinstance(streams := self._comm_context.streams, DeviceStreams):
                 streams.read_later(sums, _check)
             else:
                 _check(sums.tolist())
@@ -133,7 +137,7 @@ class Buffers:
         self._due = syncs
         if not (syncs and sends_ahead and self._written):
             return
-        flags = self._fabric.watch.agree("the sync of buffers", flags=self.flags()).result()
+        flags = self._comm_context.control.check_equal("the sync of buffers", flags=self.flags()).result()
         if flags & _AnyRank.EDITED:
             tensors = self._tensors(self._left_out(flags)[1])
             received = self._receive(tensors, [None] * len(tensors))
@@ -141,12 +145,12 @@ class Buffers:
             self._ahead = [
                 (index, tensor.detach().to(theirs.device, copy=True), theirs)
                 for index, (tensor, theirs) in enumerate(zip(tensors, received))
-                if tensor is not None and self._fabric.rank
+                if tensor is not None and self._comm_context.rank
             ]
 
     def _receive(self, tensors: Sequence[Tensor | None], into: Sequence[Tensor | None]) -> list[Tensor]:
         """Rank 0's values, in new memory where none is given."""
-        device, wire = self._fabric.device, []
+        device, wire = self._comm_context.device, []
         with torch.inference_mode(False):
             for value, tensor, target in zip(self._values, tensors, into):
                 if tensor is None:
@@ -170,7 +174,7 @@ class Buffers:
         )
 
     def _is_on_host(self, tensor: Tensor) -> bool:
-        return tensor.device != self._fabric.device or not isinstance(self._fabric.streams, DeviceStreams)
+        return tensor.device != self._comm_context.device or not isinstance(self._comm_context.streams, DeviceStreams)
 
     def _digest(self) -> list[int | None]:
         """Only its values show an edit through `.data`. None for a buffer that could not be read without a wait."""

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport import Channel, Job, Nested, Spread
+from ..distributed.transport.channel import Channel, FlatBuffer, HierarchicalChannel, Job
 from ..ir import Axis, Collective, Kind, Mesh, Placements, Step, Value
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout, Placement
-from .fabric import Fabric
-from .recorder import Traffic
+from .comm_context import CommContext
+from .recorder import TransferInfo
 
 
 @dataclass
@@ -23,15 +23,15 @@ class Transfer:
     """A collective in flight. It keeps its operands alive, since its stream may still be reading them."""
 
     results: Sequence[Any]
-    fabric: Fabric | None = None
+    comm_context: CommContext | None = None
     event: Any = None
     doing: str = ""
     held: Any = None
 
     def wait(self) -> Sequence[Any]:
-        if self.fabric is not None:
-            self.fabric.wait(self.event, self.doing)
-            self.fabric = self.event = self.held = None
+        if self.comm_context is not None:
+            self.comm_context.wait(self.event, self.doing)
+            self.comm_context = self.event = self.held = None
         return self.results
 
 
@@ -44,21 +44,21 @@ def _spans(placement: Placement, shape: tuple[int, ...], members: int) -> tuple[
 class Bucket:
     """A collective, with all that does not change between steps worked out once."""
 
-    def __init__(self, collective: Collective, fabric: Fabric) -> None:
-        self.collective, self._fabric = collective, fabric
-        self._groups = [fabric.group(step.axis, step.members) for step in collective.steps]
-        self._traffic = Traffic(str(collective.steps[0].kind), collective.nbytes, self._groups[0])
+    def __init__(self, collective: Collective, comm_context: CommContext) -> None:
+        self.collective, self._comm_context = collective, comm_context
+        self._groups = [comm_context.group(step.axis, step.members) for step in collective.steps]
+        self._traffic = TransferInfo(str(collective.steps[0].kind), collective.nbytes, self._groups[0])
         spread = collective.results if collective.reduces else collective.operands
-        self._layouts = [Layout(fabric.mesh, value.placements or Placements(), _shape(value)) for value in spread]
-        self._mine = [layout.elements(fabric.rank) for layout in self._layouts]
-        self._local_shapes = [layout.local_shape(fabric.rank) for layout in self._layouts]
+        self._layouts = [Layout(comm_context.mesh, value.placements or Placements(), _shape(value)) for value in spread]
+        self._mine = [layout.elements(comm_context.rank) for layout in self._layouts]
+        self._local_shapes = [layout.local_shape(comm_context.rank) for layout in self._layouts]
         self.doing = f"{collective!r} of {collective.names[0]}"
 
     def gather(self, parts: Sequence[Tensor], into: Sequence[Tensor] | None) -> Transfer:
-        device, dtype = self._fabric.device, self.collective.dtype
+        device, dtype = self._comm_context.device, self.collective.dtype
         results = into or [torch.empty(_shape(v), dtype=v.dtype, device=device) for v in self.collective.results]
 
-        def job(channels: list[Channel | Nested]) -> Job:
+        def job(channels: list[Channel | HierarchicalChannel]) -> Job:
             flats = [result.view(-1) for result in results]
             wire = [flat if flat.dtype == dtype else torch.empty_like(flat, dtype=dtype) for flat in flats]
             for flat, part, mine in zip(wire, parts, self._mine):
@@ -71,7 +71,7 @@ class Bucket:
         return self._launch(job, results, parts)
 
     def reduce(self, gradients: Sequence[Tensor | None]) -> Transfer:
-        collective, device = self.collective, self._fabric.device
+        collective, device = self.collective, self._comm_context.device
         wholes = [
             torch.zeros(_shape(value), dtype=value.dtype, device=device).view(-1) if g is None else g.reshape(-1)
             for g, value in zip(gradients, collective.operands)
@@ -82,7 +82,7 @@ class Bucket:
             for whole, mine, value in zip(wholes, self._mine, collective.results)
         ]
 
-        def job(channels: list[Channel | Nested]) -> Job:
+        def job(channels: list[Channel | HierarchicalChannel]) -> Job:
             current = wholes
             for step, channel, ranks in zip(collective.steps, channels, self._groups):
                 wire = [tensor.to(collective.dtype) for tensor in current]
@@ -98,20 +98,20 @@ class Bucket:
 
         return self._launch(job, [result.view(shape) for result, shape in zip(results, self._local_shapes)], wholes)
 
-    def _spread(self, flats: Sequence[Tensor], step: Step, members: int) -> list[Spread]:
+    def _spread(self, flats: Sequence[Tensor], step: Step, members: int) -> list[FlatBuffer]:
         return [
-            Spread(flat, _spans(layout.placements.on(step.axis), layout.shape, members))
+            FlatBuffer(flat, _spans(layout.placements.on(step.axis), layout.shape, members))
             for flat, layout in zip(flats, self._layouts)
         ]
 
     def _launch(self, job: Any, results: Sequence[Tensor], held: Any) -> Transfer:
-        fabric, collective = self._fabric, self.collective
-        channels: list[Channel | Nested] = []
+        comm_context, collective = self._comm_context, self.collective
+        channels: list[Channel | HierarchicalChannel] = []
         for step, ranks in zip(collective.steps, self._groups):
-            channel = fabric.transport.channel(collective.stream, ranks)
-            channels.append(Nested(channel, step.node_size) if step.node_size else channel)
-        event = fabric.launch(collective.stream, job(channels), self.doing, self._traffic)
-        transfer = Transfer(results, fabric, event, self.doing, held)
+            channel = comm_context.transport.channel(collective.stream, ranks)
+            channels.append(HierarchicalChannel(channel, step.node_size) if step.node_size else channel)
+        event = comm_context.launch(collective.stream, job(channels), self.doing, self._traffic)
+        transfer = Transfer(results, comm_context, event, self.doing, held)
         if collective.stream == COMPUTE:
             transfer.wait()
         return transfer

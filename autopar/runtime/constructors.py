@@ -15,7 +15,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
-from ..capture.places import Cell
+from ..capture.guards.places import Cell
 from ..capture.state import Slot
 from ..torch_compat.modules import own_initialiser
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NoReturn
 from torch import Tensor
 
 from ..errors import UsageError
-from .sharded import Mirror
+from .sharded import UnshardedCopy
 from .streams import DeviceStreams
 
 if TYPE_CHECKING:
-    from .fabric import Fabric
+    from .comm_context import CommContext
 
 _BITS = 64
 _MASK = (1 << _BITS) - 1
@@ -31,8 +31,8 @@ def verify_digests(flags: int) -> None:
 class Edits:
     """Compares the ranks' ledgers, in a header that travels anyway."""
 
-    def __init__(self, mirrors: Mapping[str, Mirror], fabric: Fabric) -> None:
-        self._mirrors, self._fabric, self._ledger = mirrors, fabric, fabric.ledger
+    def __init__(self, unsharded_copies: Mapping[str, UnshardedCopy], comm_context: CommContext) -> None:
+        self._unsharded_copies, self._comm_context, self._ledger = unsharded_copies, comm_context, comm_context.ledger
 
     def flags(self) -> int:
         return digest_flags(self._ledger.digest) << 1 | self._ledger.has_drifted()
@@ -41,17 +41,17 @@ class Edits:
         """Collective: raise unless the OR of all ranks' flags shows equal edits. A device reports a little later."""
         verify_digests(flags >> 1)
         if flags & 1:
-            self._intersect(self._ledger.take_drifts(self._mirrors.values()), list(self._mirrors))
+            self._intersect(self._ledger.take_drifts(self._unsharded_copies.values()), list(self._unsharded_copies))
         if (witnesses := self._ledger.take_witnesses()) is not None:
             self._intersect(witnesses, ())
 
     def compare(self, doing: str) -> None:
         """Collective: verify with a header of its own."""
-        self.verify(self._fabric.watch.agree(doing, flags=self.flags()).result())
+        self.verify(self._comm_context.control.check_equal(doing, flags=self.flags()).result())
 
     def refuse_ties(self) -> None:
         for pair in self._ledger.ties.items():
-            first, second = (name for name, mirror in self._mirrors.items() if mirror in pair)
+            first, second = (name for name, unsharded_copy in self._unsharded_copies.items() if unsharded_copy in pair)
             raise UsageError(
                 f"{first} and {second} were tied through `.data` after they were sharded, which only copied the "
                 f"values. Tie them before autopar.compile, or assign a `.clone()` if a copy is meant."
@@ -67,8 +67,8 @@ class Edits:
 
         bounds = intervals.clone()
         bounds[:, 1].neg_()
-        self._fabric.all_reduce(bounds, "max")
-        if isinstance(streams := self._fabric.streams, DeviceStreams):
+        self._comm_context.all_reduce(bounds, "max")
+        if isinstance(streams := self._comm_context.streams, DeviceStreams):
             streams.read_later(bounds.sum(1), check)
         else:
             check(bounds.sum(1).tolist())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..capture import Call, Capture, Captures, Frame
-from ..capture.guards import stale_backward
+from ..capture.guarded import stale_backward
 from ..capture.state import tensor_slots
 from ..capture.structure import unflatten
 from ..errors import UsageError
@@ -23,10 +23,10 @@ from ..ir.order import Order
 from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph
 from ..torch_compat.tensors import version_of
-from .agreement import Agreement, Planner, Prepared
+from .agreement import Agreement, Executable, Planner
 from .buffers import Buffers
+from .comm_context import CommContext
 from .executor import Executor, Run
-from .fabric import Fabric
 from .gradients import Backward, Gradients
 from .outputs import Outputs, Tangents, observing
 from .regions import Observers
@@ -52,23 +52,25 @@ class _Invocation:
 class Engine:
     """Runs one compiled model on this rank. Making it is collective."""
 
-    def __init__(self, captures: Captures, planner: Planner, fabric: Fabric, weights: Weights, placed: Plan) -> None:
-        self.captures, self.planner, self.fabric, self.weights = captures, planner, fabric, weights
-        self.strategy, self.watch, self.model = placed.strategy, fabric.watch, captures.settings.model
+    def __init__(
+        self, captures: Captures, planner: Planner, comm_context: CommContext, weights: Weights, placed: Plan
+    ) -> None:
+        self.captures, self.planner, self.comm_context, self.weights = captures, planner, comm_context, weights
+        self.strategy, self.control, self.model = placed.strategy, comm_context.control, captures.settings.model
         #: The plan that placed the parameters, and that of the latest call.
         self.placed, self.latest = placed, placed
-        self.executor = Executor(fabric, weights, self.strategy.backend)
-        self.gradients = Gradients(weights.parameters, fabric, rounds=self.strategy.reduce_dtype is not None)
+        self.executor = Executor(comm_context, weights, self.strategy.backend)
+        self.gradients = Gradients(weights.parameters, comm_context, rounds=self.strategy.reduce_dtype is not None)
         slots, sync = tensor_slots(dict(self.model.named_modules())), self._program(placed).sync_buffers
-        self.buffers = Buffers(placed.buffers, slots, fabric, functools.partial(_broadcast, self.executor, sync))
-        self.agreement = Agreement(planner, self.watch)
+        self.buffers = Buffers(placed.buffers, slots, comm_context, functools.partial(_broadcast, self.executor, sync))
+        self.agreement = Agreement(planner, self.control)
         self.steps = Steps()
         self.syncing = True
         self.unsharded = False
         self._stepped = False  # since the last backward that reduced
         self._refresh_plan = placed  # the latest that all ranks are known to share
-        self._gathers = self.strategy.zero == 3 and fabric.mesh.shard > 1
-        self._always_reduces = self.strategy.zero >= 2 and fabric.mesh.shard > 1
+        self._gathers = self.strategy.zero == 3 and comm_context.mesh.shard > 1
+        self._always_reduces = self.strategy.zero >= 2 and comm_context.mesh.shard > 1
         self._shows_own = False  # the last backward left this rank's own gradients in `.grad`
         self._synced = True  # the last training call was outside `no_sync`
         self._trains_in_eval = False  # a backward has followed a call in evaluation mode
@@ -88,10 +90,10 @@ class Engine:
             for node in calls(graph, ops.start):
                 collective = collective_of(node)
                 for step in collective.steps:
-                    self.fabric.prepare(collective.stream, step.axis, step.members)
+                    self.comm_context.prepare(collective.stream, step.axis, step.members)
 
     def _program(self, plan: Plan) -> Any:
-        return plan.programs[self.fabric.mesh.coordinate(self.fabric.rank, Axis.PIPELINE)]
+        return plan.programs[self.comm_context.mesh.coordinate(self.comm_context.rank, Axis.PIPELINE)]
 
     @contextlib.contextmanager
     def collectively(self, others_wait: bool = True) -> Iterator[None]:
@@ -100,17 +102,17 @@ class Engine:
             yield
         except BaseException as error:
             if others_wait:
-                self.watch.fail(error)
+                self.control.fail(error)
             raise
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
-        syncs = self.syncing or self.fabric.mesh.world_size == 1
+        call = Call.of(args, kwargs, self.weights.parameters, self.comm_context.device.type)
+        syncs = self.syncing or self.comm_context.mesh.world_size == 1
         reduces = syncs or self._always_reduces
         trains = call.mode.grad and (self.model.training or self._trains_in_eval)
         meets = self._gathers or (trains and self._synced and bool(self.buffers))
         with self.collectively(meets):
-            self.watch.check()
+            self.control.check()
             self.weights.edits.refuse_ties()
             capture, sizes = self.captures.get(call)
             self.planner.admit(capture, sizes)
@@ -118,16 +120,16 @@ class Engine:
                 self.weights.refuse_own_edits()
             self.refresh()
             order = self._forward_order(call, capture)
-            prepared = self.agreement.prepared(capture, order, reduces, not reduces)
+            executable = self.agreement.executable(capture, order, reduces, not reduces)
             if meets and self.buffers:
-                header = self.watch.agree("forward", flags=self.buffers.flags(prepared.touches_buffers))
+                header = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers))
                 self.buffers.follow(header.result())
             else:
                 self.buffers.follow_alone()
-            self.latest, frame, operands = prepared.plan, Frame(call, sizes), capture.operands(call, sizes)
+            self.latest, frame, operands = executable.plan, Frame(call, sizes), capture.operands(call, sizes)
             frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
             try:
-                results = self.executor.run(prepared.forward, Run(dict(operands), frame))
+                results = self.executor.run(executable.forward, Run(dict(operands), frame))
             except Exception:
                 self.captures.failed(capture)
                 raise
@@ -137,10 +139,10 @@ class Engine:
 
         outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         escaped = [tensor for escape in frame.escapes for tensor in escape.tensors]
-        if prepared.backward:
-            leaves = self._leaves(prepared, operands)
-            saved = {key: results[key] if key in results else operands[key] for key in prepared.saved}
-            versions = self._versions(prepared, saved)
+        if executable.backward:
+            leaves = self._leaves(executable, operands)
+            saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
+            versions = self._versions(executable, saved)
             invocation = _Invocation(capture, order, syncs, meets or trains, frame, saved, versions, list(leaves))
             flags = capture.differentiable + [True] * len(escaped)
             kinship = capture.kinship.ordered_by(frame.results) if frame.results else capture.kinship
@@ -162,19 +164,19 @@ class Engine:
         facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self._progress()}
         return self.agreement.negotiate("forward", capture, facts, self.connect, self.weights.edits)
 
-    def _leaves(self, prepared: Prepared, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
+    def _leaves(self, executable: Executable, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
         """What backward returns gradients for."""
         weights = {Key(Role.GRADIENT, name): p for name, p in self.weights.parameters.items() if p.requires_grad}
-        return {**weights, **{Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in prepared.differentiable}}
+        return {**weights, **{Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}}
 
     def _progress(self) -> dict[str, bool]:
         """A rank that skips a step would otherwise train on with other weights than the rest."""
         return {"whether optimizer.step() ran since the last backward": self._stepped}
 
-    def _versions(self, prepared: Prepared, saved: dict[Key, Any]) -> list[int]:
-        tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key not in prepared.written]
+    def _versions(self, executable: Executable, saved: dict[Key, Any]) -> list[int]:
+        tensors = [t for key, t in saved.items() if isinstance(t, Tensor) and key not in executable.written]
         return [version_of(t) for t in tensors if not t.is_inference()] + self.weights.versions(
-            prepared.read_in_backward
+            executable.read_in_backward
         )
 
     def _backward(self, invocation: _Invocation, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
@@ -198,30 +200,30 @@ class Engine:
         self, invocation: _Invocation, frame: Frame, saved: dict[Key, Any], refusal: str
     ) -> tuple[Capture, dict[Key, Any]]:
         """Give a call the backward that holds for the script's present state, and the values that it takes."""
-        self._refuse_edits(invocation, self.agreement.prepared(invocation.capture, invocation.order, True, False))
+        self._refuse_edits(invocation, self.agreement.executable(invocation.capture, invocation.order, True, False))
         capture = self.captures.for_backward(invocation.capture, frame.call)
-        prepared = self.agreement.prepared(capture, invocation.order, True, False)
+        executable = self.agreement.executable(capture, invocation.order, True, False)
         operands = capture.operands(frame.call, frame.sizes)
         available = saved | {key: value for key, value in operands.items() if key.role in (Role.CONSTANT, Role.SIZE)}
-        if capture.sizes(frame.call) is None or not available.keys() >= set(prepared.saved):
+        if capture.sizes(frame.call) is None or not available.keys() >= set(executable.saved):
             raise UsageError(refusal)
-        invocation.capture, invocation.saved = capture, {key: available[key] for key in prepared.saved}
-        invocation.versions = self._versions(prepared, invocation.saved)
+        invocation.capture, invocation.saved = capture, {key: available[key] for key in executable.saved}
+        invocation.versions = self._versions(executable, invocation.saved)
         return capture, invocation.saved
 
     def _probe(self, invocation: _Invocation, run: Run) -> Tangents:
         """Run backward only for what its observers see. It reduces nothing, so it is collective only under zero=3."""
         with self.collectively(self._gathers):
-            prepared = self.agreement.prepared(invocation.capture, invocation.order, True, False)
-            self._refuse_edits(invocation, prepared)
+            executable = self.agreement.executable(invocation.capture, invocation.order, True, False)
+            self._refuse_edits(invocation, executable)
             if self._gathers:
-                self.watch.agree("the gradient of an output", {"collectives": prepared.sequence}).result()
+                self.control.check_equal("the gradient of an output", {"collectives": executable.sequence}).result()
             run.unreduced, run.own = self.weights.parameters, None
-            self.executor.run(prepared.backward, run)
+            self.executor.run(executable.backward, run)
         return ()
 
-    def _refuse_edits(self, invocation: _Invocation, prepared: Prepared) -> None:
-        if self._versions(prepared, invocation.saved or {}) != invocation.versions:
+    def _refuse_edits(self, invocation: _Invocation, executable: Executable) -> None:
+        if self._versions(executable, invocation.saved or {}) != invocation.versions:
             raise UsageError(
                 "A weight, buffer, input or output that backward needs was modified in place after forward. "
                 "Run backward before the optimizer's step, and edit copies of outputs."
@@ -235,51 +237,51 @@ class Engine:
         self._shows_own = not reduces
         with self.collectively(reduces):
             order = invocation.order
-            if reduces and not self._gathers and self.fabric.mesh.world_size > 1:
+            if reduces and not self._gathers and self.comm_context.mesh.world_size > 1:
                 order = self.agreement.settle("backward", capture, self.connect)
             accumulates = bool(self.gradients.unreduced()) or not reduces
-            prepared = self.agreement.prepared(capture, order, reduces, accumulates)
-            self._refuse_edits(invocation, prepared)
+            executable = self.agreement.executable(capture, order, reduces, accumulates)
+            self._refuse_edits(invocation, executable)
             if not keeps_graph():
                 invocation.saved = invocation.frame = None
             if accumulates:
                 totals = self.gradients.take(backward, trainable, reduces)
                 given |= {Key(Role.PENDING, name): total for name, total in totals.items()}
             if reduces:
-                results, gradients = self._run_and_reduce(capture, prepared, run, backward, trainable)
+                results, gradients = self._run_and_reduce(capture, executable, run, backward, trainable)
                 if self.buffers and not invocation.met and not capture.training and backward.accumulating:
                     self._trains_in_eval = True
-                    self.buffers.verify(self.watch.agree("backward", flags=self.buffers.flags()).result())
+                    self.buffers.verify(self.control.check_equal("backward", flags=self.buffers.flags()).result())
             else:
-                results = self.executor.run(prepared.backward, run)
+                results = self.executor.run(executable.backward, run)
                 totals = {name: results[Key(Role.PENDING, name)] for name in trainable}
                 gradients = self.gradients.keep(backward, totals)
         return [gradients.get(key.name) if key.role is Role.GRADIENT else results[key] for key in invocation.leaves]
 
     def _run_and_reduce(
-        self, capture: Capture, prepared: Prepared, run: Run, backward: Backward, trainable: list[str]
+        self, capture: Capture, executable: Executable, run: Run, backward: Backward, trainable: list[str]
     ) -> tuple[dict[Key, Any], dict[str, Tensor]]:
         """Backward's results, and the gradients for autograd. The header travels while the first region runs."""
         gradients = self.gradients
-        facts = {"collectives": prepared.sequence, "training": capture.training, **self._progress()}
+        facts = {"collectives": executable.sequence, "training": capture.training, **self._progress()}
         self._stepped = False
-        header = self.watch.agree("backward", facts, gradients.flags(backward.seen_here))
+        header = self.control.check_equal("backward", facts, gradients.flags(backward.seen_here))
 
         def agree() -> None:
             run.unreduced = gradients.agreed(backward, header.result())
-            for name in sorted(prepared.transformed.intersection(run.unreduced)):
+            for name in sorted(executable.transformed.intersection(run.unreduced)):
                 raise UsageError(
                     f"The script sees this rank's gradient of {name}, through a hook or torch.autograd.grad, and a "
                     f"pass in Strategy(passes=...) changes that gradient as it is reduced. Do both in the hook."
                 )
 
         run.before_communicating = agree
-        self.latest = self._refresh_plan = prepared.plan
-        results = self.executor.run(prepared.backward, run)
+        self.latest = self._refresh_plan = executable.plan
+        results = self.executor.run(executable.backward, run)
         run.before_communicating = None  # one rank never calls it, and it refers to the run
         # A parameter that no rank used keeps `grad` None.
         flags = gradients.flags([name for name in trainable if name not in run.unused])
-        used = gradients.named(self.watch.agree("the end of a call's backward", flags=flags).result())
+        used = gradients.named(self.control.check_equal("the end of a call's backward", flags=flags).result())
         parts = {name: results[Key(Role.GRADIENT, name)] for name in trainable if name in used}
         parts = {name: part for name, part in parts.items() if part is not None}
         return results, gradients.deliver(backward, parts, run.own or {})
@@ -300,7 +302,9 @@ class Engine:
                 self.weights.settle()
                 edits = self.weights.edits
                 edits.verify(
-                    self.watch.agree("the refresh of weights", {"written weights": stale}, edits.flags()).result()
+                    self.control.check_equal(
+                        "the refresh of weights", {"written weights": stale}, edits.flags()
+                    ).result()
                 )
                 if graph := self._program(self._refresh_plan).refresh:
                     self.executor.run(graph, Run({}))
@@ -317,12 +321,12 @@ class Engine:
             self.gradients.refuse_unreduced(stepping)
             shard_state(optimizer)
             self.steps.unfinished.add(optimizer)
-            self.fabric.ledger.stepping = True
+            self.comm_context.ledger.stepping = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
             self.steps.unfinished.discard(optimizer)
-            self.fabric.ledger.stepping = False
+            self.comm_context.ledger.stepping = False
             self._stepped, self._shows_own = True, False
             self.refresh()
 

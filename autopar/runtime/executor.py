@@ -17,7 +17,7 @@ from ..ir.aten import results_of
 from ..ir.pipeline import Directive
 from ..ir.values import Key
 from .collectives import Bucket, Transfer
-from .fabric import Fabric
+from .comm_context import CommContext
 from .recorder import Activity, Recorder
 from .regions import Observers, Regions
 from .weights import Weights
@@ -53,8 +53,8 @@ class _Code:
 
 
 class Executor:
-    def __init__(self, fabric: Fabric, weights: Weights, backend: str) -> None:
-        self._fabric, self._weights, self.regions = fabric, weights, Regions(backend)
+    def __init__(self, comm_context: CommContext, weights: Weights, backend: str) -> None:
+        self._comm_context, self._weights, self.regions = comm_context, weights, Regions(backend)
         self._code: WeakKeyDictionary[fx.Graph, _Code] = WeakKeyDictionary()
 
     def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
@@ -63,13 +63,17 @@ class Executor:
             nodes = [node for node in graph.nodes if node.op != "output" and node.target is not operator.getitem]
             results = {key: slots[node] for key, node in results_of(graph).items()}
             plain = [self._instruction(node, slots) for node in nodes]
-            named = [_named(instruction, node, self._fabric.recorder) for instruction, node in zip(plain, nodes)]
+            named = [_named(instruction, node, self._comm_context.recorder) for instruction, node in zip(plain, nodes)]
             self._code[graph] = _Code(plain, named, results, len(slots))
         code = self._code[graph]
         run.slots = [None] * code.size
         # Autocast and gradients are part of the graph.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._fabric.device.type, enabled=False):
-            for instruction in code.named if self._fabric.recorder.observed else code.instructions:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._comm_context.device.type, enabled=False),
+        ):
+            for instruction in code.named if self._comm_context.recorder.observed else code.instructions:
                 instruction(run)
         slots_, run.slots = run.slots, []
         return {key: slots_[slot] for key, slot in code.results.items()}
@@ -101,7 +105,7 @@ class Executor:
                 run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame, run.observers)
             )
         if node.target is ops.start:
-            return store(self._start(Bucket(subject, self._fabric), sources))
+            return store(self._start(Bucket(subject, self._comm_context), sources))
         if node.target is ops.apply:
             return store(lambda run: None if (x := run.slots[sources[0]]) is None else subject(x))
         if node.target is ops.accumulate:
@@ -120,7 +124,7 @@ class Executor:
         return wait if node.target is ops.wait else release
 
     def _start(self, bucket: Bucket, sources: list[int]) -> Callable[[Run], Transfer]:
-        collective, weights, fabric = bucket.collective, self._weights, self._fabric
+        collective, weights, comm_context = bucket.collective, self._weights, self._comm_context
 
         def start(run: Run) -> Transfer:
             if run.before_communicating:
@@ -144,13 +148,13 @@ class Executor:
             transfer = Transfer([])
             if places:
                 given, results = (tuple(each[p] for p in places) for each in (collective.operands, collective.results))
-                smaller = Bucket(replace(collective, operands=given, results=results), fabric)
+                smaller = Bucket(replace(collective, operands=given, results=results), comm_context)
                 transfer = smaller.reduce([operands[place] for place in places])
             reduced = dict(zip(places, transfer.results))
             transfer.results = [reduced.get(place) for place in range(len(operands))]
             return transfer
 
-        is_source = fabric.rank == 0
+        is_source = comm_context.rank == 0
         return start
 
 

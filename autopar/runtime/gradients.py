@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from ..torch_compat.autograd import after_backward, backward_id, passed_over
 from ..torch_compat.tensors import version_of
-from .fabric import Fabric
+from .comm_context import CommContext
 from .hooks import accumulator_hooks, is_hooked, put_first, skip_when_unused
 from .sharded import ShardedTensor
 from .sharded.parameters import ShardGradient
-from .sharded.tensor import Spread
+from .sharded.tensor import ShardedBase
 from .sharded.unaveraged import Carrier, Unaveraged, terms_of
 
 
@@ -52,9 +52,9 @@ class Backward:
 class Gradients:
     """A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], fabric: Fabric, rounds: bool) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool) -> None:
         """`rounds` says that gradients travel in another dtype than their own."""
-        self._parameters, self._fabric, self._rounds = parameters, fabric, rounds
+        self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
         self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
         self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one
@@ -62,7 +62,9 @@ class Gradients:
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._plain: set[str] = set()
         self._on_nodes: dict[str, list[Any]] = {}  # looking again in every backward would slow it down
-        if fabric.mesh.world_size > 1 and fabric.mesh.pipeline == 1:  # a pipeline's parameters are yet to be placed
+        if (
+            comm_context.mesh.world_size > 1 and comm_context.mesh.pipeline == 1
+        ):  # a pipeline's parameters are yet to be placed
             for name, parameter in parameters.items():
                 if not isinstance(parameter, ShardedTensor):
                     self._plain.add(name)
@@ -100,17 +102,17 @@ class Gradients:
         backward.returned.update(name for name in names if id(parameters[name]) in returned)
         backward.seen_here |= backward.returned
         self._claim(backward)
-        if backward.reduces or self._fabric.mesh.pipeline > 1:
-            self._fabric.ledger.enter_backward(self._holding())
+        if backward.reduces or self._comm_context.mesh.pipeline > 1:
+            self._comm_context.ledger.enter_backward(self._holding())
         return backward
 
     def _claim(self, backward: Backward) -> None:
         """Take whatever lies whole in `.grad` for this rank's own, since the script may have edited it."""
         for name in backward.accumulating - self._local:
             parameter = self._parameters[name]
-            if type(gradient := parameter.grad) is not Tensor or self._fabric.mesh.world_size == 1:
+            if type(gradient := parameter.grad) is not Tensor or self._comm_context.mesh.world_size == 1:
                 continue
-            if self._fabric.mesh.pipeline == 1:
+            if self._comm_context.mesh.pipeline == 1:
                 self._local.add(name)
                 backward.taken.setdefault(name, gradient)
                 if self._rounds and self._versions.get(name) == version_of(gradient):
@@ -125,7 +127,10 @@ class Gradients:
 
     def _holding(self) -> int:
         """The parameters whose `.grad` has a term that the ranks share."""
-        pipelined, gradients = self._fabric.mesh.pipeline > 1, ((name, p.grad) for name, p in self._parameters.items())
+        pipelined, gradients = (
+            self._comm_context.mesh.pipeline > 1,
+            ((name, p.grad) for name, p in self._parameters.items()),
+        )
         return self.flags(
             [
                 name
@@ -176,7 +181,7 @@ class Gradients:
                 given[name] = self._carry(backward, name, total)
             elif name in backward.accumulating:
                 self._local.add(name)
-                if parameter.grad is None and self._fabric.mesh.pipeline == 1:
+                if parameter.grad is None and self._comm_context.mesh.pipeline == 1:
                     parameter.grad = total
                 elif (terms := terms_of(parameter)).own is None:
                     terms.own = total
@@ -194,7 +199,7 @@ class Gradients:
         for name, part in parts.items():
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor):
-                given[name] = ShardedTensor(part.view(parameter.local.shape), parameter.placed, self._fabric)
+                given[name] = ShardedTensor(part.view(parameter.local.shape), parameter.placed, self._comm_context)
                 if name in self._local and parameter.grad is not None:
                     terms_of(parameter)
             else:
@@ -211,7 +216,7 @@ class Gradients:
             return term
         term = term.to(parameter.dtype)
         backward.carried[name] = backward.carried[name].add_(term) if name in backward.carried else term
-        return Carrier(parameter.local, parameter.placed, parameter.peers)
+        return Carrier(parameter.local, parameter.placed, parameter.shard_group)
 
     def _make_whole(self, name: str) -> None:
         """Collective. A hook may read `.grad` on one rank, where it could not be gathered."""
@@ -241,13 +246,13 @@ class Gradients:
         if isinstance(gradient, Carrier):
             gradient = backward.carried.pop(name)
         else:
-            if isinstance(gradient, Spread) or backward.reduces or not backward.calls:
+            if isinstance(gradient, ShardedBase) or backward.reduces or not backward.calls:
                 if name not in self._seen(backward):
                     if name in self._local and parameter.grad is not None:
                         terms_of(parameter)
                     sharded = type(gradient) is ShardedTensor
-                    return None if sharded else ShardGradient(parameter.placed, parameter.peers)(gradient)
-                gradient = gradient.whole() if isinstance(gradient, Spread) else gradient
+                    return None if sharded else ShardGradient(parameter.placed, parameter.shard_group)(gradient)
+                gradient = gradient.whole() if isinstance(gradient, ShardedBase) else gradient
             if name in backward.carried:
                 gradient = backward.carried.pop(name).add_(gradient)
         if self._mark(backward, name) and isinstance(parameter.grad, ShardedTensor):
@@ -263,7 +268,9 @@ class Gradients:
         """Collective, if no call has communicated: a regulariser's gradient arrives on all ranks, hooked or not."""
         if backward.seen is None:
             flags = self.flags(backward.seen_here)
-            backward.seen = self.named(self._fabric.watch.agree("a regulariser's backward", flags=flags).result())
+            backward.seen = self.named(
+                self._comm_context.control.check_equal("a regulariser's backward", flags=flags).result()
+            )
         return backward.seen
 
     def _finish(self, backward: Backward) -> None:
@@ -282,7 +289,7 @@ class Gradients:
         for name, gradient in sorted((backward.taken | backward.assigned).items()):
             parameter = self._parameters[name]
             if name in backward.assigned:
-                self._fabric.average(gradient)
+                self._comm_context.average(gradient)
             if parameter.grad is not None and parameter.grad is not gradient:
                 gradient.add_(parameter.grad) if name in backward.assigned else gradient.copy_(parameter.grad)
             parameter.grad = gradient
@@ -291,7 +298,7 @@ class Gradients:
 
     def _set_aside(self, backward: Backward) -> None:
         """After `no_sync`, a sharded gradient reads as DDP's would, or not at all."""
-        pipelined = self._fabric.mesh.pipeline > 1
+        pipelined = self._comm_context.mesh.pipeline > 1
         for name in backward.accumulating:
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor) and isinstance(parameter.grad, ShardedTensor | Unaveraged):
@@ -303,18 +310,20 @@ class Gradients:
     def _average(self, names: set[str]) -> None:
         """Collective. Averaging a whole `.grad` again leaves its averaged part as it is, and averages the rest."""
         flags = self.flags(names.intersection(self.unreduced()))
-        for name in sorted(self.named(self._fabric.watch.agree("the end of backward", flags=flags).result())):
+        for name in sorted(
+            self.named(self._comm_context.control.check_equal("the end of backward", flags=flags).result())
+        ):
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor):
                 terms = terms_of(parameter)
                 whole = parameter.local.new_zeros(parameter.shape) if terms.own is None else terms.own
-                self._fabric.average(whole)
+                self._comm_context.average(whole)
                 terms.add(parameter.like(parameter.part_of(whole)))
                 parameter.grad, terms.own = terms.reduced, None
             else:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                self._fabric.average(parameter.grad)
+                self._comm_context.average(parameter.grad)
             self._local.discard(name)
 
     def refuse_unreduced(self, stepping: Collection[int]) -> None:

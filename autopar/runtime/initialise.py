@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.state import HostRandomness, Slot, tensor_slots
-from ..comm.watch import Watch
+from ..distributed.control.plane import ControlPlane
 from ..errors import UninitialisedError
 from ..torch_compat.modules import own_initialiser, parameters_of
 from ..torch_compat.tensors import version_of
@@ -60,8 +60,8 @@ def meta_tensors(model: nn.Module) -> list[str]:
 class Initialiser:
     """Making it gives blank memory to buffers and tensor attributes. `Weights.place` does that for parameters."""
 
-    def __init__(self, model: nn.Module, device: torch.device, watch: Watch) -> None:
-        self._model, self._device, self._watch = model, device, watch
+    def __init__(self, model: nn.Module, device: torch.device, control: ControlPlane) -> None:
+        self._model, self._device, self._control = model, device, control
         self._slots, self._meta = _slots(model), meta_tensors(model)
         self.had_meta_tensors = bool(self._meta)
         self._read: Constructors = functools.cache(constructor_of)
@@ -101,7 +101,7 @@ class Initialiser:
         for name in self._tied_early:
             slot = self._slots[name]
             ties.setdefault(model.get_submodule(name.rpartition(".")[0]), []).append((slot, slot.get()))
-        seed = self._watch.share("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
+        seed = self._control.all_gather_object("compile", int(torch.randint(2**32, (), device="cpu")), [0])[0]
         with seeded(seed, self._device), torch.no_grad(), self._device:
             with self._writing_only(set(first)):
                 self._initialise(model, ties, trust_models=True)
@@ -177,7 +177,7 @@ class Initialiser:
     def _blank(self, names: list[str]) -> list[str]:
         """Collective: those of which any rank holds an element that nothing has written."""
         flags = sum(self._is_blank(self._slots[name].get()) << index for index, name in enumerate(names))
-        flags = self._watch.agree("the initialisation of a meta model", flags=flags).result()
+        flags = self._control.check_equal("the initialisation of a meta model", flags=flags).result()
         return [name for index, name in enumerate(names) if flags >> index & 1]
 
     def _is_blank(self, tensor: Tensor) -> bool:

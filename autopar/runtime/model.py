@@ -35,9 +35,9 @@ class CompiledForward:
         if self.running or self.engine.unsharded:  # the model calls itself, or the script kept `model.forward`
             return self.engine.captures.settings.forward(*args, **kwargs)
         self.initialiser.require_values()
-        self.running, self.engine.fabric.ledger.initialising = True, False
+        self.running, self.engine.comm_context.ledger.initialising = True, False
         try:
-            with self.engine.fabric.recorder.span("call", "the model", Activity.CALL):
+            with self.engine.comm_context.recorder.span("call", "the model", Activity.CALL):
                 return self.engine.forward(args, kwargs)
         finally:
             self.running = False
@@ -96,7 +96,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         return
     with engine.collectively(), torch.inference_mode(False):
         # Forwards in the block bypass the engine, so buffers that are due to follow rank 0 do that now.
-        engine.buffers.follow(engine.watch.agree("unsharded", flags=engine.buffers.flags()).result())
+        engine.buffers.follow(engine.control.check_equal("unsharded", flags=engine.buffers.flags()).result())
         weights.edits.compare("unsharded")
         engine.refresh()
         wholes = {

@@ -21,8 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.kinship import Kinship, View
 from ..capture.ties import overlap
+from ..capture.tracing.kinship import Kinship, View
 from ..errors import UsageError
 from ..ir.values import Sizes, evaluate
 from ..torch_compat.autograd import backward_id, is_plain_backward, keeps_graph, requested_edges

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..comm.log import Seconds, logger
+from ..distributed.log import Seconds, logger
 from ..torch_compat.autograd import is_profiling
 from .streams import Timer
 
@@ -30,7 +30,7 @@ class Activity(StrEnum):
     TRANSFER = "communication"
 
 
-class Traffic(NamedTuple):
+class TransferInfo(NamedTuple):
     """A transfer, as the timing log knows it."""
 
     operation: str
@@ -46,7 +46,7 @@ class Recording:
     #: Name, activity, first and last moment.
     spans: list[tuple[str, Activity, Any, Any]] = field(default_factory=list)
     #: Name, lane, traffic, the moment of its launch, and its duration.
-    transfers: list[tuple[str, str, Traffic, Any, Seconds]] = field(default_factory=list)
+    transfers: list[tuple[str, str, TransferInfo, Any, Seconds]] = field(default_factory=list)
 
     @property
     def is_full(self) -> bool:
@@ -86,14 +86,14 @@ class Recorder:
         if recording:
             recording.spans.append((name, activity, first, recording.now()))
 
-    def timer(self, name: str, lane: str, traffic: Traffic) -> Timer | None:
+    def timer(self, name: str, stream: str, traffic: TransferInfo) -> Timer | None:
         """For a transfer that is launched now."""
         if (recording := self.recording) is None or recording.is_full:
             return functools.partial(logger.record, *traffic) if logger.enabled else None
         launched = recording.now()
 
         def timer(seconds: Seconds) -> None:
-            recording.transfers.append((name, lane, traffic, launched, seconds))
+            recording.transfers.append((name, stream, traffic, launched, seconds))
             logger.record(*traffic, seconds)
 
         return timer

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..comm.transport import Job, drive
-from ..comm.watch import Watch
+from ..distributed.control.plane import ControlPlane
+from ..distributed.transport.channel import Job, drive
 from ..errors import Error
 from ..ir.ops import COMPUTE
 
@@ -29,7 +29,7 @@ class Streams(ABC):
     """A job starts after all computation issued so far. The caller holds its tensors until it has waited."""
 
     @abstractmethod
-    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Any:
+    def launch(self, stream: str, job: Job, timer: Timer | None = None) -> Any:
         """Queue a job behind the lane's earlier ones. Returns its event."""
 
     @abstractmethod
@@ -40,34 +40,34 @@ class Streams(ABC):
 class HostStreams(Streams):
     """A job's first messages are posted at once, so that the link is never idle between buckets."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-        self._lanes: dict[str, _Lane] = {}
+    def __init__(self, control: ControlPlane) -> None:
+        self._control = control
+        self._streams: dict[str, _HostStream] = {}
 
-    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> Future[None]:
-        if lane not in self._lanes:
-            self._lanes[lane] = _Lane(lane, self._watch)
-            weakref.finalize(self, self._lanes[lane].close).atexit = False
+    def launch(self, stream: str, job: Job, timer: Timer | None = None) -> Future[None]:
+        if stream not in self._streams:
+            self._streams[stream] = _HostStream(stream, self._control)
+            weakref.finalize(self, self._streams[stream].close).atexit = False
         done: Future[None] = Future()
         started = time.perf_counter()
         if timer:
             done.add_done_callback(lambda _: timer(time.perf_counter() - started))
         try:
-            self._lanes[lane].put(job, next(job, ()), done)
+            self._streams[stream].put(job, next(job, ()), done)
         except RuntimeError as error:  # a lost peer, which the watch will name
             done.set_exception(error)
         return done
 
     def wait(self, event: Future[None], doing: str) -> None:
-        self._watch.wait(event, doing)
+        self._control.wait(event, doing)
 
 
-class _Lane:
+class _HostStream:
     """Two threads take its jobs in order. One job's later round then travels while the next is summed and posted."""
 
-    def __init__(self, name: str, watch: Watch) -> None:
+    def __init__(self, name: str, control: ControlPlane) -> None:
         self._queue: SimpleQueue[tuple[Job, Sequence[Any], Future[None]] | None] = SimpleQueue()
-        self._watch = watch
+        self._control = control
         self._unfinished: list[Future[None]] = []
         self._threads = [threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True) for _ in range(2)]
         # Unlike atexit, this runs in multiprocessing's children too, and before the watch says farewell.
@@ -109,7 +109,7 @@ class _Lane:
         """The last step leaves a refresh in flight. Peers need it to finish, and so does the interpreter's exit."""
         with contextlib.suppress(Error, RuntimeError):
             for job in self._unfinished:
-                self._watch.wait(job, "exit")
+                self._control.wait(job, "exit")
         self.close()
         for thread in self._threads:
             thread.join(2.5)
@@ -122,34 +122,34 @@ class DeviceStreams(Streams):
     job. A job's scratch memory is allocated and used on its lane alone. So nothing needs `record_stream`.
     """
 
-    def __init__(self, device: torch.device, watch: Watch, api: Any = None) -> None:
+    def __init__(self, device: torch.device, control: ControlPlane, api: Any = None) -> None:
         """`api` is the device's module, such as `torch.cuda`."""
-        self._device, self._watch = device, watch
+        self._device, self._control = device, control
         self._api = api or torch.get_device_module(device)
-        self._lanes: dict[str, Any] = {}
+        self._streams: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}  # each lane's last event
         self._reader = ThreadPoolExecutor(1, "autopar-read")
         multiprocessing.util.Finalize(None, _drain_device, (self._latest.values(),), exitpriority=1)
 
-    def launch(self, lane: str, job: Job, timer: Timer | None = None) -> _Ticket:
-        stream = compute = self._api.current_stream(self._device)
-        if lane != COMPUTE:
-            if lane not in self._lanes:
-                self._lanes[lane] = self._api.Stream(self._device, priority=-1)
-            stream = self._lanes[lane]
-            stream.wait_event(compute.record_event())
-        started = stream.record_event(self._api.Event(enable_timing=True)) if timer else None
+    def launch(self, stream: str, job: Job, timer: Timer | None = None) -> _Ticket:
+        device_stream = compute = self._api.current_stream(self._device)
+        if stream != COMPUTE:
+            if stream not in self._streams:
+                self._streams[stream] = self._api.Stream(self._device, priority=-1)
+            device_stream = self._streams[stream]
+            device_stream.wait_event(compute.record_event())
+        started = device_stream.record_event(self._api.Event(enable_timing=True)) if timer else None
         try:
-            with self._api.stream(stream):
+            with self._api.stream(device_stream):
                 drive(job)
         except BaseException as error:
-            compute.wait_event(stream.record_event())  # a part of the job may be queued
+            compute.wait_event(device_stream.record_event())  # a part of the job may be queued
             if isinstance(error, dist.DistError):  # a peer is lost, or the watch has aborted the group: it knows why
                 failed: Future[None] = Future()
                 failed.set_exception(error)
-                self._watch.wait(failed, f"a transfer on {lane}")
+                self._control.wait(failed, f"a transfer on {stream}")
             raise
-        done = self._latest[lane] = stream.record_event(self._api.Event(enable_timing=timer is not None))
+        done = self._latest[stream] = device_stream.record_event(self._api.Event(enable_timing=timer is not None))
         if timer and started:
 
             def seconds() -> float:
@@ -160,13 +160,13 @@ class DeviceStreams(Streams):
         return _Ticket(done, compute)
 
     def wait(self, event: _Ticket, doing: str) -> None:
-        self._watch.check()
+        self._control.check()
         self._api.current_stream(self._device).wait_event(event.done)
         event.if_abandoned.detach()
 
     def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:
         """Call `check` with the tensor's values, on a thread, once they exist. What it raises stops all ranks."""
-        copy, watch, device = tensor.to("cpu", non_blocking=True), self._watch, self._device
+        copy, control, device = tensor.to("cpu", non_blocking=True), self._control, self._device
         copied = self._api.current_stream(device).record_event(self._api.Event(blocking=True))
 
         def read() -> None:
@@ -176,7 +176,7 @@ class DeviceStreams(Streams):
                 copied.synchronize()
                 check(copy.tolist())
             except Exception as error:
-                watch.fail(error)
+                control.fail(error)
 
         self._reader.submit(read)
 

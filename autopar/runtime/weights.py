@@ -12,20 +12,20 @@ from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
 from ..torch_compat.tensors import version_of
 from .collectives import Bucket, Transfer
+from .comm_context import CommContext
 from .edits import Edits
-from .fabric import Fabric
 from .initialise import blank
-from .sharded import Mirror, ShardedTensor, convert
+from .sharded import ShardedTensor, UnshardedCopy, convert
 
 
 class Weights:
-    def __init__(self, parameters: dict[str, nn.Parameter], fabric: Fabric) -> None:
-        self.parameters, self._fabric = parameters, fabric
+    def __init__(self, parameters: dict[str, nn.Parameter], comm_context: CommContext) -> None:
+        self.parameters, self._comm_context = parameters, comm_context
         self._specs: dict[str, Parameter] = {}
-        self._mirrors: dict[str, Mirror] = {}
+        self._unsharded_copies: dict[str, UnshardedCopy] = {}
         self._copies: dict[str, Tensor] = {}  # whole, in the compute dtype
         self._refreshing: dict[tuple[str, ...], Transfer] = {}
-        self.edits = Edits(self._mirrors, fabric)
+        self.edits = Edits(self._unsharded_copies, comm_context)
 
     def place(self, plan: Plan) -> None:
         """Collective: start from rank 0's values, and keep this rank's part of each parameter, one at a time.
@@ -35,30 +35,30 @@ class Weights:
         for name, spec in plan.parameters.items():
             parameter = self.parameters[name]
             if parameter.is_meta:
-                convert(parameter, blank(parameter, self._fabric.device))
+                convert(parameter, blank(parameter, self._comm_context.device))
             else:
-                self._fabric.broadcast(parameter.detach())
+                self._comm_context.broadcast(parameter.detach())
             self.hold(spec, parameter.detach())
 
     def hold(self, spec: Parameter, whole: Tensor) -> None:
         """Make a parameter hold what its placements say, of values that every rank has."""
-        name, fabric = spec.name, self._fabric
+        name, comm_context = spec.name, self._comm_context
         self._specs[name] = spec
         if spec.state == Placements():
             return
-        layout = Layout(fabric.mesh, spec.state, spec.shape)
-        whole, mirror = whole.contiguous(), Mirror()
-        local = whole.view(-1)[layout.elements(fabric.rank)].view(layout.local_shape(fabric.rank))
-        if spec.mirrored and Layout(fabric.mesh, spec.weight, spec.shape).holds(fabric.rank):
+        layout = Layout(comm_context.mesh, spec.state, spec.shape)
+        whole, unsharded_copy = whole.contiguous(), UnshardedCopy()
+        local = whole.view(-1)[layout.elements(comm_context.rank)].view(layout.local_shape(comm_context.rank))
+        if spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
             self._copies[name] = whole.to(spec.compute_dtype)
         # A mirror spares a collective, so either all ranks have one or none has.
-        if self._copies.get(name) is whole and fabric.mesh.pipeline == 1:
-            mirror.whole = whole
+        if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1:
+            unsharded_copy.whole = whole
         else:
             local = local.clone()
-        self._mirrors[name] = mirror
-        fabric.ledger.register(layout)
-        convert(self.parameters[name], ShardedTensor(local, layout, fabric, mirror))
+        self._unsharded_copies[name] = unsharded_copy
+        comm_context.ledger.register(layout)
+        convert(self.parameters[name], ShardedTensor(local, layout, comm_context, unsharded_copy))
 
     def tensor(self, value: Value) -> Tensor:
         """What a graph reads for a weight: the rank's whole copy, or the parameter's own memory."""
@@ -71,16 +71,23 @@ class Weights:
 
     def versions(self, names: Sequence[str]) -> list[int]:
         """Numbers that change when these weights are written."""
-        return [self._mirrors[n].writes if n in self._mirrors else version_of(self.parameters[n]) for n in names]
+        return [
+            self._unsharded_copies[n].writes if n in self._unsharded_copies else version_of(self.parameters[n])
+            for n in names
+        ]
 
     def stale(self) -> list[str]:
         """The weights that were written since their whole copies were refreshed."""
-        return [name for name, mirror in self._mirrors.items() if mirror.stale and self._specs[name].mirrored]
+        return [
+            name
+            for name, unsharded_copy in self._unsharded_copies.items()
+            if unsharded_copy.stale and self._specs[name].mirrored
+        ]
 
     def refuse_own_edits(self) -> None:
         """For when the script holds this rank's own gradients. Only a whole copy could take an edit made from them."""
         for name in self.stale():
-            if self._mirrors[name].whole is None:
+            if self._unsharded_copies[name].whole is None:
                 raise UsageError(
                     f"{name} was edited after a backward under no_sync, when each rank may edit it in its own way, as "
                     f"SAM does. With compute_dtype a rank holds only its part of that weight. Use zero=0, or "
@@ -90,24 +97,27 @@ class Weights:
     def refresh(self, bucket: Bucket, parts: Sequence[Tensor]) -> Transfer:
         """Start filling a bucket's whole copies, unless they are fresh. Whatever touches them first will wait."""
         names = bucket.collective.names
-        mirrors, copies = [self._mirrors[name] for name in names], [self._copies[name] for name in names]
-        if not any(mirror.stale for mirror in mirrors):
+        unsharded_copies, copies = (
+            [self._unsharded_copies[name] for name in names],
+            [self._copies[name] for name in names],
+        )
+        if not any(unsharded_copy.stale for unsharded_copy in unsharded_copies):
             return Transfer(copies)
         transfer = self._refreshing[names] = bucket.gather(parts, copies)
 
         def settle() -> None:
             transfer.wait()
-            for mirror in mirrors:
-                mirror.settle = None
+            for unsharded_copy in unsharded_copies:
+                unsharded_copy.settle = None
 
-        for mirror in mirrors:
-            mirror.stale, mirror.settle = False, settle
+        for unsharded_copy in unsharded_copies:
+            unsharded_copy.stale, unsharded_copy.settle = False, settle
         return transfer
 
     def mark_refreshed(self) -> None:
         """After a refresh: the weights that other pipeline positions hold are as fresh as this rank's."""
-        for mirror in self._mirrors.values():
-            mirror.stale = False
+        for unsharded_copy in self._unsharded_copies.values():
+            unsharded_copy.stale = False
 
     def refreshed(self, names: tuple[str, ...]) -> Transfer:
         """The refresh that forward waits for. If it ran in other buckets than forward expects, it is finished here."""
@@ -118,15 +128,15 @@ class Weights:
 
     def settle(self, names: Sequence[str] | None = None) -> None:
         """Wait for the refreshes in flight."""
-        for name in self._mirrors if names is None else names:
-            if settle := self._mirrors[name].settle:
+        for name in self._unsharded_copies if names is None else names:
+            if settle := self._unsharded_copies[name].settle:
                 settle()
 
     def restore(self, name: str, whole: Tensor) -> None:
         """Keep this rank's part of a whole weight that the script may have edited."""
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
-            self._fabric.ledger.witness(parameter, whole)
+            self._comm_context.ledger.witness(parameter, whole)
             with torch.no_grad():
                 parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the mirror itself
-            self._mirrors[name].record()
+            self._unsharded_copies[name].record()

@@ -1,6 +1,6 @@
 """Pipeline schedules as data: generate, validate, lower, read and write them. Nothing here needs torch."""
 
-from .actions import MAX_FORWARDS, Action, Cell, Kind, Overlap, Schedule, loop_placement, v_placement
+from .actions import MAX_FORWARDS, Action, ActionKind, Cell, Overlap, Schedule, loop_placement, v_placement
 from .dependencies import dependencies
 from .files import MAX_FILE_BYTES, read, write
 from .generators import NAMES, canonical_name, forward_only, generate, placement_of
@@ -12,8 +12,8 @@ __all__ = [
     "MAX_FORWARDS",
     "NAMES",
     "Action",
+    "ActionKind",
     "Cell",
-    "Kind",
     "Overlap",
     "Schedule",
     "canonical_name",

@@ -15,7 +15,7 @@ from ..errors import ScheduleError
 MAX_FORWARDS = 2**18  # stages x microbatches; 64 ranks of 4 stages with 1,024 microbatches just fit
 
 
-class Kind(StrEnum):
+class ActionKind(StrEnum):
     """What an action does. The values are spelled as in torch's CSV files."""
 
     FORWARD = "F"
@@ -31,15 +31,15 @@ class Kind(StrEnum):
     REDUCE_GRAD = "REDUCE_GRAD"
 
 
-COMPUTE = frozenset({Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD})
-SENDS = frozenset({Kind.SEND_F, Kind.SEND_B})
-RECEIVES = frozenset({Kind.RECV_F, Kind.RECV_B})
+COMPUTE = frozenset({ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD, ActionKind.WEIGHT_GRAD})
+SENDS = frozenset({ActionKind.SEND_F, ActionKind.SEND_B})
+RECEIVES = frozenset({ActionKind.RECV_F, ActionKind.RECV_B})
 TRANSFERS = SENDS | RECEIVES
 _OTHER_END = {
-    Kind.SEND_F: (1, Kind.RECV_F),
-    Kind.RECV_F: (-1, Kind.SEND_F),
-    Kind.SEND_B: (-1, Kind.RECV_B),
-    Kind.RECV_B: (1, Kind.SEND_B),
+    ActionKind.SEND_F: (1, ActionKind.RECV_F),
+    ActionKind.RECV_F: (-1, ActionKind.SEND_F),
+    ActionKind.SEND_B: (-1, ActionKind.RECV_B),
+    ActionKind.RECV_B: (1, ActionKind.SEND_B),
 }
 
 
@@ -47,7 +47,7 @@ class Action(NamedTuple):  # a tuple, since large schedules hash millions of the
     """One thing that a stage does. UNSHARD, RESHARD and REDUCE_GRAD have no microbatch."""
 
     stage: int
-    kind: Kind
+    kind: ActionKind
     microbatch: int | None = None
 
     @property
@@ -105,7 +105,7 @@ class Schedule:
         grid = tuple(tuple(row) for row in rows)
         mentions = Counter((a.stage, rank) for rank, row in enumerate(grid) for cell in row for a in cell.actions)
         home = {stage: rank for (stage, rank), _ in reversed(mentions.most_common())}
-        forwards = {a for row in grid for cell in row for a in cell.actions if a.kind is Kind.FORWARD}
+        forwards = {a for row in grid for cell in row for a in cell.actions if a.kind is ActionKind.FORWARD}
         if not forwards:
             raise ScheduleError("the schedule has no forward cell. Every stage needs one, such as 0F0.")
         if gap := [stage for stage in range(len(home)) if stage not in home]:
@@ -133,7 +133,9 @@ class Schedule:
     @cached_property
     def trains(self) -> bool:
         """False for a forward-only schedule."""
-        return any(a.computes and a.kind is not Kind.FORWARD for rank in range(self.ranks) for a in self.actions(rank))
+        return any(
+            a.computes and a.kind is not ActionKind.FORWARD for rank in range(self.ranks) for a in self.actions(rank)
+        )
 
     def stages_of(self, rank: int) -> tuple[int, ...]:
         return tuple(stage for stage, home in enumerate(self.placement) if home == rank)

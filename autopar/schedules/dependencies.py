@@ -6,22 +6,28 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
 from ..errors import ScheduleError
-from .actions import RECEIVES, SENDS, Action, Cell, Kind, Schedule
+from .actions import RECEIVES, SENDS, Action, ActionKind, Cell, Schedule
 
-_SEND = {Kind.FORWARD: (1, Kind.SEND_F), Kind.BACKWARD: (-1, Kind.SEND_B), Kind.INPUT_GRAD: (-1, Kind.SEND_B)}
+_SEND = {
+    ActionKind.FORWARD: (1, ActionKind.SEND_F),
+    ActionKind.BACKWARD: (-1, ActionKind.SEND_B),
+    ActionKind.INPUT_GRAD: (-1, ActionKind.SEND_B),
+}
 
 
 def result(action: Action) -> Action:
     """Names what an action hands to the neighbouring stage: a B and an I hand over the same gradient."""
-    return Action(action.stage, Kind.BACKWARD, action.microbatch) if action.kind is Kind.INPUT_GRAD else action
+    return (
+        Action(action.stage, ActionKind.BACKWARD, action.microbatch) if action.kind is ActionKind.INPUT_GRAD else action
+    )
 
 
 def source(action: Action, stages: int) -> Action | None:
     """The neighbouring stage's `result` that this action reads."""
     stage, kind, microbatch = action
-    if kind is Kind.FORWARD:
+    if kind is ActionKind.FORWARD:
         return Action(stage - 1, kind, microbatch) if stage > 0 else None
-    return Action(stage + 1, Kind.BACKWARD, microbatch) if kind in _SEND and stage + 1 < stages else None
+    return Action(stage + 1, ActionKind.BACKWARD, microbatch) if kind in _SEND and stage + 1 < stages else None
 
 
 def send_of(action: Action, placement: tuple[int, ...]) -> Action | None:

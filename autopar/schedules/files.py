@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from ..errors import ScheduleError
-from .actions import Action, Cell, Kind, Overlap, Schedule
+from .actions import Action, ActionKind, Cell, Overlap, Schedule
 from .validation import validate
 
 MAX_FILE_BYTES = 32 * 2**20
@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 32 * 2**20
 # No cell holds a quote, or a separator outside brackets. So whichever separator and quoting a spreadsheet chose, the
 # same rule finds the cells, and there is no dialect to guess. It may even have split a pair at its semicolon.
 _FIELD = re.compile(r"(?:\([^()]*\)|[^,;\t])++")
-_ACTION = re.compile(rf"([0-9]{{1,9}})({'|'.join(Kind)})([0-9]{{1,9}})?")
+_ACTION = re.compile(rf"([0-9]{{1,9}})({'|'.join(ActionKind)})([0-9]{{1,9}})?")
 _OVERLAP = re.compile(r"\(([^,;\t]*)[,;\t]([^,;\t]*)\)\s*OVERLAP_F_B")
 
 
@@ -71,4 +71,4 @@ def _parse_action(text: str) -> Action | None:
     if not (match := _ACTION.fullmatch(text)):
         return None
     stage, kind, microbatch = match.groups()
-    return Action(int(stage), Kind(kind), None if microbatch is None else int(microbatch))
+    return Action(int(stage), ActionKind(kind), None if microbatch is None else int(microbatch))

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import pairwise
 
 from ..errors import ScheduleError
-from .actions import Action, Cell, Kind, Overlap, Schedule, check_counts, check_size, loop_placement, v_placement
+from .actions import Action, ActionKind, Cell, Overlap, Schedule, check_counts, check_size, loop_placement, v_placement
 
-F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD  # noqa: E741
+F, B, I, W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD, ActionKind.WEIGHT_GRAD  # noqa: E741
 
 # Below, p counts ranks, v stages a rank and m microbatches; r is the rank whose row is written.
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from ..errors import ScheduleError
-from .actions import Action, Cell, Kind, Schedule, check_counts
+from .actions import Action, ActionKind, Cell, Schedule, check_counts
 from .dependencies import dependencies, running_order
 from .validation import check_form, validate
 
@@ -15,7 +15,7 @@ _Gaps = dict[int, list[Action]]  # what goes before the row's k-th computation; 
 
 
 def _unit_seconds(action: Action) -> float:
-    return 2 if action.kind is Kind.BACKWARD else 1
+    return 2 if action.kind is ActionKind.BACKWARD else 1
 
 
 def lower(
@@ -96,21 +96,23 @@ def _place_weights(work: list[Action], limit: int, trains: bool) -> _Gaps:
             if len(held) == limit:
                 victim = max(held - {stage}, key=lambda other: uses[other][0])  # the one needed last
                 held.remove(victim)
-                gaps[k].append(Action(victim, Kind.RESHARD))
+                gaps[k].append(Action(victim, ActionKind.RESHARD))
             held.add(wanted)
-            gaps[k].append(Action(wanted, Kind.UNSHARD))
+            gaps[k].append(Action(wanted, ActionKind.UNSHARD))
         uses[stage].popleft()
         if not uses[stage]:
             if trains:
-                gaps[k + 1].append(Action(stage, Kind.REDUCE_GRAD))
+                gaps[k + 1].append(Action(stage, ActionKind.REDUCE_GRAD))
             held.remove(stage)
-            gaps[k + 1].append(Action(stage, Kind.RESHARD))
+            gaps[k + 1].append(Action(stage, ActionKind.RESHARD))
     return gaps
 
 
 def _check_resident(schedule: Schedule, limit: int) -> None:
     for rank in range(schedule.ranks):
-        peak = max(accumulate((a.kind is Kind.UNSHARD) - (a.kind is Kind.RESHARD) for a in schedule.actions(rank)))
+        peak = max(
+            accumulate((a.kind is ActionKind.UNSHARD) - (a.kind is ActionKind.RESHARD) for a in schedule.actions(rank))
+        )
         if peak > limit:
             raise ScheduleError(
                 f"rank {rank} holds {peak} stages at once, more than resident={limit}, and a schedule with "

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..errors import ScheduleError
-from .actions import COMPUTE, SENDS, TRANSFERS, Action, Cell, Kind, Overlap, Schedule, check_counts, check_size
+from .actions import COMPUTE, SENDS, TRANSFERS, Action, ActionKind, Cell, Overlap, Schedule, check_counts, check_size
 from .dependencies import dependencies, result, running_order, send_of, source
 
-F, B, I, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD  # noqa: E741
+F, B, I, W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD, ActionKind.WEIGHT_GRAD  # noqa: E741
 _FOLLOWS = {B: F, I: F, W: I}
 
 _Faults = Iterator[tuple[Cell, str]]
@@ -145,32 +145,35 @@ def _residency(schedule: Schedule, rank: int) -> _Faults:
     resident = set()
     for action in schedule.actions(rank):
         stage, kind, _ = action
-        if kind is Kind.UNSHARD:
+        if kind is ActionKind.UNSHARD:
             if stage in resident:
                 yield action, f"stage {stage} is already resident."
             resident.add(stage)
-        elif (kind in COMPUTE or kind is Kind.RESHARD) and stage not in resident:
-            yield action, f"stage {stage} is not resident; put {Action(stage, Kind.UNSHARD)} before it."
-        elif kind is Kind.RESHARD:
+        elif (kind in COMPUTE or kind is ActionKind.RESHARD) and stage not in resident:
+            yield action, f"stage {stage} is not resident; put {Action(stage, ActionKind.UNSHARD)} before it."
+        elif kind is ActionKind.RESHARD:
             resident.remove(stage)
     for stage in sorted(resident):
-        yield Action(stage, Kind.RESHARD), f"missing; stage {stage} is still resident when the step ends."
+        yield Action(stage, ActionKind.RESHARD), f"missing; stage {stage} is still resident when the step ends."
 
 
 def _reductions(schedule: Schedule, rank: int) -> _Faults:
     reduced = set()
     for action in schedule.actions(rank):
-        if action.kind is Kind.REDUCE_GRAD:
+        if action.kind is ActionKind.REDUCE_GRAD:
             if not schedule.trains:
                 yield action, "a forward-only schedule has no gradients to reduce."
             if action.stage in reduced:
                 yield action, "it comes twice; gradients are reduced once a step."
             reduced.add(action.stage)
         elif action.kind in (B, W) and action.stage in reduced:
-            yield Action(action.stage, Kind.REDUCE_GRAD), f"too early; {action} still adds to the gradients after it."
+            yield (
+                Action(action.stage, ActionKind.REDUCE_GRAD),
+                f"too early; {action} still adds to the gradients after it.",
+            )
     for stage in schedule.stages_of(rank):
         if schedule.trains and stage not in reduced:
-            yield Action(stage, Kind.REDUCE_GRAD), f"missing; put it after stage {stage}'s last B or W."
+            yield Action(stage, ActionKind.REDUCE_GRAD), f"missing; put it after stage {stage}'s last B or W."
 
 
 def _check_pair_order(schedule: Schedule) -> None:

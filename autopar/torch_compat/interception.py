@@ -52,7 +52,7 @@ def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
     return patched(torch.compiler, "is_compiling", handle)
 
 
-class Checkpoint(NamedTuple):
+class CheckpointOptions(NamedTuple):
     """The options of a call of `torch.utils.checkpoint` that can change its numbers."""
 
     keeps_random_state: bool
@@ -61,11 +61,11 @@ class Checkpoint(NamedTuple):
 
 @contextlib.contextmanager
 def checkpoints(
-    wanted: Callable[[], bool], region: Callable[[Checkpoint], AbstractContextManager[None]]
+    wanted: Callable[[], bool], region: Callable[[CheckpointOptions], AbstractContextManager[None]]
 ) -> Iterator[None]:
     """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region(options)`."""
 
-    def once(options: Checkpoint) -> Iterator[None]:
+    def once(options: CheckpointOptions) -> Iterator[None]:
         with region(options):
             yield
 
@@ -76,14 +76,14 @@ def checkpoints(
         given.apply_defaults()
         inert = (contextlib.nullcontext, checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
         has_contexts = not all(isinstance(context, inert) for context in given.arguments["context_fn"]())
-        return once(Checkpoint(given.arguments["preserve_rng_state"], has_contexts))
+        return once(CheckpointOptions(given.arguments["preserve_rng_state"], has_contexts))
 
     def reentrant(original: Any, function: Callable[..., Any], keeps_random_state: bool, *args: Any) -> Any:
         if not wanted():
             return original(function, keeps_random_state, *args)
         # Autograd sees only the arguments of a reentrant checkpoint, and none of the weights inside.
         connected = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        with region(Checkpoint(keeps_random_state)), torch.set_grad_enabled(connected):
+        with region(CheckpointOptions(keeps_random_state)), torch.set_grad_enabled(connected):
             return function(*args)
 
     older = "_checkpoint_without_reentrant_generator"

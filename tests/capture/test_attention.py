@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import autopar
-from autopar.capture import Call, Captures, Settings, masks
+from autopar.capture import Call, Captures, Settings
+from autopar.capture.tracing import masks
 from autopar.ir.aten import arguments
 from tests import models
 from tests.oracle import assert_equals_plain

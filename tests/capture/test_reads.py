@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar
-from autopar.capture.authors import Author, author_of
-from autopar.capture.snapshot import SMALL
+from autopar.capture.guards.authors import Author, author_of
+from autopar.capture.guards.snapshot import SMALL
 from tests.capture.support import Around, captured, eager_modules
 from tests.oracle import assert_close
 from tests.ranks import on_ranks

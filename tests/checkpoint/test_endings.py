@@ -11,7 +11,7 @@ import torch
 
 import autopar
 from autopar.checkpoint import tensorfile
-from autopar.comm.signals import in_signal_handler
+from autopar.distributed.signals import in_signal_handler
 from tests import ranks
 from tests.checkpoint.support import assert_same, batch, build, contents, train
 from tests.comm.processes import outcomes

@@ -134,7 +134,7 @@ def _failures(rank, world_size, path):
 
     for call, victim, owner, name in [
         (save, 2, model, "state_dict"),
-        (save, 1, saving.Snapshot, "digests"),
+        (save, 1, saving.SavePlan, "digests"),
         (save, 0, directory, "make_directory"),
         (save, 1, tensorfile, "write"),
         (save, 0, os, "replace"),

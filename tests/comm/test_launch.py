@@ -139,18 +139,18 @@ import os, pathlib, signal, sys
 from concurrent.futures import Future
 import torch
 from autopar import comm
-from autopar.comm.watch import Watch
+from autopar.distributed.control.plane import ControlPlane
 
 comm.init_distributed(device="cpu")
-rank, total, watch = comm.get_rank(), torch.ones(1), Watch(60)
+rank, total, watch = comm.get_rank(), torch.ones(1), ControlPlane(60)
 comm.all_reduce(total)
 crashed = pathlib.Path(__file__).with_name("crashed")
 if "crash" in sys.argv and rank == 1 and not crashed.exists():
     crashed.touch()
     os.kill(os.getpid(), signal.SIGKILL)
-os.write(1, f"sum {total.item()} of {watch.share('ranks', rank)} in {os.getpid()}\\n".encode())
+os.write(1, f"sum {total.item()} of {control.all_gather_object('ranks', rank)} in {os.getpid()}\\n".encode())
 if "hang" in sys.argv:
-    watch.wait(Future(), "reduction")
+    control.wait(Future(), "reduction")
 if rank == 0:
     comm.destroy_process_group()
 """

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from autopar import comm
-from autopar.comm import log
-from autopar.comm.log import Key, Logger
 from autopar.comm.summary import Timings, summarize
+from autopar.distributed import log
+from autopar.distributed.log import Logger, LogKey
 from tests.ranks import run
 
 
 def record(operation, ranks, seconds, nbytes=10**9):
-    return {Key(operation, operation, nbytes, ranks): Timings(len(seconds), sum(seconds), seconds)}
+    return {LogKey(operation, operation, nbytes, ranks): Timings(len(seconds), sum(seconds), seconds)}
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_a_pool_grows_whenever_no_segment_is_large_enough():
     ("strategy", "world_size", "count"),
     [({"zero": 0}, 1, 0), ({"zero": 0}, 4, 2), ({"zero": 3, "grad_streams": 2}, 4, 4), ({"shard_degree": 2}, 4, 5)],
 )
-def test_each_lane_has_a_communicator_for_each_of_its_groups(strategy, world_size, count):
+def test_each_stream_has_a_communicator_for_each_of_its_groups(strategy, world_size, count):
     assert communicators(planned(strategy, world_size), 0) == count
 
 
@@ -38,7 +38,7 @@ def test_the_limit_covers_the_reserve_on_a_gpu_alone():
     strategy = {"zero": 2, "reduce_dtype": "bfloat16"}
     report = autopar.explain(plan := planned(strategy))
     reserve = report.prediction.reserve
-    assert (reserve.lanes, reserve.communicators) == (128 * MIB, 3 * 512 * MIB)
+    assert (reserve.streams, reserve.communicators) == (128 * MIB, 3 * 512 * MIB)
     assert report.bound_bytes >= report.peak_bytes + reserve.gaps + reserve.communicators
     assert "With the reserve" in str(report)
     planned(strategy | {"memory_limit": report.bound_bytes})

@@ -94,7 +94,7 @@ def test_a_checkpoint_resumes_under_another_strategy(place):
     first, second = started(dict(zero=3)), started(dict(zero=1, partition="greedy_even"))
     trained(*first)
     with tempfile.TemporaryDirectory() as own:
-        path = Path(engine_of(first[0]).watch.share("the test", own)[0], "checkpoint")
+        path = Path(engine_of(first[0]).control.all_gather_object("the test", own)[0], "checkpoint")
         autopar.save(path, *first)
         autopar.load(path, *second)
         assert_close(trained(*second), trained(*first))
@@ -106,7 +106,7 @@ def test_a_rank_that_fails_in_mid_step_is_named(place):
     model = autopar.compile(Stack(3).to(place.device), dict(zero=2, timeout=60, **SMALL))
     train(model, place.batches(batches), place.rank, steps=1)
     if place.rank:
-        engine_of(model).fabric.launch = mock.Mock(side_effect=ValueError("out of luck"))
+        engine_of(model).comm_context.launch = mock.Mock(side_effect=ValueError("out of luck"))
     with pytest.raises(ValueError if place.rank else autopar.RankError, match="out of luck"):
         train(model, place.batches(batches), place.rank, steps=1)
 

@@ -67,7 +67,7 @@ def test_a_trace_that_cannot_be_made_is_refused_on_every_rank_and_training_goes_
             job.step()
     with pytest.raises(KeyError), autopar.trace(job.model, path):
         raise KeyError
-    assert engine_of(job.model).fabric.recorder.recording is None and not path.exists()
+    assert engine_of(job.model).comm_context.recorder.recording is None and not path.exists()
     job.step()
 
 

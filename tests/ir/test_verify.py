@@ -12,7 +12,7 @@ import autopar
 from autopar import ir
 from autopar.ir import ops
 from autopar.ir.aten import results_of
-from autopar.ir.order import Order, Turn
+from autopar.ir.order import Order, RegionAccess
 from autopar.passes import Pass, run_passes
 from tests.passes.support import captured, compiler_for, plugin, tiny_plan
 
@@ -193,7 +193,7 @@ def test_each_fault_is_charged_to_its_rule(mutate, rule):
 def test_a_gather_that_only_other_ranks_need_cannot_be_dropped():
     settings, trace = captured()
     compiler = compiler_for(settings, zero=3, param_bucket_mb=0)
-    order = compiler.own_order(trace).merged(Order((("spare",),), (Turn(("spare",), ("spare",)),)))
+    order = compiler.own_order(trace).merged(Order((("spare",),), (RegionAccess(("spare",), ("spare",)),)))
     plan = compiler.plan(trace, order)
     for index in (0, 1):
 

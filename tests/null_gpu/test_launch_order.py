@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from autopar.comm import launch_order
+from autopar.distributed.transport import launch_order
 from tests.null_gpu import log
 from tests.null_gpu.training import compiled
 

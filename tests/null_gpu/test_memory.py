@@ -22,15 +22,15 @@ BUCKETS = dict(grad_bucket_mb=500, param_bucket_mb=500)
 
 
 def measure(rank, strategy, sizes, length, optimizer):
-    """Returns the prediction, the bytes that torch has reserved in all and for lanes, and the communicators made."""
+    """Returns the prediction, the bytes that torch has reserved in all and for streams, and the communicators made."""
     tokens = functools.partial(models.tokens, length=length)
     with torch.device("meta"):
         model = models.llama(**sizes)
     autopar.compile(model, strategy, example=on_device(tokens(0, rank)))
     train(model, rank, tokens, optimizer=optimizer(model.parameters()))
-    lanes = sum(segment["total_size"] for segment in torch.cuda.memory_snapshot() if segment["stream"])
+    streams = sum(segment["total_size"] for segment in torch.cuda.memory_snapshot() if segment["stream"])
     communicators = len(log.of_kind("communicator", log.events()))
-    return autopar.explain(model).prediction, torch.cuda.max_memory_reserved(), lanes, communicators
+    return autopar.explain(model).prediction, torch.cuda.max_memory_reserved(), streams, communicators
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def measure(rank, strategy, sizes, length, optimizer):
     ids=["zero-0", "zero-1", "owners", "large-buckets", "limit", "hierarchical", "pipeline"],
 )
 def test_the_bound_covers_what_is_reserved(gpus, world_size, strategy, sizes, length, optimizer):
-    predictions, reserved, lanes, communicators = zip(
+    predictions, reserved, streams, communicators = zip(
         *gpus.run(world_size, measure, strategy, sizes, length, optimizer)
     )
     prediction, reserve = predictions[0], predictions[0].reserve
@@ -56,7 +56,7 @@ def test_the_bound_covers_what_is_reserved(gpus, world_size, strategy, sizes, le
         f"live {prediction.peak_bytes / GIB:.2f}, allowed {allowed / GIB:.2f}, reserved {max(reserved) / GIB:.2f} GiB"
     )
     assert prediction.peak_bytes < max(reserved) <= allowed < 1.4 * max(reserved)
-    assert max(lanes) - 2**23 <= reserve.lanes <= 1.2 * max(lanes) + 2**23  # a few small segments either way
+    assert max(streams) - 2**23 <= reserve.streams <= 1.2 * max(streams) + 2**23  # a few small segments either way
     assert reserve.communicators == max(communicators) * prediction.hardware.communicator_memory
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import autopar
 from autopar.capture import Call, capture
-from autopar.compiler import Compiler, mesh_for, node_size_for, settings_for
+from autopar.driver.compiler import Compiler, mesh_for, node_size_for, settings_for
 from autopar.passes import registry
 
 

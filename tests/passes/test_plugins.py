@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import autopar
 from autopar import ir
 from autopar.cli import main
-from autopar.passes import pipeline_for
+from autopar.passes import pass_order
 from autopar.passes.registry import BUILT_IN
 from tests import oracle, ranks
 from tests.passes.support import Tiny, batch, captured, compiler_for, plugin, scratch_registry, tiny_plan
@@ -34,7 +34,7 @@ def register(name, **order):
 
 
 def order_of(*names):
-    return [step.name for step in pipeline_for(names)]
+    return [step.name for step in pass_order(names)]
 
 
 def offer(folder, module, source, name=None):
@@ -108,7 +108,7 @@ def test_a_notebook_may_define_its_pass_again(monkeypatch):
     for _ in range(2):
         latest = eval("lambda plan: None", {"__name__": "__main__"})
         autopar.register_pass("mine")(latest)
-    assert pipeline_for(["mine"])[-2].rewrite is latest
+    assert pass_order(["mine"])[-2].rewrite is latest
 
 
 def test_installed_plugins_are_imported_only_when_named_and_their_faults_explained(tmp_path, monkeypatch, capsys):

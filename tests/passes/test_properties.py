@@ -10,18 +10,18 @@ from torch import fx
 
 import autopar
 from autopar import ir
-from autopar.compiler import mesh_for
+from autopar.driver.compiler import mesh_for
 from autopar.ir import Role, Value, ops
 from autopar.ir.aten import Trace
 from autopar.ir.order import Order
 from autopar.ir.plan import Progress
 from autopar.ir.rewrite import new_graph
-from autopar.passes import pipeline_for, run_passes
-from autopar.passes.regions import chain
-from autopar.passes.sharding import greedy_even, use_order
+from autopar.passes import pass_order, run_passes
+from autopar.passes.sharding.zero import greedy_even, use_order
+from autopar.passes.stages.regions import chain
 
 NAMES = list("abcdefg")
-PASSES = pipeline_for([])
+PASSES = pass_order([])
 PASSES = PASSES[[step.name for step in PASSES].index("shard_optimizer_states") :]
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar
-from autopar.passes.pipeline.balance import balance_parts
+from autopar.passes.stages.balance import balance_parts
 from tests import models, oracle, ranks
 
 WIDTH = 128

@@ -14,8 +14,8 @@ import autopar
 from autopar import ir
 from autopar.ir.pipeline import Directive, Verb
 from autopar.ir.verify import Verifier
-from autopar.passes.pipeline.balance import balance
-from autopar.passes.pipeline.bodies import list_regions
+from autopar.passes.stages.balance import balance
+from autopar.passes.stages.bodies import list_regions
 
 from . import zoo
 

@@ -18,7 +18,7 @@ def _batch(seed):
 def test_the_dump_shows_every_position(tmp_path):
     plan = autopar.plan(Tokens(), dict(pipeline=2, schedule="1F1B", microbatches=2), _batch(0), 4, dump=tmp_path)
     last = max(tmp_path.glob("[0-9]*.txt")).read_text()
-    assert last.endswith(str(plan)) and "position 1" in last
+    assert last.endswith(str(plan)) and "pipeline rank 1" in last
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len({event["pid"] for event in events}) == 2
     assert "<svg" in (tmp_path / "index.html").read_text() and (tmp_path / "graph.dot").exists()

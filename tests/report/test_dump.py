@@ -72,8 +72,8 @@ def test_unknown_ops_and_several_programs_print():
     node = ir.gradients(plan.programs[1].backward)["spare"]
     with node.graph.inserting_after(node):
         node.graph.call_function(send, (3, node), {"tag": "x"})
-    first, second = str(plan).split("position 1, backward:")
-    assert "position 0, backward:" in first and "    send(3, gradient_part[spare], tag='x')\n" in second
+    first, second = str(plan).split("pipeline rank 1, backward:")
+    assert "pipeline rank 0, backward:" in first and "    send(3, gradient_part[spare], tag='x')\n" in second
 
 
 def test_a_failed_pass_leaves_its_input_and_a_wrong_one_its_output(tmp_path):

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autopar.comm import native
-from autopar.runtime import fabric
+from autopar.distributed.transport import nccl
+from autopar.runtime import comm_context
 from autopar.runtime.streams import DeviceStreams
 
 DELAY_SECONDS = 0.01
@@ -99,7 +99,7 @@ class FakeDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.compute = self.current = Stream(self, "compute")
-        self.lanes, self.faults, self.host_reads = [], [], []
+        self.side_streams, self.faults, self.host_reads = [], [], []
         #: The collectives in the order of issue, with their groups' members.
         self.issued = []
         #: Says which waits to leave out.
@@ -110,8 +110,8 @@ class FakeDevice(TorchDispatchMode):
         self._blocks, self._freed, self._opened = {}, deque(), set()
 
     def Stream(self, device, priority):
-        self.lanes.append(Stream(self, f"lane {len(self.lanes)}", priority))
-        return self.lanes[-1]
+        self.side_streams.append(Stream(self, f"stream {len(self.side_streams)}", priority))
+        return self.side_streams[-1]
 
     def current_stream(self, device):
         return self.current
@@ -123,9 +123,9 @@ class FakeDevice(TorchDispatchMode):
 
     def synchronize(self):
         self.reclaim()
-        for lane in self.lanes:
-            lane.record_event().synchronize()
-            self.compute.clock |= lane.clock
+        for stream in self.side_streams:
+            stream.record_event().synchronize()
+            self.compute.clock |= stream.clock
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -250,8 +250,8 @@ def native_transport(api):
     """Models compiled in here use the transport and the streams that a GPU would."""
     cpu = torch.device("cpu")
     with (
-        patch.object(fabric, "PointToPoint", lambda name: native.Native(cpu, 60)),
-        patch.object(fabric, "HostStreams", lambda watch: DeviceStreams(cpu, watch, api)),
+        patch.object(comm_context, "GlooTransport", lambda name: nccl.NcclTransport(cpu, 60)),
+        patch.object(comm_context, "HostStreams", lambda control: DeviceStreams(cpu, control, api)),
     ):
         yield
 
@@ -261,10 +261,10 @@ def fake_device():
     device = FakeDevice()
     queued = {name: device.collective(getattr(dist, name)) for name in ("broadcast", "reduce", "all_reduce")}
     backend = SimpleNamespace(**vars(dist) | queued | {"batch_isend_irecv": device.batch_isend_irecv})
-    gather, scatter = map(device.collective, (native.all_gather_single, native.reduce_scatter_single))
+    gather, scatter = map(device.collective, (nccl.all_gather_single, nccl.reduce_scatter_single))
     with (
         native_transport(device),
-        patch.multiple(native, dist=backend, all_gather_single=gather, reduce_scatter_single=scatter),
+        patch.multiple(nccl, dist=backend, all_gather_single=gather, reduce_scatter_single=scatter),
         device,
     ):
         yield device

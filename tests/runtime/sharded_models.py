@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autopar.ir.placement import Layout, Mesh, Owned, Placements, Shard
-from autopar.runtime.sharded import Mirror, ShardedTensor, convert
+from autopar.runtime.sharded import ShardedTensor, UnshardedCopy, convert
 from autopar.runtime.sharded.ledger import Ledger
 from tests.ranks import run
 
@@ -35,7 +35,7 @@ def run_placed(world_size, *checks):
     run(world_size, _each_placement, *checks)
 
 
-class WorldPeers:
+class WorldShardGroup:
     def __init__(self):
         self.rank, self.ranks, self.collectives = dist.get_rank(), tuple(range(dist.get_world_size())), 0
         self.ledger = Ledger(torch.device("cpu"), is_shared=True)
@@ -71,14 +71,16 @@ def rows_of(whole, layout, rank):
 def shard(model, placement, *, replica=False):
     """With `replica`, each rank keeps the whole weights too, as under ZeRO 1 and 2."""
     mesh, place = PLACEMENTS[placement]
-    peers = WorldPeers()
+    shard_group = WorldShardGroup()
     for index, parameter in enumerate(model.parameters()):
         layout = Layout(mesh, place(index), tuple(parameter.shape))
         whole = torch.zeros(layout.shape) if parameter.is_meta else parameter.detach().clone()
         if replica:  # at an offset, as in a flat buffer
             whole = torch.cat([whole.new_zeros(3), whole.view(-1)])[3:].view(layout.shape)
-        local = rows_of(whole, layout, peers.rank)
-        sharded = ShardedTensor(local if replica else local.clone(), layout, peers, Mirror(whole if replica else None))
+        local = rows_of(whole, layout, shard_group.rank)
+        sharded = ShardedTensor(
+            local if replica else local.clone(), layout, shard_group, UnshardedCopy(whole if replica else None)
+        )
         convert(parameter, sharded)
     return model
 
@@ -92,18 +94,24 @@ def give_gradients(model, seed, scale=1.0):
     for parameter in model.parameters():
         gradient = torch.randn(parameter.shape, generator=generator) * scale
         if isinstance(parameter, ShardedTensor):
-            local = rows_of(gradient, parameter.placed, parameter.peers.rank).clone()
-            gradient = ShardedTensor(local, parameter.placed, parameter.peers)
+            local = rows_of(gradient, parameter.placed, parameter.shard_group.rank).clone()
+            gradient = ShardedTensor(local, parameter.placed, parameter.shard_group)
         parameter.grad = gradient
 
 
 def assert_part(sharded, plain, note=""):
     """Each rank checks its own rows, so tied copies are all checked, and no operator under test is used."""
     assert type(sharded) is ShardedTensor, note
-    expected = rows_of(plain.detach().contiguous(), sharded.placed, sharded.peers.rank)
+    expected = rows_of(plain.detach().contiguous(), sharded.placed, sharded.shard_group.rank)
     torch.testing.assert_close(sharded.local, expected, equal_nan=True, msg=lambda text: f"{note}: {text}")
-    if sharded.mirror is not None and sharded.mirror.whole is not None and not sharded.mirror.stale:
-        torch.testing.assert_close(sharded.mirror.whole, plain.detach(), msg=lambda text: f"{note}, replica: {text}")
+    if (
+        sharded.unsharded_copy is not None
+        and sharded.unsharded_copy.whole is not None
+        and not sharded.unsharded_copy.stale
+    ):
+        torch.testing.assert_close(
+            sharded.unsharded_copy.whole, plain.detach(), msg=lambda text: f"{note}, replica: {text}"
+        )
 
 
 def assert_same(plain, sharded, note="", *, gradients=False):

@@ -3,7 +3,7 @@
 import threading
 import weakref
 
-from autopar.comm.watch import Watch
+from autopar.distributed.control.plane import ControlPlane
 from autopar.runtime.streams import HostStreams
 
 
@@ -21,9 +21,9 @@ def test_a_job_is_done_only_once_its_messages_are_released():
         yield [Message()]
         yield [Message()]
 
-    streams = HostStreams(Watch(30))
+    streams = HostStreams(ControlPlane(30))
     done = streams.launch("gather", job())
-    done.add_done_callback(lambda _: (held.append(len(messages)), announced.set()))  # runs on the lane's thread
+    done.add_done_callback(lambda _: (held.append(len(messages)), announced.set()))  # runs on the stream's thread
     assert len(messages) == 1
     arrived.set()
     streams.wait(done, "a gather")

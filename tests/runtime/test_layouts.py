@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.comm import point_to_point
-from autopar.passes import pieces
+from autopar.distributed.transport import gloo
+from autopar.passes.stages import pieces
 from tests.cases.scripts import Net, TiedLM
 from tests.models import features, tokens
 from tests.oracle import STRATEGIES, adamw, assert_equals_plain, train
@@ -51,7 +51,7 @@ def test_each_stage_holds_less(rank):
 
 
 @on_ranks(2)
-def test_overlap_lanes_and_pieces_change_nothing(rank):
+def test_overlap_streams_and_pieces_change_nothing(rank):
     pieces.PIECE_BYTES = 512  # so that a tiny model is cut, and its weight gradients are deferred
     small = dict(grad_bucket_mb=0, param_bucket_mb=0)
     strategies = [
@@ -73,14 +73,14 @@ def test_groups_of_shards_and_nodes_of_any_size(rank):
 
 @on_ranks(4)
 def test_bytes_that_cross_between_two_nodes(rank):
-    crossing, exchange = [0], point_to_point._Channel.exchange
+    crossing, exchange = [0], gloo._Channel.exchange
 
     def counting(channel, sends, receives):
         for peer, tensors in sends.items():
             crossing.append(sum(t.nbytes for t in tensors) * (channel.ranks[peer] // 2 != rank // 2))
         return exchange(channel, sends, receives)
 
-    point_to_point._Channel.exchange = counting
+    gloo._Channel.exchange = counting
     # In units of the model, over all ranks, for one step.
     for strategy, expected in (
         (dict(zero=0), 4),

@@ -11,12 +11,12 @@ from torch import nn
 
 from autopar import UsageError
 from autopar.ir.placement import Layout, Mesh, Placements, Shard
-from autopar.runtime.sharded import Mirror, ShardedTensor, convert
+from autopar.runtime.sharded import ShardedTensor, UnshardedCopy, convert
 from tests.ranks import run
 
 from .sharded_models import (
     Weights,
-    WorldPeers,
+    WorldShardGroup,
     assert_part,
     assert_same,
     give_gradients,
@@ -76,15 +76,15 @@ def _edits(placement):
     for replica in (False, True):
         plain, sharded = models = pair(placement, replica=replica)
         for index, edit in enumerate(SILENT_EDITS + OTHER_EDITS):
-            writes = sum(p.mirror.writes for p in sharded.parameters())
+            writes = sum(p.unsharded_copy.writes for p in sharded.parameters())
             for model in models:
                 torch.manual_seed(index)
                 edit(model)
             assert_same(plain, sharded, f"edit {index}")
-            assert sum(p.mirror.writes for p in sharded.parameters()) > writes
+            assert sum(p.unsharded_copy.writes for p in sharded.parameters()) > writes
             if index < len(SILENT_EDITS):
-                assert sharded.tall.peers.collectives == 0, index
-                assert all(p.mirror.stale != replica for p in sharded.parameters())
+                assert sharded.tall.shard_group.collectives == 0, index
+                assert all(p.unsharded_copy.stale != replica for p in sharded.parameters())
 
     with torch.device("meta"):
         empty = nn.Sequential(nn.Embedding(7, 4, padding_idx=5), nn.Linear(4, 1))
@@ -129,7 +129,7 @@ def _reads(placement):
                 for read in reads:
                     with mode():
                         torch.testing.assert_close(read(sharded), read(plain))
-            assert not (replica and reads is READS) or sharded.tall.peers.collectives == 0
+            assert not (replica and reads is READS) or sharded.tall.shard_group.collectives == 0
         for expected, parameter in zip(plain.parameters(), sharded.parameters()):
             assert torch.equal(parameter, expected) and torch.allclose(expected, parameter)
             assert type(parameter.whole()) is torch.Tensor
@@ -184,28 +184,36 @@ def _refusals(rank, world_size, folder):
     sharded.to("cpu").float()
     assert "shape=(7, 4)" in repr(sharded.tall) and "shape=(4,)" in f"{sharded.tall[0]}"
     assert_same(plain, sharded)
-    assert sharded.tall.peers.collectives == layers[0].weight.peers.collectives == sharded.tall.mirror.writes == 0
+    assert (
+        sharded.tall.shard_group.collectives
+        == layers[0].weight.shard_group.collectives
+        == sharded.tall.unsharded_copy.writes
+        == 0
+    )
 
 
 def test_uses_that_would_be_wrong_are_refused_without_communication(tmp_path):
     run(3, _refusals, tmp_path)
 
 
-def _mirror(rank, world_size):
+def _unsharded_copy(rank, world_size):
     model = pair("owners", replica=True)[1]
-    parameter, mirror, settled = model.tall, model.tall.mirror, []
-    assert parameter.data.mirror is parameter.detach().mirror is mirror and parameter.clone().mirror is None
+    parameter, unsharded_copy, settled = model.tall, model.tall.unsharded_copy, []
+    assert (
+        parameter.data.unsharded_copy is parameter.detach().unsharded_copy is unsharded_copy
+        and parameter.clone().unsharded_copy is None
+    )
     give_gradients(model, 0)
     optimizer = torch.optim.AdamW([parameter], fused=True)
     for use in (parameter.whole, parameter.norm, parameter.clone, parameter.data[0].zero_, optimizer.step):
-        mirror.settle = lambda use=use: settled.append(use)
+        unsharded_copy.settle = lambda use=use: settled.append(use)
         use()
         assert use in settled
-    assert mirror.stale and not mirror.zeroed and mirror.writes == 2
+    assert unsharded_copy.stale and not unsharded_copy.zeroed and unsharded_copy.writes == 2
 
     for foreach in (False, True):
         give_gradients(model, 0)
-        marker = parameter.grad.mirror = Mirror()
+        marker = parameter.grad.unsharded_copy = UnshardedCopy()
         torch.optim.SGD([parameter], foreach=foreach).zero_grad(set_to_none=False)
         assert marker.zeroed and marker.stale and marker.writes == 1 and not parameter.grad.local.any()
         parameter.grad.add_(1)
@@ -215,7 +223,7 @@ def _mirror(rank, world_size):
 
 
 def test_the_mirror_sees_every_use_on_holders_and_others():
-    run(3, _mirror)
+    run(3, _unsharded_copy)
 
 
 def _conversion(rank, world_size):
@@ -232,7 +240,7 @@ def _conversion(rank, world_size):
     assert_same(plain, model, gradients=True)
 
     layout = Layout(Mesh(pipeline=3), Placements(shard=Shard()), (7, 4))
-    again = ShardedTensor(parameter.whole(), layout, WorldPeers())
+    again = ShardedTensor(parameter.whole(), layout, WorldShardGroup())
     loss = parameter.square().sum()
     with pytest.raises(UsageError, match="graph"):
         convert(parameter, again)

@@ -61,14 +61,14 @@ def _optimizers(placement):
         step(models, [expected, resumed], [2])
         assert_same(plain, sharded, note)
         if kind is optim.Muon and placement in ("owners", "stages"):
-            assert sharded.tall.peers.collectives == 3 * 3  # a norm for each matrix and step; nothing is gathered
+            assert sharded.tall.shard_group.collectives == 3 * 3  # a norm for each matrix and step; nothing is gathered
         elif kind is optim.Rprop:  # torch reads a scalar parameter's mask as a Python bool
-            before = sharded.tall.peers.collectives
+            before = sharded.tall.shard_group.collectives
             sharded.scalar.grad = plain.scalar.grad = None
             expected.step(), resumed.step()
-            assert sharded.tall.peers.collectives == before
+            assert sharded.tall.shard_group.collectives == before
         elif kind not in (optim.Muon, optim.Adafactor):
-            assert sharded.tall.peers.collectives == 0, note
+            assert sharded.tall.shard_group.collectives == 0, note
         for reference, parameter in zip(plain.parameters(), sharded.parameters()):
             for name, value in resumed.state[parameter].items():
                 if parameter.dim() and value.shape == parameter.shape and name not in ("row_var", "col_var"):
@@ -118,12 +118,12 @@ def _clipping(placement):
                 give_gradients(model, 0)
                 extra.grad = torch.full((3,), 2.0)
             expected = torch.nn.utils.clip_grad_norm_([*plain.parameters(), extras[0]], 0.5, order)
-            before, parameters = sharded.tall.peers.collectives, [*sharded.parameters(), extras[1]]
+            before, parameters = sharded.tall.shard_group.collectives, [*sharded.parameters(), extras[1]]
             if foreach == "ours":
                 norm = clip_grad_norm_(iter(parameters), 0.5, order)
             else:
                 norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5, order, foreach=foreach)
-            assert not foreach or sharded.tall.peers.collectives == before + 1
+            assert not foreach or sharded.tall.shard_group.collectives == before + 1
             assert type(norm) is torch.Tensor
             torch.testing.assert_close(norm, expected)
             torch.testing.assert_close(extras[1].grad, extras[0].grad)
@@ -203,12 +203,12 @@ def _accumulation(rank, world_size):
         @staticmethod
         def backward(ctx, _):
             buffers.append(torch.ones_like(parameter.local))
-            return ShardedTensor(buffers[-1], parameter.placed, parameter.peers)
+            return ShardedTensor(buffers[-1], parameter.placed, parameter.shard_group)
 
     for total in (1, 2):
         Deliver.apply(parameter).backward()
         assert parameter.grad.local is buffers[0] and (buffers[0] == total).all()
-    assert parameter.peers.collectives == 0
+    assert parameter.shard_group.collectives == 0
 
 
 def test_autograd_takes_over_a_gradient_and_adds_to_it_in_place():

@@ -1,4 +1,4 @@
-"""`DeviceStreams` orders its lanes by events alone, and needs every one of them."""
+"""`DeviceStreams` orders its streams by events alone, and needs every one of them."""
 
 import functools
 import multiprocessing.util
@@ -29,11 +29,11 @@ def copying(target, source):
     target.copy_(source)
 
 
-def test_a_lane_is_late_and_freed_memory_is_poisoned(monkeypatch):
+def test_a_stream_is_late_and_freed_memory_is_poisoned(monkeypatch):
     monkeypatch.setattr(simulated, "DELAY_SECONDS", 0.5)
     with fake_device() as device:
         streams, source, target = streams_of(device), torch.ones(4), torch.zeros(4)
-        event = streams.launch("lane", copying(target, source))
+        event = streams.launch("side", copying(target, source))
         del source
         assert target.sum() == 0
         streams.wait(event, "a copy")
@@ -48,7 +48,7 @@ def test_a_lane_is_late_and_freed_memory_is_poisoned(monkeypatch):
 def test_a_job_that_nobody_waits_for_still_precedes_the_reuse_of_its_memory():
     with fake_device() as device:
         source, target = torch.ones(4), torch.zeros(4)
-        streams_of(device).launch("lane", copying(target, source))
+        streams_of(device).launch("side", copying(target, source))
         del source
         assert target.sum() == 4
 
@@ -61,7 +61,7 @@ def test_a_job_that_fails_halfway_still_precedes_the_reuse_of_its_memory():
     with fake_device() as device:
         source, target = torch.ones(4), torch.zeros(4)
         with pytest.raises(torch.OutOfMemoryError):
-            streams_of(device).launch("lane", failing(target, source))
+            streams_of(device).launch("side", failing(target, source))
         assert target.sum() == 4
 
 
@@ -70,7 +70,7 @@ def test_exit_waits_for_the_transfers_of_a_model_that_is_gone(rank):
     simulated.DELAY_SECONDS = 0.2
     with fake_device() as device:
         source, target = torch.ones(4), torch.zeros(4)
-        ticket = streams_of(device).launch("lane", copying(target, source))
+        ticket = streams_of(device).launch("side", copying(target, source))
         multiprocessing.util._run_finalizers(1)
         assert ticket.done.reached.done()
         del ticket
@@ -83,11 +83,11 @@ def test_an_aborted_communicator_names_the_rank_at_fault(rank):
         raise dist.DistBackendError("NCCL communicator was aborted")
 
     with fake_device():
-        fabric = engine_of(model := autopar.compile(Stack(1), {})).fabric
+        comm_context = engine_of(model := autopar.compile(Stack(1), {})).comm_context
         if rank:
-            fabric.watch.fail(ValueError("no more data"))
+            comm_context.control.fail(ValueError("no more data"))
         with pytest.raises(autopar.RankError, match=r"(?is)rank 1.*no more data"):
-            fabric.streams.launch("lane", aborted())
+            comm_context.streams.launch("side", aborted())
         del model
 
 
@@ -112,7 +112,7 @@ def test_a_pipeline_compares_its_scales_on_the_device(rank):
             assert all(gradient.isnan().all() for gradient in gradients(model, 3 + rank))
             for _ in range(1000):
                 time.sleep(0.01)
-                engine_of(model).watch.check()
+                engine_of(model).control.check()
 
 
 class Counting(torch.nn.Module):
@@ -148,19 +148,19 @@ def test_a_pipeline_compares_an_eager_modules_buffers_on_the_device(rank):
             model(**batches(0, rank))
             for _ in range(1000):
                 time.sleep(0.01)
-                engine_of(model).watch.check()
+                engine_of(model).control.check()
 
 
-def test_lanes_have_priority_and_are_timed_by_events():
+def test_streams_have_priority_and_are_timed_by_events():
     with fake_device() as device:
         source, target, timers = torch.ones(4), torch.zeros(4), []
-        streams_of(device).launch("lane", copying(target, source), timers.append)
-        assert timers[0]() > 0 and device.lanes[0].priority < device.compute.priority
+        streams_of(device).launch("side", copying(target, source), timers.append)
+        assert timers[0]() > 0 and device.side_streams[0].priority < device.compute.priority
 
 
 @on_ranks(2)
-def test_pipelines_equal_one_process_when_lanes_block_in_order(rank):
-    """Under NCCL a send holds its lane until it is received, so two ends that disagree on the order would hang."""
+def test_pipelines_equal_one_process_when_streams_block_in_order(rank):
+    """Under NCCL a send holds its stream until it is received, so two ends that disagree on the order would hang."""
     with fake_device():
         strategy = dict(pipeline=2, schedule="ZBVZeroBubble", microbatches=4)
         assert_equals_plain(rank, 2, functools.partial(Stack, 4), batches, [strategy], steps=2)
@@ -185,7 +185,7 @@ def test_no_step_hangs_if_the_host_stops_at_each_transfer(rank):
 )
 @on_ranks(2)
 def test_each_wait_of_a_step_is_needed(rank, strategy):
-    """A wait node makes the compute stream wait for a lane; a start makes a lane wait for the compute stream."""
+    """A wait node makes the compute stream wait for a stream; a start makes a stream wait for the compute stream."""
     with fake_device() as device:
         model = autopar.compile(Stack(3), strategy)
         optimizer = sgd(model.parameters())
@@ -209,7 +209,7 @@ def test_each_wait_of_a_step_is_needed(rank, strategy):
         assert not faults
         needed = [wait.number for wait in waits if not _is_covered(wait, waits)]
         assert {waits[number].stream is device.compute for number in needed} == {True, False}
-        counts = engine_of(model).watch.share("the test", len(needed))
+        counts = engine_of(model).control.all_gather_object("the test", len(needed))
         unnoticed = [number for number in needed if not step_without(number)[0]]
         for _ in range(max(counts) - len(needed)):
             step_without(None)

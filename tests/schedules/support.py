@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 from hypothesis import strategies as st
 
-from autopar.schedules import NAMES, Action, Kind, Schedule, generate
+from autopar.schedules import NAMES, Action, ActionKind, Schedule, generate
 
 LOOPED = ("Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "forward-only")
 TORCH_MULTI = ("Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
@@ -26,16 +26,16 @@ def arbitrary(draw):
     random.shuffle(placement)
     stages = range(len(placement))
     chains = [
-        [Action(s, Kind.FORWARD, k) for s in stages]
-        + [Action(s, random.choice([Kind.BACKWARD, Kind.INPUT_GRAD]), k) for s in reversed(stages)]
+        [Action(s, ActionKind.FORWARD, k) for s in stages]
+        + [Action(s, random.choice([ActionKind.BACKWARD, ActionKind.INPUT_GRAD]), k) for s in reversed(stages)]
         for k in range(m)
     ]
     rows = [[] for _ in range(ranks)]
     while chains := [chain for chain in chains if chain]:
         action = random.choice(chains).pop(0)
         rows[placement[action.stage]].append(action)
-        if action.kind is Kind.INPUT_GRAD:
-            chains.append([action._replace(kind=Kind.WEIGHT_GRAD)])
+        if action.kind is ActionKind.INPUT_GRAD:
+            chains.append([action._replace(kind=ActionKind.WEIGHT_GRAD)])
     return Schedule.from_rows(rows)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from autopar import ScheduleError
 from autopar.cost.schedule import StageCost, time_schedule
-from autopar.schedules import NAMES, Action, Kind, generate, lower, validate
+from autopar.schedules import NAMES, Action, ActionKind, generate, lower, validate
 from autopar.schedules.actions import RECEIVES, SENDS
 
 from .support import arbitrary, named, runs_under_nccl, texts
@@ -32,7 +32,7 @@ def test_lowering_keeps_the_order_and_cannot_deadlock_whatever_the_estimates(sch
             one_order.add(second, first)
     one_order.prepare()
     for row in lowered.rows:
-        held = accumulate((a.kind is Kind.UNSHARD) - (a.kind is Kind.RESHARD) for a in row)
+        held = accumulate((a.kind is ActionKind.UNSHARD) - (a.kind is ActionKind.RESHARD) for a in row)
         assert max(held) <= (resident or schedule.stages)
 
 
@@ -40,11 +40,11 @@ def test_lowering_keeps_the_order_and_cannot_deadlock_whatever_the_estimates(sch
 def test_weights_are_gathered_once_and_one_computation_early(schedule):
     for rank, row in enumerate(lower(schedule).rows):
         counts = Counter(a for a in row if a.microbatch is None)
-        kinds = [Kind.UNSHARD, Kind.RESHARD] + [Kind.REDUCE_GRAD] * schedule.trains
+        kinds = [ActionKind.UNSHARD, ActionKind.RESHARD] + [ActionKind.REDUCE_GRAD] * schedule.trains
         assert counts == {Action(stage, kind): 1 for stage in schedule.stages_of(rank) for kind in kinds}
         for stage in schedule.stages_of(rank):
             first = next(k for k, a in enumerate(row) if a.computes and a.stage == stage)
-            between = row[row.index(Action(stage, Kind.UNSHARD)) : first]
+            between = row[row.index(Action(stage, ActionKind.UNSHARD)) : first]
             assert sum(a.computes for a in between) == any(a.computes for a in row[:first])
 
 
@@ -81,12 +81,12 @@ def test_validation_accepts_a_reordering_exactly_when_it_runs(schedule, random):
     rows = [list(row) for row in lowered.rows]
     for row, stages in zip(rows, map(lowered.stages_of, range(lowered.ranks))):
         # With the weights' actions at the ends, only the order of computations and transfers is at stake.
-        last = [a for a in row if a.kind in (Kind.REDUCE_GRAD, Kind.RESHARD)]
+        last = [a for a in row if a.kind in (ActionKind.REDUCE_GRAD, ActionKind.RESHARD)]
         middle = [a for a in row if a.microbatch is not None]
         if random.random() < 0.6:
             k = random.randrange(len(middle))
             middle.insert(max(0, k + random.randint(-3, 3)), middle.pop(k))
-        row[:] = [Action(stage, Kind.UNSHARD) for stage in stages] + middle + last
+        row[:] = [Action(stage, ActionKind.UNSHARD) for stage in stages] + middle + last
     changed = replace(lowered, rows=tuple(map(tuple, rows)))
     if runs_under_nccl(changed):
         validate(changed)

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...capture.snapshot import Snapshot
-from ...capture.subject import Subject, within
+from ...capture.guards.snapshot import Snapshot
+from ...capture.tracing.subject import Subject, within
 from ...errors import CaptureError
 from ...torch_compat.modules import WEIGHT_CACHES
 from ...torch_compat.tensors import version_of
-from ..fabric import Fabric
+from ..comm_context import CommContext
 from ..streams import DeviceStreams
 
 
@@ -38,7 +38,7 @@ class EagerModules:
             for name, buffer in module.named_buffers(path, recurse=False)
         }
 
-    def complaint(self, escaped: bool, fabric: Fabric) -> str | None:
+    def complaint(self, escaped: bool, comm_context: CommContext) -> str | None:
         """Why the step is refused, if it is.
 
         The host does not wait for a buffer on the device unless its version has moved. A write that hides from the
@@ -46,12 +46,12 @@ class EagerModules:
         """
         sources = [min(change.sources) for change in self._snapshot.changes()]
         changed = [str(source) for source in sources if source.attribute not in WEIGHT_CACHES]
-        streams = fabric.streams if isinstance(fabric.streams, DeviceStreams) else None
+        streams = comm_context.streams if isinstance(comm_context.streams, DeviceStreams) else None
         later: dict[str, Tensor] = {}
         for name, (buffer, before, version) in self._buffers.items():
             if (buffer.shape, buffer.dtype, buffer.device) != (before.shape, before.dtype, before.device):
                 changed.append(name)
-            elif streams and buffer.device == fabric.device and _version(buffer) == version:
+            elif streams and buffer.device == comm_context.device and _version(buffer) == version:
                 later[name] = _differs(buffer, before)
             elif _differs(buffer, before):
                 changed.append(name)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ...capture import Call, Capture, Captures
-from ...capture.guards import stale_backward
+from ...capture.guarded import stale_backward
 from ...capture.structure import unflatten
-from ...comm.watch import Watch
+from ...distributed.control.plane import ControlPlane
 from ...errors import CaptureError, Error, RankError, UsageError
 from ...ir import Axis, Plan, Role
 from ...ir.aten import is_random
@@ -26,21 +26,21 @@ from ...ir.values import Key, Sizes, describe, evaluate
 from ...torch_compat.autograd import keeps_graph
 from ..agreement import Planner
 from ..bridge import attach
+from ..comm_context import CommContext
 from ..engine import Engine
 from ..executor import Run
-from ..fabric import Fabric
 from ..gradients import Backward
 from ..initialise import seeded
 from ..weights import Weights
 from .eager import EagerModules
 from .header import Header
 from .scale import LossScale, rescale
-from .step import Batch, Step
+from .step import Batch, ScheduleRun
 from .watched import Watched
 from .withheld import Withheld
 
 
-class Stager(Protocol):
+class PipelinePlanner(Protocol):
     """The compiler, as a pipeline's runtime sees it."""
 
     captures: Captures
@@ -99,30 +99,32 @@ class _Kept:
     watched: Watched | None = None
 
 
-def cut_for(example: Call, stager: Stager, watch: Watch, device: torch.device, rank: int) -> None:
+def cut_for(example: Call, stager: PipelinePlanner, control: ControlPlane, device: torch.device, rank: int) -> None:
     """Collective: cut the stages for the example of `rank`."""
     header = Header(device)
-    stager.cut(header.stand_in(watch.share("compile", header.describe(example), [rank])[0], example))
+    stager.cut(header.stand_in(control.all_gather_object("compile", header.describe(example), [rank])[0], example))
 
 
 class PipelineEngine(Engine):
-    def __init__(self, stager: Stager, planner: Planner, fabric: Fabric, weights: Weights, placed: Plan) -> None:
-        super().__init__(stager.captures, planner, fabric, weights, placed)
-        self.stager, self._header = stager, Header(fabric.device)
-        self._ranks = fabric.group(Axis.PIPELINE)
+    def __init__(
+        self, stager: PipelinePlanner, planner: Planner, comm_context: CommContext, weights: Weights, placed: Plan
+    ) -> None:
+        super().__init__(stager.captures, planner, comm_context, weights, placed)
+        self.stager, self._header = stager, Header(comm_context.device)
+        self._ranks = comm_context.group(Axis.PIPELINE)
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], Plan]] = WeakKeyDictionary()
         self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
         self._connected: set[Any] = set()
-        self._scale = LossScale(fabric)
-        fabric.prepare(COMPUTE, Axis.PIPELINE)
+        self._scale = LossScale(comm_context)
+        comm_context.prepare(COMPUTE, Axis.PIPELINE)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call.of(args, kwargs, self.weights.parameters, self.fabric.device.type)
+        call = Call.of(args, kwargs, self.weights.parameters, self.comm_context.device.type)
         with self.collectively():
             batches, refusal, any_rank, buffers = self._prepare(call)
         if refusal:  # every rank raises, so none waits, and the model stays usable
             raise refusal
-        own = batches[self._ranks.index(self.fabric.rank)]
+        own = batches[self._ranks.index(self.comm_context.rank)]
         with self.collectively():
             alike = self.placed.buffers if self.buffers.follow(buffers) else ()
             eager = EagerModules(self.model, {path for batch in batches for path in batch.capture.opaque})
@@ -131,13 +133,13 @@ class PipelineEngine(Engine):
             # Gradients are averaged over all ranks. The other axes' reductions divide; this one's sums.
             any_eager = _AnyRank.RUNS_EAGERLY in any_rank
             averaged = not any_eager and _AnyRank.NOT_LINEAR not in any_rank
-            step = Step(batches, self.fabric, self.executor, alike, 1 / len(batches) if averaged else 1)
+            step = ScheduleRun(batches, self.comm_context, self.executor, alike, 1 / len(batches) if averaged else 1)
             with self._own_randomness(batches):
                 gradients = self.executor.run(self._program(own.plan).forward, Run({}, step))  # type: ignore[arg-type]
             reports = []
             if any_eager:
-                report = [eager.complaint(step.escaped, self.fabric), step.custom_backward]
-                reports = self.watch.share("forward", report)
+                report = [eager.complaint(step.escaped, self.comm_context), step.custom_backward]
+                reports = self.control.all_gather_object("forward", report)
         for complaint, _ in reports:
             if complaint:
                 raise CaptureError(complaint)
@@ -153,12 +155,12 @@ class PipelineEngine(Engine):
         """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
         if not any(self._summaries[batch.capture].draws for batch in batches):
             return contextlib.nullcontext()
-        seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.fabric.rank)
-        return seeded(seed, self.fabric.device)
+        seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.comm_context.rank)
+        return seeded(seed, self.comm_context.device)
 
     def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, _AnyRank, int]:
         """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
-        mesh, description = self.fabric.mesh, self._header.describe(call)
+        mesh, description = self.comm_context.mesh, self._header.describe(call)
         reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
         reduces |= not call.mode.grad
         facts = {
@@ -171,8 +173,8 @@ class PipelineEngine(Engine):
         }
         edits = self.weights.edits
         edits.refuse_ties()
-        agreed = self.watch.agree("forward", facts, edits.flags() << 1 | bool(self.gradients.unreduced()))
-        first, *descriptions = self.watch.share("forward", description, [0, *self._ranks])
+        agreed = self.control.check_equal("forward", facts, edits.flags() << 1 | bool(self.gradients.unreduced()))
+        first, *descriptions = self.control.all_gather_object("forward", description, [0, *self._ranks])
         of_edits, unreduced = divmod(agreed.result(), 2)
         edits.verify(of_edits)
         accumulates = call.mode.grad and bool(unreduced or not reduces)
@@ -185,15 +187,15 @@ class PipelineEngine(Engine):
                     other = call if text == description else self._header.stand_in(text, call)
                     capture, sizes = self.stager.capture(other)
                     found[text] = other, capture, sizes, self._plan(capture, reduces, accumulates)
-                batches.append(Batch(call if rank == self.fabric.rank else found[text][0], *found[text][1:]))
+                batches.append(Batch(call if rank == self.comm_context.rank else found[text][0], *found[text][1:]))
         except Error as error:
             refusal = error
         summaries = [self._summaries[batch.capture] for batch in batches]
         digests = _digest([summary.graph for summary in summaries]), [summary.staging for summary in summaries[:1]]
         flags = _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for batch in batches)
         flags |= _AnyRank.NOT_LINEAR * any(not batch.plan.trace.linear for batch in batches if batch.plan.trace)
-        header = self.watch.agree("forward", flags=int(flags) | self.buffers.flags() << len(_AnyRank))
-        reports = self.watch.share("forward", [refusal and str(refusal), *digests])
+        header = self.control.check_equal("forward", flags=int(flags) | self.buffers.flags() << len(_AnyRank))
+        reports = self.control.all_gather_object("forward", [refusal and str(refusal), *digests])
         buffers, any_rank = divmod(header.result(), 1 << len(_AnyRank))
         return batches, refusal or self._disagreement(reports), _AnyRank(any_rank), buffers
 
@@ -207,7 +209,7 @@ class PipelineEngine(Engine):
                     f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
                     f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
                 )
-            if digest != reports[first := self.fabric.mesh.group(rank, Axis.PIPELINE)[0]][1]:
+            if digest != reports[first := self.comm_context.mesh.group(rank, Axis.PIPELINE)[0]][1]:
                 return UsageError(
                     f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
                     f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
@@ -221,7 +223,7 @@ class PipelineEngine(Engine):
             plans[reduces, accumulates] = self.planner.plan(
                 capture, self.planner.own_order(capture), reduces, accumulates
             )
-            self._summaries[capture] = _Summary.of(capture, plans[reduces, accumulates], self.fabric.device)
+            self._summaries[capture] = _Summary.of(capture, plans[reduces, accumulates], self.comm_context.device)
         return plans[reduces, accumulates]
 
     def _connect(self, plan: Plan, call: Call) -> None:
@@ -234,11 +236,11 @@ class PipelineEngine(Engine):
             self.connect(self.placed)
         if (kind := (plan.trains, plan.reduces, plan.accumulates, call.trainable)) not in self._connected:
             self._connected.add(kind)
-            for pair, lane in plan.staging.links().items():
-                self.fabric.prepare(lane, Axis.PIPELINE, pair)
+            for pair, stream in plan.staging.links().items():
+                self.comm_context.prepare(stream, Axis.PIPELINE, pair)
             self.connect(plan)
 
-    def _output(self, own: Batch, step: Step, gradients: dict[Key, Any], averaged: bool, linear: bool) -> Any:
+    def _output(self, own: Batch, step: ScheduleRun, gradients: dict[Key, Any], averaged: bool, linear: bool) -> Any:
         capture, trace = own.capture, own.capture.trace
         for key, tensor in step.returned.items():
             if key.role is Role.STATE:
@@ -260,13 +262,13 @@ class PipelineEngine(Engine):
             attached = attach(list(outputs.values()), flags, leaves, lambda tangents: self._deliver(kept, tangents))
             outputs = dict(zip(outputs, attached))
             others = {fields[index]: t for index, t in outputs.items() if t.requires_grad and index != loss}
-            kept.watched = Watched(others, outputs[loss], self.watch)
+            kept.watched = Watched(others, outputs[loss], self.control)
         outputs |= {index: outputs[first] for index, first in repeats.items()}
         for key, node in trace.results.items() if len(outputs) < len(fields) else ():
             if key.role is Role.OUTPUT and (index := int(key.name)) not in outputs:
                 value = describe(key.role, key.name, node.meta["val"])
                 shape = [evaluate(size, own.sizes) for size in value.shape]
-                outputs[index] = Withheld(fields[index], shape, value.dtype, self.fabric.device)
+                outputs[index] = Withheld(fields[index], shape, value.dtype, self.comm_context.device)
         assert capture.output
         return unflatten([outputs[index] for index in range(len(fields))], capture.output, own.sizes)
 
@@ -282,10 +284,10 @@ class PipelineEngine(Engine):
             pending = set(self.gradients.unreduced()) if plan.accumulates else set()
             refusal = _refusal(kept, tangents, backward)
             flags = self.gradients.flags(kept.used | pending) << 1 | bool(refusal)
-            flags = self.watch.agree("backward", self._progress(), flags).result()
+            flags = self.control.check_equal("backward", self._progress(), flags).result()
             self._stepped = False
         if flags & 1:
-            reports = self.watch.share("backward", refusal)
+            reports = self.control.all_gather_object("backward", refusal)
             raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
         scale = self._scale.agree(tangents[kept.loss], kept.linear)
         scale = scale if kept.averaged else scale / len(self._ranks)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...errors import UsageError
 from ...torch_compat.operators import foreach_mul_
-from ..fabric import Fabric
+from ..comm_context import CommContext
 from ..streams import DeviceStreams
 
 
@@ -21,20 +21,20 @@ class LossScale:
     Later ones compare on the device. If scales differ then, gradients become NaN, and the next call raises.
     """
 
-    def __init__(self, fabric: Fabric) -> None:
-        self._fabric, self._agreed_once = fabric, False
+    def __init__(self, comm_context: CommContext) -> None:
+        self._comm_context, self._agreed_once = comm_context, False
 
     def agree(self, tangent: Tensor | None, linear: bool) -> float | Tensor:
         """Collective: the factor for the gradients, which must be one unless they are `linear`. All ranks refuse."""
-        fabric, check = self._fabric, functools.partial(_check, linear=linear)
-        if not (self._agreed_once and isinstance(fabric.streams, DeviceStreams)):
+        comm_context, check = self._comm_context, functools.partial(_check, linear=linear)
+        if not (self._agreed_once and isinstance(comm_context.streams, DeviceStreams)):
             scale = 0.0 if tangent is None else float(tangent)
-            check(fabric.watch.share("backward", scale))
+            check(comm_context.control.all_gather_object("backward", scale))
             self._agreed_once = True
             return scale
-        own = torch.zeros((), device=fabric.device) if tangent is None else tangent.reshape(())
-        scales = fabric.from_each(own.double(), "backward")
-        fabric.streams.read_later(scales, check)
+        own = torch.zeros((), device=comm_context.device) if tangent is None else tangent.reshape(())
+        scales = comm_context.from_each(own.double(), "backward")
+        comm_context.streams.read_later(scales, check)
         return own.masked_fill((scales != (scales[0] if linear else 1)).any(), math.nan)
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from ...capture import Call, Capture, Frame
 from ...ir import Axis, Plan, Role, Value
 from ...ir.ops import COMPUTE
-from ...ir.pipeline import PHASES, Message, Stage, Task, Verb, body_name, messages_of
+from ...ir.pipeline import PHASES, Message, PipelineTask, Stage, Verb, body_name, messages_of
 from ...ir.values import Key, Sizes, evaluate
 from ..collectives import Transfer
+from ..comm_context import CommContext
 from ..executor import Executor, Run
-from ..fabric import Fabric
-from ..recorder import Traffic
+from ..recorder import TransferInfo
 
 Bundle = dict[Key, Any]
 
@@ -34,18 +34,18 @@ class Batch:
     #: What the microbatches have returned on this position, and the batch's own copies of the buffers they write.
     pieces: dict[Key, dict[int, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
-    def stages_at(self, position: int) -> list[Stage]:
+    def stages_at(self, pp_rank: int) -> list[Stage]:
         assert self.plan.staging
-        return [self.plan.stages[index] for index in self.plan.staging.stages_at(position)]
+        return [self.plan.stages[index] for index in self.plan.staging.stages_at(pp_rank)]
 
-    def read_at(self, position: int) -> list[int]:
-        return sorted({index for stage in self.stages_at(position) for index in stage.inputs})
+    def read_at(self, pp_rank: int) -> list[int]:
+        return sorted({index for stage in self.stages_at(pp_rank) for index in stage.inputs})
 
-    def state_at(self, position: int) -> list[str]:
-        return sorted({name for stage in self.stages_at(position) for name in stage.state})
+    def state_at(self, pp_rank: int) -> list[str]:
+        return sorted({name for stage in self.stages_at(pp_rank) for name in stage.state})
 
-    def returned_from(self, position: int) -> list[Value]:
-        return [value for stage in self.stages_at(position) for value in stage.outputs + stage.writes]
+    def returned_from(self, pp_rank: int) -> list[Value]:
+        return [value for stage in self.stages_at(pp_rank) for value in stage.outputs + stage.writes]
 
 
 @dataclass
@@ -55,17 +55,22 @@ class _Microbatch:
     frame: Frame
 
 
-class Step:
+class ScheduleRun:
     """Microbatch `k` comes from the batch of position `k` modulo the pipeline's depth. An empty one is skipped."""
 
     def __init__(
-        self, batches: Sequence[Batch], fabric: Fabric, executor: Executor, alike: Collection[str], tangent: float
+        self,
+        batches: Sequence[Batch],
+        comm_context: CommContext,
+        executor: Executor,
+        alike: Collection[str],
+        tangent: float,
     ) -> None:
         """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
         self._tangent = tangent
-        self.batches, self._fabric, self._executor, self._alike = batches, fabric, executor, alike
-        self._position = fabric.mesh.coordinate(fabric.rank, Axis.PIPELINE)
-        self._ranks, self._plan = fabric.group(Axis.PIPELINE), batches[self._position].plan
+        self.batches, self._comm_context, self._executor, self._alike = batches, comm_context, executor, alike
+        self._position = comm_context.mesh.coordinate(comm_context.rank, Axis.PIPELINE)
+        self._ranks, self._plan = comm_context.group(Axis.PIPELINE), batches[self._position].plan
         assert self._plan.staging
         self._staging, self._links = self._plan.staging, self._plan.staging.links()
         self._microbatches: dict[int, _Microbatch] = {}
@@ -75,7 +80,7 @@ class Step:
         self.returned: Bundle = {}
         self.escaped = self.custom_backward = False  # of the modules that ran eagerly
 
-    def perform(self, task: Task, operands: Sequence[Any]) -> Sequence[Any]:
+    def perform(self, task: PipelineTask, operands: Sequence[Any]) -> Sequence[Any]:
         if task.verb in PHASES:
             return self._compute(task, *operands)
         if task.verb is Verb.WAIT:
@@ -91,7 +96,7 @@ class Step:
         self._feed() if task.verb is Verb.FEED else self._collect()
         return ()
 
-    def _compute(self, task: Task, weights: Bundle, *bundles: Bundle) -> Sequence[Any]:
+    def _compute(self, task: PipelineTask, weights: Bundle, *bundles: Bundle) -> Sequence[Any]:
         if task.microbatch not in self._microbatches:
             return {}, {}
         microbatch = self._microbatches[task.microbatch]
@@ -123,7 +128,7 @@ class Step:
             return Transfer([{}])
         sizes, (sender, receiver) = microbatch.frame.sizes, self._staging.ends(message)
         pair = min(sender, receiver), max(sender, receiver)
-        ranks, peer = [self._ranks[position] for position in pair], int(self._position == pair[0])
+        ranks, peer = [self._ranks[pp_rank] for pp_rank in pair], int(self._position == pair[0])
         orders = microbatch.batch.plan.stages[message.stage].orders
         if sent is None:
             held = {value.key: self._empty(value, sizes, orders.get(value.key)) for value in values}
@@ -137,37 +142,39 @@ class Step:
     def _empty(self, value: Value, sizes: Sizes, order: tuple[int, ...] | None = None) -> Tensor:
         shape = [evaluate(size, sizes) for size in value.shape]
         if order:
-            return torch.empty_permuted(shape, order, dtype=value.dtype, device=self._fabric.device)
-        return torch.empty(shape, dtype=value.dtype, device=self._fabric.device)
+            return torch.empty_permuted(shape, order, dtype=value.dtype, device=self._comm_context.device)
+        return torch.empty(shape, dtype=value.dtype, device=self._comm_context.device)
 
     def _exchange(
         self,
-        lane: str,
+        stream: str,
         ranks: Sequence[int],
         sends: Mapping[int, Sequence[Tensor]],
         receives: Mapping[int, Sequence[Tensor]],
         doing: str,
         results: Sequence[Any] = (),
     ) -> Transfer:
-        fabric = self._fabric
-        outgoing = {peer: [t.to(fabric.device).contiguous().view(-1) for t in ts] for peer, ts in sends.items()}
+        comm_context = self._comm_context
+        outgoing = {peer: [t.to(comm_context.device).contiguous().view(-1) for t in ts] for peer, ts in sends.items()}
         incoming = {peer: [tensor.view(-1) for tensor in tensors] for peer, tensors in receives.items()}
         nbytes = sum(tensor.nbytes for tensors in (*outgoing.values(), *incoming.values()) for tensor in tensors)
-        traffic = Traffic("exchange" if outgoing and incoming else "send" if outgoing else "recv", nbytes, ranks)
-        event = fabric.launch(lane, fabric.transport.channel(lane, ranks).exchange(outgoing, incoming), doing, traffic)
-        return Transfer(results, fabric, event, doing, (outgoing, incoming))
+        traffic = TransferInfo("exchange" if outgoing and incoming else "send" if outgoing else "recv", nbytes, ranks)
+        event = comm_context.launch(
+            stream, comm_context.transport.channel(stream, ranks).exchange(outgoing, incoming), doing, traffic
+        )
+        return Transfer(results, comm_context, event, doing, (outgoing, incoming))
 
     def _others(self) -> list[tuple[int, Batch]]:
-        return [(position, batch) for position, batch in enumerate(self.batches) if position != self._position]
+        return [(pp_rank, batch) for pp_rank, batch in enumerate(self.batches) if pp_rank != self._position]
 
-    def _fed(self, batch: Batch, position: int) -> dict[Key, Tensor]:
+    def _fed(self, batch: Batch, pp_rank: int) -> dict[Key, Tensor]:
         """What a position needs from a batch's rank. On other ranks, these tensors have only the right types."""
-        inputs = {Key(Role.INPUT, str(index)): batch.call.tensors[index] for index in batch.read_at(position)}
-        names = (name for name in batch.state_at(position) if name not in self._alike)
+        inputs = {Key(Role.INPUT, str(index)): batch.call.tensors[index] for index in batch.read_at(pp_rank)}
+        names = (name for name in batch.state_at(pp_rank) if name not in self._alike)
         return inputs | {Key(Role.STATE, name): batch.capture.state[name].get() for name in names}
 
     def _feed(self) -> None:
-        here, own, device = self._position, self.batches[self._position], self._fabric.device
+        here, own, device = self._position, self.batches[self._position], self._comm_context.device
         fed = [self._fed(batch, here) for batch in self.batches]
         sends = {other: list(self._fed(own, other).values()) for other, _ in self._others()}
         receives = {
@@ -175,15 +182,15 @@ class Step:
             for other, _ in self._others()
         }
         self._exchange(COMPUTE, self._ranks, sends, receives, "the exchange of inputs").wait()
-        for position, batch in enumerate(self.batches):
+        for pp_rank, batch in enumerate(self.batches):
             inputs, state = {}, {}
-            for (key, like), tensor in zip(fed[position].items(), receives.get(position, fed[position].values())):
+            for (key, like), tensor in zip(fed[pp_rank].items(), receives.get(pp_rank, fed[pp_rank].values())):
                 if key.role is Role.INPUT:
                     kind = batch.capture.kinds[int(key.name)]
                     inputs[int(key.name)] = tensor.detach().to(kind.device).contiguous(memory_format=kind.layout)
-                elif position != here:
+                elif pp_rank != here:
                     state[key] = torch.empty_like(like).copy_(tensor)
-            self._split(batch, inputs, state, range(position, self._plan.microbatches, len(self.batches)))
+            self._split(batch, inputs, state, range(pp_rank, self._plan.microbatches, len(self.batches)))
 
     def _split(self, batch: Batch, inputs: Mapping[int, Tensor], state: Bundle, numbers: range) -> None:
         trace, call = batch.plan.trace, replace(batch.call, tensors=[])
@@ -214,14 +221,14 @@ class Step:
     def _collect(self) -> None:
         here, own = self._position, self.batches[self._position]
         joined = {
-            position: [_join(batch, value) for value in batch.returned_from(here)]
-            for position, batch in enumerate(self.batches)
+            pp_rank: [_join(batch, value) for value in batch.returned_from(here)]
+            for pp_rank, batch in enumerate(self.batches)
         }
         receives = {other: [self._empty(v, own.sizes) for v in own.returned_from(other)] for other, _ in self._others()}
         mine = joined.pop(here)
         self._exchange(COMPUTE, self._ranks, joined, receives, "the exchange of outputs").wait()
-        for position, tensors in (receives | {here: mine}).items():
-            self.returned |= {value.key: tensor for value, tensor in zip(own.returned_from(position), tensors)}
+        for pp_rank, tensors in (receives | {here: mine}).items():
+            self.returned |= {value.key: tensor for value, tensor in zip(own.returned_from(pp_rank), tensors)}
 
 
 def _join(batch: Batch, value: Value) -> Tensor:

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ...comm.watch import Watch
+from ...distributed.control.plane import ControlPlane
 from ...errors import UsageError
 from ...torch_compat.autograd import requested_edges
 from ...torch_compat.tensors import gradient_hooks
 
 
 class Watched:
-    def __init__(self, outputs: Mapping[str, Tensor], loss: Tensor, watch: Watch) -> None:
+    def __init__(self, outputs: Mapping[str, Tensor], loss: Tensor, control: ControlPlane) -> None:
         """`outputs` are the others that require a gradient, by name."""
         self._outputs = {name: (weakref.ref(tensor), gradient_hooks(tensor)) for name, tensor in outputs.items()}
-        self._watch = watch
+        self._control = control
         for name, tensor in outputs.items():
             tensor.grad_fn.metadata[id(self), tensor.output_nr] = name  # type: ignore[union-attr, index]
         if outputs:  # it runs even where `torch.autograd.grad` stops short of the call's node
@@ -33,7 +33,7 @@ class Watched:
     def _refuse_request(self, _: Any) -> None:
         for node, number in requested_edges() or ():
             if name := node.metadata.get((id(self), number)):
-                self._watch.fail(error := UsageError(_too_late("torch.autograd.grad asks for", name)))
+                self._control.fail(error := UsageError(_too_late("torch.autograd.grad asks for", name)))
                 raise error
 
 

@@ -2,6 +2,6 @@
 
 from .parameters import convert, shard_state
 from .reductions import clip_grad_norm_
-from .tensor import Mirror, Peers, ShardedTensor
+from .tensor import ShardedTensor, ShardGroup, UnshardedCopy
 
-__all__ = ["Mirror", "Peers", "ShardedTensor", "clip_grad_norm_", "convert", "shard_state"]
+__all__ = ["ShardGroup", "ShardedTensor", "UnshardedCopy", "clip_grad_norm_", "convert", "shard_state"]

@@ -16,7 +16,7 @@ from ...torch_compat.collectives import is_collective
 from ...torch_compat.operators import schema_of
 
 
-class Kind(Enum):
+class OperatorKind(Enum):
     ALIAS = auto()
     VIEW = auto()
     RESHAPE_IN_PLACE = auto()
@@ -42,7 +42,7 @@ _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_for
 class Operator:
     func: Any
     name: str
-    kind: Kind
+    kind: OperatorKind
     arguments: tuple[str, ...]
     written: tuple[int, ...]  # positions in `arguments`
     zeroes: bool
@@ -56,34 +56,34 @@ def _tagged_pointwise(name: str) -> bool:
     return packet is not None and any(torch.Tag.pointwise in getattr(packet, key).tags for key in packet.overloads())
 
 
-def _kind(func: Any, name: str) -> Kind:
+def _kind(func: Any, name: str) -> OperatorKind:
     if name in ("detach", "alias"):
-        return Kind.ALIAS
+        return OperatorKind.ALIAS
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-        return Kind.COMPOSITE
+        return OperatorKind.COMPOSITE
     if is_collective(func):
-        return Kind.COLLECTIVE
+        return OperatorKind.COLLECTIVE
     if torch.Tag.inplace_view in func.tags:
-        return Kind.RESHAPE_IN_PLACE
+        return OperatorKind.RESHAPE_IN_PLACE
     if name in ("_conj", "_neg_view"):  # strides cannot describe these views
-        return Kind.OTHER
+        return OperatorKind.OTHER
     if func.is_view:
-        return Kind.VIEW
+        return OperatorKind.VIEW
     if func.namespace not in ("aten", "prims") and torch.Tag.pointwise not in func.tags:
-        return Kind.FOREIGN
+        return OperatorKind.FOREIGN
     if any(argument.name == "running_mean" for argument in schema_of(func).arguments):  # the batch norms
-        return Kind.FOREIGN
+        return OperatorKind.FOREIGN
     if name in _LIKE or name in _FACTORIES:
-        return Kind.FACTORY
+        return OperatorKind.FACTORY
     if torch.Tag.nondeterministic_seeded in func.tags:
-        return Kind.EDIT if name.endswith("_") else Kind.OTHER
+        return OperatorKind.EDIT if name.endswith("_") else OperatorKind.OTHER
     if name in _FUSED or (name.startswith("_foreach_") and name not in _FOREACH_REDUCTIONS):
-        return Kind.FOREACH
+        return OperatorKind.FOREACH
     if torch.Tag.pointwise in func.tags or name in _UNTAGGED_POINTWISE:
-        return Kind.POINTWISE
+        return OperatorKind.POINTWISE
     if name.endswith("_") and _tagged_pointwise(name[:-1]):
-        return Kind.POINTWISE
-    return Kind.EDIT if name in _EDITS else Kind.OTHER
+        return OperatorKind.POINTWISE
+    return OperatorKind.EDIT if name in _EDITS else OperatorKind.OTHER
 
 
 @functools.cache
@@ -120,7 +120,7 @@ def replace(value: Any, change: Callable[[Any], Any]) -> Any:
     return tuple(replace(item, change) for item in value) if isinstance(value, tuple) else value
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     op: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

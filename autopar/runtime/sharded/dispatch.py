@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...errors import UsageError
 from . import foreign, local, reductions
-from .calls import Call, Kind, describe, replace
-from .tensor import ShardedTensor, ShardedView, Spread
+from .calls import OperatorCall, OperatorKind, describe, replace
+from .tensor import ShardedBase, ShardedTensor, ShardedView
 
 _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_same_size"}
 
@@ -22,37 +22,37 @@ _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_sam
 def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = describe(func)
     kind = op.kind
-    if kind is Kind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
+    if kind is OperatorKind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
         return result
-    call = Call(op, args, kwargs)
-    if kind is Kind.ALIAS or kind is Kind.VIEW:
+    call = OperatorCall(op, args, kwargs)
+    if kind is OperatorKind.ALIAS or kind is OperatorKind.VIEW:
         if torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch.no_grad():  # a view shares its base's version counter
                 return _view(call)
         return _view(call)
-    if kind is Kind.COMPOSITE:
+    if kind is OperatorKind.COMPOSITE:
         return func.decompose(*args, **kwargs)
-    if kind is Kind.RESHAPE_IN_PLACE:
+    if kind is OperatorKind.RESHAPE_IN_PLACE:
         raise UsageError(
             f"`{call.op.name}` would change the shape or memory of a sharded tensor. "
             "Use the form that returns a new tensor, or do this before `autopar.compile`."
         )
-    if kind is Kind.COLLECTIVE:
+    if kind is OperatorKind.COLLECTIVE:
         return foreign.collective(call)
-    if kind is Kind.FACTORY:
+    if kind is OperatorKind.FACTORY:
         return _create(call)
-    if kind is Kind.FOREACH:
+    if kind is OperatorKind.FOREACH:
         result = NotImplemented if ShardedView in types else local.foreach(call)
         return _item_by_item(call) if result is NotImplemented else result
     return _single(call)
 
 
-def _single(call: Call) -> Any:
+def _single(call: OperatorCall) -> Any:
     if torch.is_grad_enabled():
         _refuse_local_data(call)
-    if call.op.kind is Kind.FOREIGN:
+    if call.op.kind is OperatorKind.FOREIGN:
         return foreign.watched(call)
-    if call.op.kind is Kind.POINTWISE or call.op.kind is Kind.FOREACH:
+    if call.op.kind is OperatorKind.POINTWISE or call.op.kind is OperatorKind.FOREACH:
         result = local.pointwise(call)
     elif call.op.name == "index_put_":
         result = local.masked_put(call)
@@ -63,14 +63,14 @@ def _single(call: Call) -> Any:
     return _on_wholes(call) if result is NotImplemented else result
 
 
-def _refuse_local_data(call: Call) -> None:
+def _refuse_local_data(call: OperatorCall) -> None:
     tensors = call.tensors()
-    trained = next((t for t in tensors if isinstance(t, Spread) and t.requires_grad), None)
-    plain = [t for t in tensors if not isinstance(t, Spread)]
+    trained = next((t for t in tensors if isinstance(t, ShardedBase) and t.requires_grad), None)
+    plain = [t for t in tensors if not isinstance(t, ShardedBase)]
     if trained is None or not plain or call.op.name in _COMPARISONS:
         return
     # `isclose`, or a penalty on the distance to other weights: the gradient comes back whole, and is averaged.
-    if call.op.kind is Kind.POINTWISE and not call.op.written and all(t.shape == trained.shape for t in plain):
+    if call.op.kind is OperatorKind.POINTWISE and not call.op.written and all(t.shape == trained.shape for t in plain):
         return
     raise UsageError(
         f"A sharded parameter met other data in `{call.op.name}`, outside the compiled forward, where its gradient "
@@ -79,10 +79,10 @@ def _refuse_local_data(call: Call) -> None:
     )
 
 
-def _view(call: Call) -> Any:
+def _view(call: OperatorCall) -> Any:
     viewed = call.args[0]
     source = viewed.source
-    if call.op.kind is Kind.ALIAS:
+    if call.op.kind is OperatorKind.ALIAS:
         return viewed.data
 
     def wrap(meta: Tensor) -> Tensor:
@@ -95,12 +95,12 @@ def _view(call: Call) -> Any:
     return replace(call.op.func(meta, *call.args[1:], **call.kwargs), wrap)
 
 
-def _create(call: Call) -> Tensor:
+def _create(call: OperatorCall) -> Tensor:
     model, name = call.args[0], call.op.name
     if isinstance(model, ShardedTensor) and local.stays_on_device(call):
         if name.endswith("_like") and not name.startswith("rand"):
             if name != "empty_like":
-                model.peers.ledger.enter(call.op, call.args)
+                model.shard_group.ledger.enter(call.op, call.args)
             return model.like(call.run(lambda t: t.local))
         # This is how autograd copies a gradient that it cannot take over.
         if name == "new_empty_strided" and (tuple(call.args[1]), tuple(call.args[2])) == (model.shape, model.stride()):
@@ -109,7 +109,7 @@ def _create(call: Call) -> Tensor:
     return call.run(lambda t: torch.empty(shape, dtype=t.dtype, device=t.device))
 
 
-def _item_by_item(call: Call) -> list[Tensor] | None:
+def _item_by_item(call: OperatorCall) -> list[Tensor] | None:
     """A list operator whose operands are not all laid out alike."""
     count = max(len(value) for value in call.args if isinstance(value, list))
     results: list[Tensor] = []
@@ -118,21 +118,23 @@ def _item_by_item(call: Call) -> list[Tensor] | None:
             value[index : index + 1] if isinstance(value, list) or name == "scalars" else value
             for name, value in zip(call.op.arguments, call.args)
         )
-        results += _single(Call(call.op, args, call.kwargs)) or []
+        results += _single(OperatorCall(call.op, args, call.kwargs)) or []
     return results or None
 
 
-def _on_wholes(call: Call) -> Any:
+def _on_wholes(call: OperatorCall) -> Any:
     """Run on whole tensors, then keep this rank's rows of those that were written."""
-    written = [t for t in call.written() if isinstance(t, Spread)]
-    spread = [t for t in call.tensors() if isinstance(t, Spread)]
+    written = [t for t in call.written() if isinstance(t, ShardedBase)]
+    spread = [t for t in call.tensors() if isinstance(t, ShardedBase)]
     if call.op.name == "_to_copy" and call.get("device") == torch.device("meta"):
         return call.run(lambda t: torch.empty_like(t, device="meta"))
     # Aliases share their local part, so each is gathered once, and sees the others' writes.
     sources = {id(t.source.local): t.source for t in spread}
     targets = [id(t.source.local) for t in written]
     # With a second written tensor, such as whole optimizer state, the rows that other ranks hold would matter.
-    elementwise = call.op.kind in (Kind.POINTWISE, Kind.FOREACH, Kind.EDIT) and len(call.written()) == 1
+    elementwise = (
+        call.op.kind in (OperatorKind.POINTWISE, OperatorKind.FOREACH, OperatorKind.EDIT) and len(call.written()) == 1
+    )
     wholes = {}
     for key, source in sources.items():
         only_edited = elementwise and key in targets and sum(t.source.local is source.local for t in spread) == 1
@@ -140,29 +142,31 @@ def _on_wholes(call: Call) -> Any:
             wholes[key] = _padded(source)
         else:
             wholes[key] = source.whole()
-    replicas = {key for key, source in sources.items() if source.mirror and wholes[key] is source.mirror.whole}
-    draws_freely = call.op.draws and any(tensor.source.peers.ledger.initialising for tensor in written)
+    replicas = {
+        key for key, source in sources.items() if source.unsharded_copy and wholes[key] is source.unsharded_copy.whole
+    }
+    draws_freely = call.op.draws and any(tensor.source.shard_group.ledger.initialising for tensor in written)
     replicas = set() if draws_freely else replicas
     for tensor, key in zip(written, targets):
         if key in replicas:
-            tensor.source.peers.ledger.enter_whole(call, tensor)
+            tensor.source.shard_group.ledger.enter_whole(call, tensor)
         else:
-            tensor.source.peers.ledger.enter(call.op, call.operands(), [tensor])
-    result = call.run(lambda t: t.within(wholes[id(t.source.local)]) if isinstance(t, Spread) else t)
+            tensor.source.shard_group.ledger.enter(call.op, call.operands(), [tensor])
+    result = call.run(lambda t: t.within(wholes[id(t.source.local)]) if isinstance(t, ShardedBase) else t)
     for tensor, key in zip(written, targets):
         source, whole = tensor.source, wholes[key]
         mirrored = key in replicas
         if not mirrored:
             if call.op.draws and not draws_freely:
-                source.peers.ledger.witness(source, tensor.within(whole))
+                source.shard_group.ledger.witness(source, tensor.within(whole))
             source.local.copy_(source.part_of(whole))
-        if source.mirror is not None:
-            source.mirror.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)
+        if source.unsharded_copy is not None:
+            source.unsharded_copy.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)
     return result
 
 
 def _padded(tensor: ShardedTensor) -> Tensor:
     """The whole shape, with other ranks' rows left as ones: what an edit makes of those is dropped."""
     whole = tensor.local.new_ones(tensor.shape)
-    whole.view(-1)[tensor.placed.elements(tensor.peers.rank)] = tensor.local.view(-1)
+    whole.view(-1)[tensor.placed.elements(tensor.shard_group.rank)] = tensor.local.view(-1)
     return whole

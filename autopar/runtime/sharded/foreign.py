@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ...errors import UsageError
 from ...torch_compat.collectives import Access, access_of, finish
-from .calls import Call, tensors_in
-from .tensor import Peers, ShardedTensor, Spread
+from .calls import OperatorCall, tensors_in
+from .tensor import ShardedBase, ShardedTensor, ShardGroup
 
 _PLAIN_COPY = "On all ranks, make a plain copy with `torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)`"
 
 
-def collective(call: Call) -> Any:
+def collective(call: OperatorCall) -> Any:
     """Run a call of `torch.distributed`. One that writes to a sharded tensor is complete when it returns."""
     access = access_of(call.op.func)
     if access is Access.WAIT:
@@ -36,7 +36,7 @@ def collective(call: Call) -> Any:
     return result
 
 
-def _refuse_one_sided(call: Call, access: Access) -> None:
+def _refuse_one_sided(call: OperatorCall, access: Access) -> None:
     """A tensor that only some ranks pass can be neither gathered nor written, since that takes all of them."""
     if access in (Access.SEND, Access.RECEIVE):
         refused = access is Access.RECEIVE or any(t.source.fresh() is None for t in _spread(call.args))
@@ -44,7 +44,7 @@ def _refuse_one_sided(call: Call, access: Access) -> None:
         of_root, of_all = map(_spread, call.args[:2] if access is Access.TO_ROOT else call.args[1::-1])
         refused = any(access is Access.TO_ROOT or t.source.fresh() is None for t in of_root)
         if of_all:
-            refused = _anywhere(refused, of_all[0].source.peers, of_all[0].device)
+            refused = _anywhere(refused, of_all[0].source.shard_group, of_all[0].device)
     else:
         return
     if refused:
@@ -57,7 +57,7 @@ def _refuse_one_sided(call: Call, access: Access) -> None:
 class _Wholes:
     """The whole tensors behind a call's sharded ones. Aliases and views share theirs. Making it is collective."""
 
-    def __init__(self, call: Call, copied: list[Spread]) -> None:
+    def __init__(self, call: OperatorCall, copied: list[ShardedBase]) -> None:
         self._name = call.op.name.strip("_")
         private = {id(tensor.source.local) for tensor in copied}
         self._wholes = {}
@@ -66,16 +66,16 @@ class _Wholes:
             self._wholes[key] = whole.clone() if key in private and whole is source.fresh() else whole
 
     def view(self, tensor: Tensor) -> Tensor:
-        return tensor.within(self._wholes[id(tensor.source.local)]) if isinstance(tensor, Spread) else tensor
+        return tensor.within(self._wholes[id(tensor.source.local)]) if isinstance(tensor, ShardedBase) else tensor
 
-    def keep(self, written: list[Spread]) -> None:
+    def keep(self, written: list[ShardedBase]) -> None:
         """Collective: write these wholes back, or none of them if one differs between the ranks."""
         results = [(source, self._wholes[key]) for key, source in _sources(written).items()]
         differs = [
-            not _same_bits(whole, source.peers.gather(source.part_of(whole), source.placed))
+            not _same_bits(whole, source.shard_group.gather(source.part_of(whole), source.placed))
             for source, whole in results
         ]
-        if _anywhere(any(differs), written[0].source.peers, written[0].device):
+        if _anywhere(any(differs), written[0].source.shard_group, written[0].device):
             raise UsageError(
                 f"`{self._name}` would leave other values on each rank in a sharded weight or gradient, of which the "
                 f"ranks have only one between them. It is unchanged. {_PLAIN_COPY}, and pass that."
@@ -84,9 +84,9 @@ class _Wholes:
             source.alias().copy_(whole)
 
 
-def watched(call: Call) -> Any:
+def watched(call: OperatorCall) -> Any:
     """Run an operator, and keep what it writes, declared or not."""
-    sources: list[Spread] = list(_sources(_spread(call.tensors())).values())
+    sources: list[ShardedBase] = list(_sources(_spread(call.tensors())).values())
     declared = _sources(_spread(call.written()))
     wholes = _Wholes(call, copied=sources)
     before = {source: wholes.view(source).clone() for source in sources if id(source.source.local) not in declared}
@@ -102,14 +102,14 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
-def _spread(values: Any) -> list[Spread]:
-    return [tensor for tensor in tensors_in([values]) if isinstance(tensor, Spread)]
+def _spread(values: Any) -> list[ShardedBase]:
+    return [tensor for tensor in tensors_in([values]) if isinstance(tensor, ShardedBase)]
 
 
-def _sources(tensors: list[Spread]) -> dict[int, ShardedTensor]:
+def _sources(tensors: list[ShardedBase]) -> dict[int, ShardedTensor]:
     return {id(tensor.source.local): tensor.source for tensor in tensors}
 
 
-def _anywhere(flag: bool, peers: Peers, device: torch.device) -> bool:
-    peers.all_reduce(flags := torch.tensor([float(flag)], device=device), "max")
+def _anywhere(flag: bool, shard_group: ShardGroup, device: torch.device) -> bool:
+    shard_group.all_reduce(flags := torch.tensor([float(flag)], device=device), "max")
     return bool(flags)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...ir.placement import Layout
 from ...torch_compat.autograd import in_backward
-from .calls import Call, Operator, tensors_in
-from .tensor import Mirror, ShardedTensor, ShardedView, Spread
+from .calls import Operator, OperatorCall, tensors_in
+from .tensor import ShardedBase, ShardedTensor, ShardedView, UnshardedCopy
 
 _COPIES = ("clone", "_to_copy")
 _COPIED_AT = "_autopar_copied_at"
@@ -44,14 +44,14 @@ class Ledger:
         self.stepping = False  # an optimizer's step is running
         self.initialising = False  # a meta model awaits its first call, and any rank's draws are as good as another's
         #: For each weight that was given another's `.data`, that other. Torch would have tied the two.
-        self.ties: dict[Mirror, Mirror] = {}
+        self.ties: dict[UnshardedCopy, UnshardedCopy] = {}
         self._numbers: dict[int, tuple[int, Layout]] = {}
         self._backwards = 0
         self._zeroings: set[int] = set()  # the latest entries, if they all zeroed something
         self._scalars: list[tuple[int, Tensor]] = []
         self._intervals: list[tuple[int, Tensor]] = []
-        self._excursions: dict[Mirror, _Excursion] = {}
-        self._drifts: dict[Mirror, Tensor] = {}
+        self._excursions: dict[UnshardedCopy, _Excursion] = {}
+        self._drifts: dict[UnshardedCopy, Tensor] = {}
 
     def register(self, layout: Layout) -> None:
         """Number a parameter by its layout, which its gradient and its optimizer state share."""
@@ -64,15 +64,15 @@ class Ledger:
     def enter(self, op: Operator, operands: Sequence[Any], written: Sequence[Any] = ()) -> None:
         """Note an operator that is about to run on this rank's parts."""
         # Whether autograd adds, copies or takes over a gradient depends on who else refers to it.
-        if not self._is_shared or (in_backward() and not any(tensor.source.mirror for tensor in written)):
+        if not self._is_shared or (in_backward() and not any(tensor.source.unsharded_copy for tensor in written)):
             return
         if self._excursions:
             for tensor in written if op.overwrites else ():
                 if type(tensor) is ShardedTensor:
-                    self._excursions.pop(tensor.mirror, None)  # type: ignore[arg-type]
+                    self._excursions.pop(tensor.unsharded_copy, None)  # type: ignore[arg-type]
             for tensor in tensors_in(operands):
-                if isinstance(tensor, Spread):
-                    self._end_excursion(tensor.source.mirror)
+                if isinstance(tensor, ShardedBase):
+                    self._end_excursion(tensor.source.unsharded_copy)
         if op.name not in _COPIES:  # one rank may keep a copy that it never uses
             self._add([op.code, *operands], op.zeroes)
 
@@ -87,17 +87,17 @@ class Ledger:
         self._backwards += 1
         self._add([self._backwards, holding])
 
-    def enter_whole(self, call: Call, written: Spread) -> None:
+    def enter_whole(self, call: OperatorCall, written: ShardedBase) -> None:
         """Note an operator that is about to edit this rank's whole copy of a weight."""
-        mirror = written.source.mirror
-        assert mirror is not None and mirror.whole is not None
-        by_numbers = not call.op.draws and all(isinstance(t, Spread) or not t.dim() for t in call.tensors())
+        unsharded_copy = written.source.unsharded_copy
+        assert unsharded_copy is not None and unsharded_copy.whole is not None
+        by_numbers = not call.op.draws and all(isinstance(t, ShardedBase) or not t.dim() for t in call.tensors())
         if self.stepping and by_numbers and written.numel() > 1:
             self.enter(call.op, call.operands(), [written])  # such as weight decay, which nothing will undo
         elif self._is_shared:
-            now = _Excursion(*_project(mirror.whole))
-            start, rounding = self._excursions.get(mirror, now)
-            self._excursions[mirror] = _Excursion(start, rounding.maximum(now.rounding))
+            now = _Excursion(*_project(unsharded_copy.whole))
+            start, rounding = self._excursions.get(unsharded_copy, now)
+            self._excursions[unsharded_copy] = _Excursion(start, rounding.maximum(now.rounding))
 
     def witness(self, target: ShardedTensor, values: Tensor) -> None:
         """Note plain values for a sharded tensor, which must be the same on all ranks."""
@@ -114,23 +114,27 @@ class Ledger:
         finally:
             self._is_shared = is_shared
 
-    def rebind(self, weight: Mirror, value: Tensor) -> None:
+    def rebind(self, weight: UnshardedCopy, value: Tensor) -> None:
         """Note an assignment to a weight's `.data`, which ends its earlier ties."""
         self.ties = {one: other for one, other in self.ties.items() if weight not in (one, other)}
-        other = value.source.mirror if isinstance(value, Spread) and value.source.peers.ledger is self else None
+        other = (
+            value.source.unsharded_copy
+            if isinstance(value, ShardedBase) and value.source.shard_group.ledger is self
+            else None
+        )
         if other is not None and other is not weight:
             self.ties[weight] = other
 
     def has_drifted(self) -> bool:
         """End all excursions, as parts are about to be joined. Returns whether there were any since `take_drifts`."""
-        for mirror in list(self._excursions):
-            self._end_excursion(mirror)
+        for unsharded_copy in list(self._excursions):
+            self._end_excursion(unsharded_copy)
         return bool(self._drifts)
 
-    def take_drifts(self, mirrors: Iterable[Mirror]) -> Tensor:
+    def take_drifts(self, unsharded_copies: Iterable[UnshardedCopy]) -> Tensor:
         """For each weight, the least and the most by which this rank's edits have moved its projection."""
         drifts, self._drifts, still = self._drifts, {}, torch.zeros(2, dtype=torch.float32, device=self._device)
-        return torch.stack([drifts.get(mirror, still) for mirror in mirrors])
+        return torch.stack([drifts.get(unsharded_copy, still) for unsharded_copy in unsharded_copies])
 
     def take_witnesses(self) -> Tensor | None:
         """An interval for each plain operand since the last call. Equal digests mean equally many."""
@@ -165,19 +169,21 @@ class Ledger:
             return sum(hash((self._hash(item, plain),)) for item in value)
         if kind is ShardedView:
             return hash((self._hash(value.source, plain), *value.shape, *value.stride(), value.storage_offset()))
-        if isinstance(value, Tensor) and not isinstance(value, Spread):
+        if isinstance(value, Tensor) and not isinstance(value, ShardedBase):
             if value.device != self._device and value.numel() <= _FEW:  # sending it there would wait
                 return zlib.crc32(str(value.tolist()).encode())
             plain.append(value)
             return value.dim()
         return zlib.crc32(str(value).encode()) if kind in (str, complex, torch.dtype) else 0
 
-    def _end_excursion(self, mirror: Any) -> None:
-        if excursion := self._excursions.pop(mirror, None):
-            end, rounding = _project(mirror.whole)
+    def _end_excursion(self, unsharded_copy: Any) -> None:
+        if excursion := self._excursions.pop(unsharded_copy, None):
+            end, rounding = _project(unsharded_copy.whole)
             drift = _interval(end - excursion.start, rounding.maximum(excursion.rounding))
             # Undoing an edit after its parts were read must not cancel it.
-            self._drifts[mirror] = drift / 2 + self._drifts[mirror] if mirror in self._drifts else drift
+            self._drifts[unsharded_copy] = (
+                drift / 2 + self._drifts[unsharded_copy] if unsharded_copy in self._drifts else drift
+            )
 
 
 def _in_order(witnesses: list[tuple[int, Tensor]]) -> Tensor:

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from ...ir.placement import Shard
 from ...torch_compat.autograd import in_backward
-from .calls import Call, Kind, Operator, replace
-from .tensor import Peers, ShardedTensor, Spread
+from .calls import Operator, OperatorCall, OperatorKind, replace
+from .tensor import ShardedBase, ShardedTensor, ShardGroup
 
 
-def foreach(call: Call) -> Any:
+def foreach(call: OperatorCall) -> Any:
     """The optimizers' hot path: lists whose items at each index are laid out alike, or are all plain."""
     op = call.op
     if call.kwargs.get("out") is not None:
         return NotImplemented
     args, layouts, models = list(call.args), None, []
-    mirrors, others = {}, list(call.kwargs.values())
+    unsharded_copies, others = {}, list(call.kwargs.values())
     for position, value in enumerate(args):
         if type(value) is ShardedTensor:
             return NotImplemented
@@ -34,20 +34,24 @@ def foreach(call: Call) -> Any:
             layouts, models = these, value
         elif these != layouts:
             return NotImplemented
-        mirrors[position] = [t.mirror for t in value if type(t) is ShardedTensor and t.mirror is not None]
+        unsharded_copies[position] = [
+            t.unsharded_copy for t in value if type(t) is ShardedTensor and t.unsharded_copy is not None
+        ]
         args[position] = [t.local if type(t) is ShardedTensor else t for t in value]
-    for group in mirrors.values():
-        for mirror in group:
-            if mirror.settle is not None:
-                mirror.settle()
+    for group in unsharded_copies.values():
+        for unsharded_copy in group:
+            if unsharded_copy.settle is not None:
+                unsharded_copy.settle()
     if sharded := [t for t in models if type(t) is ShardedTensor]:
-        lists = {position: [t for t in call.args[position] if type(t) is ShardedTensor] for position in mirrors}
+        lists = {
+            position: [t for t in call.args[position] if type(t) is ShardedTensor] for position in unsharded_copies
+        }
         written = [t for position in op.written for t in lists.get(position, ())]
-        sharded[0].peers.ledger.enter(op, [*lists.values(), *others], written)
+        sharded[0].shard_group.ledger.enter(op, [*lists.values(), *others], written)
     results = op.func(*args, **call.kwargs)
     for position in op.written:
-        for mirror in mirrors.get(position, ()):
-            mirror.record(zeroed=op.zeroes)
+        for unsharded_copy in unsharded_copies.get(position, ()):
+            unsharded_copy.record(zeroed=op.zeroes)
     if results is None:
         return None
     return [model.like(part) if type(model) is ShardedTensor else part for model, part in zip(models, results)]
@@ -70,62 +74,68 @@ def uniform(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return NotImplemented
     if op.written and first.fresh() is not None:
         return NotImplemented
-    first.peers.ledger.enter(op, (*args, *kwargs.values()), (first,) if op.written else ())
+    first.shard_group.ledger.enter(op, (*args, *kwargs.values()), (first,) if op.written else ())
     if not op.written:
         result = op.func(*parts, **kwargs)
         return (
-            first.peers.ledger.date(op, first.like(result)) if type(result) is Tensor else replace(result, first.like)
+            first.shard_group.ledger.date(op, first.like(result))
+            if type(result) is Tensor
+            else replace(result, first.like)
         )
     op.func(*parts, **kwargs)
-    if first.mirror is not None:
-        first.mirror.record(zeroed=op.zeroes)
+    if first.unsharded_copy is not None:
+        first.unsharded_copy.record(zeroed=op.zeroes)
     return first
 
 
-def pointwise(call: Call) -> Any:
+def pointwise(call: OperatorCall) -> Any:
     tensors = call.tensors()
     if call.op.written:
         return _write(call, tensors)
-    sharded: list[Any] = [t for t in tensors if isinstance(t, Spread)]
+    sharded: list[Any] = [t for t in tensors if isinstance(t, ShardedBase)]
     if not sharded or not _alike(sharded) or not stays_on_device(call):
         return NotImplemented
     model = sharded[0]
     if len(sharded) < len(tensors) and not _same_on_all_ranks(
-        [t for t in tensors if not isinstance(t, Spread)], sharded
+        [t for t in tensors if not isinstance(t, ShardedBase)], sharded
     ):
         return NotImplemented
-    model.peers.ledger.enter(call.op, call.operands())
-    return replace(call.run(lambda t: _part(model, t)), lambda part: model.peers.ledger.date(call.op, model.like(part)))
+    model.shard_group.ledger.enter(call.op, call.operands())
+    return replace(
+        call.run(lambda t: _part(model, t)), lambda part: model.shard_group.ledger.date(call.op, model.like(part))
+    )
 
 
-def masked_put(call: Call) -> Any:
+def masked_put(call: OperatorCall) -> Any:
     """`tensor[mask] = number`, on which Rprop is built."""
     tensor, indices, value = call.args[:3]
     if len(indices) != 1 or not _alike([tensor, indices[0]]) or indices[0].dtype != torch.bool:
         return NotImplemented
-    if value.dim() or isinstance(value, Spread) or call.get("accumulate"):
+    if value.dim() or isinstance(value, ShardedBase) or call.get("accumulate"):
         return NotImplemented
     return tensor.masked_fill_(indices[0], value)
 
 
-def product(call: Call) -> Any:
+def product(call: OperatorCall) -> Any:
     """A matrix product of gradients or optimizer state that one rank owns: Muon then runs on the owners alone."""
     tensors: list[Any] = call.tensors()
-    if not all(isinstance(t, Spread) and not t.requires_grad and t.source.mirror is None for t in tensors):
+    if not all(isinstance(t, ShardedBase) and not t.requires_grad and t.source.unsharded_copy is None for t in tensors):
         return NotImplemented
     model, (left, right) = tensors[0].source, tensors[-2:]
     if not all(_owned_with(model, t) and t.dim() == 2 for t in tensors) or left.shape[1] != right.shape[0]:
         return NotImplemented
     layout = dataclasses.replace(model.placed, shape=(left.shape[0], right.shape[1]))
-    model.peers.ledger.enter(call.op, call.operands())
-    if layout.holds(model.peers.rank):
+    model.shard_group.ledger.enter(call.op, call.operands())
+    if layout.holds(model.shard_group.rank):
         part = call.run(lambda t: t.within(t.source.local.view(t.source.shape))).contiguous()
     else:
-        part = model.local.new_empty(layout.local_shape(model.peers.rank), dtype=call.get("out_dtype", left.dtype))
-    return ShardedTensor(part, layout, model.peers)
+        part = model.local.new_empty(
+            layout.local_shape(model.shard_group.rank), dtype=call.get("out_dtype", left.dtype)
+        )
+    return ShardedTensor(part, layout, model.shard_group)
 
 
-def stays_on_device(call: Call) -> bool:
+def stays_on_device(call: OperatorCall) -> bool:
     """Whether the result is a dense tensor on the first argument's device, where the peers can gather it."""
     if not call.kwargs:
         return True
@@ -137,12 +147,12 @@ def stays_on_device(call: Call) -> bool:
     return device is None or device in (call.args[0].device, torch.device(call.args[0].device.type))
 
 
-def agree(tensor: Tensor, peers: Peers) -> bool:
+def agree(tensor: Tensor, shard_group: ShardGroup) -> bool:
     """Whether all peers hold these values. Collective."""
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     bounds = torch.stack([values, values]).double().nan_to_num_(nan=torch.finfo(torch.float64).max)
     bounds[1].neg_()
-    peers.all_reduce(bounds, "max")
+    shard_group.all_reduce(bounds, "max")
     return torch.equal(bounds[0], -bounds[1])
 
 
@@ -151,19 +161,19 @@ def _alike(tensors: list[Any]) -> bool:
     return all(type(t) is ShardedTensor and (t.placed is first.placed or t.placed == first.placed) for t in tensors)
 
 
-def _owned_with(model: ShardedTensor, tensor: Spread) -> bool:
+def _owned_with(model: ShardedTensor, tensor: ShardedBase) -> bool:
     """Whether the ranks that hold any of the one hold all of both."""
     ours, theirs = model.placed, tensor.source.placed
     return ours.placements == theirs.placements and ours.mesh == theirs.mesh and ours.placements.shard != Shard()
 
 
 def _part(model: ShardedTensor, tensor: Any) -> Tensor:
-    if isinstance(tensor, Spread):
+    if isinstance(tensor, ShardedBase):
         if type(tensor) is ShardedTensor and (tensor.placed is model.placed or tensor.placed == model.placed):
             return tensor.settled()
         if not _owned_with(model, tensor):
             tensor = tensor.whole()
-        elif model.placed.holds(model.peers.rank):
+        elif model.placed.holds(model.shard_group.rank):
             tensor = tensor.within(tensor.source.settled().view(tensor.source.shape))
         else:
             tensor = model.local.new_empty((), dtype=tensor.dtype).expand(tensor.shape)
@@ -179,26 +189,26 @@ def _same_on_all_ranks(plain: list[Tensor], sharded: list[ShardedTensor]) -> boo
             return False
         if any(t.is_complex() or not t.numel() for t in plain):
             return False
-        return agree(torch.stack([t[(0,) * t.dim()].to(model.device, torch.float64) for t in plain]), model.peers)
+        return agree(torch.stack([t[(0,) * t.dim()].to(model.device, torch.float64) for t in plain]), model.shard_group)
     # With gradients and optimizer state, a scalar is a step size or a scale. With weights, it may be a loss.
-    return not any(t.dim() for t in plain) and not any(t.requires_grad or t.mirror is not None for t in sharded)
+    return not any(t.dim() for t in plain) and not any(t.requires_grad or t.unsharded_copy is not None for t in sharded)
 
 
-def _write(call: Call, tensors: list[Tensor]) -> Any:
+def _write(call: OperatorCall, tensors: list[Tensor]) -> Any:
     written: list[Any] = call.written()
-    if call.op.kind is Kind.FOREACH and "state_steps" in call.op.arguments:
+    if call.op.kind is OperatorKind.FOREACH and "state_steps" in call.op.arguments:
         written = [t for t in written if not any(t is step for step in call.get("state_steps"))]
     if not _alike(written):
         return NotImplemented
     model = written[0]
     if any(t.dim() > model.dim() for t in tensors):
         return NotImplemented
-    if model.fresh() is not None and all(t.source.fresh() is not None for t in tensors if isinstance(t, Spread)):
+    if model.fresh() is not None and all(t.source.fresh() is not None for t in tensors if isinstance(t, ShardedBase)):
         return NotImplemented  # editing the replica keeps it fresh
     scalars = call.get("scalars")
-    model.peers.ledger.enter(call.op, call.operands(), written)
+    model.shard_group.ledger.enter(call.op, call.operands(), written)
     result = call.run(lambda t: t if t is scalars else _part(model, t))
     for tensor in written:
-        if tensor.mirror is not None:
-            tensor.mirror.record(zeroed=call.op.zeroes)
+        if tensor.unsharded_copy is not None:
+            tensor.unsharded_copy.record(zeroed=call.op.zeroes)
     return result

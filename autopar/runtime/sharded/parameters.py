@@ -14,9 +14,9 @@ from ...ir.placement import Layout
 from ...torch_compat.tensors import IS_PARAMETER, swap_contents, use_count
 from ..hooks import accumulator_hooks, put_first
 from .local import agree
-from .tensor import Peers, ShardedTensor, Spread
+from .tensor import ShardedBase, ShardedTensor, ShardGroup
 
-_OWN_ATTRIBUTES = ("local", "placed", "peers", "mirror", IS_PARAMETER)
+_OWN_ATTRIBUTES = ("local", "placed", "shard_group", "unsharded_copy", IS_PARAMETER)
 
 
 def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
@@ -29,7 +29,7 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
     gradient = parameter.grad
     new: Tensor
     if isinstance(sharded, ShardedTensor):
-        new = ShardedTensor(sharded.local, sharded.placed, sharded.peers, sharded.mirror)
+        new = ShardedTensor(sharded.local, sharded.placed, sharded.shard_group, sharded.unsharded_copy)
         new.__dict__[IS_PARAMETER] = True
         new.requires_grad_(parameter.requires_grad)
     else:
@@ -39,7 +39,9 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
         kept = {name: value for name, value in kept.items() if name not in _OWN_ATTRIBUTES}
     swap_contents(parameter, new)
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
-    put_first(parameter, ShardGradient(sharded.placed, sharded.peers) if isinstance(sharded, ShardedTensor) else None)
+    put_first(
+        parameter, ShardGradient(sharded.placed, sharded.shard_group) if isinstance(sharded, ShardedTensor) else None
+    )
     if gradient is not None and not gradient.is_meta:
         in_a_buffer = type(gradient) is Tensor and gradient.untyped_storage().nbytes() > gradient.nbytes
         parameter.grad = gradient if in_a_buffer else _laid_out_as(parameter, gradient)
@@ -60,7 +62,7 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
 def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) and isinstance(parameter, ShardedTensor) and tensor.placed == parameter.placed:
         return tensor
-    whole = tensor.whole() if isinstance(tensor, Spread) else tensor
+    whole = tensor.whole() if isinstance(tensor, ShardedBase) else tensor
     return parameter.like(parameter.part_of(whole).clone()) if isinstance(parameter, ShardedTensor) else whole
 
 
@@ -96,20 +98,20 @@ class ShardGradient:
     """Averages and shards a gradient that arrives whole, from a use outside the compiled forward."""
 
     placed: Layout
-    peers: Peers
+    shard_group: ShardGroup
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or type(gradient) is ShardedTensor:
             return None
-        whole = gradient.whole() if isinstance(gradient, Spread) else gradient.detach()
-        if not agree(whole, self.peers):
+        whole = gradient.whole() if isinstance(gradient, ShardedBase) else gradient.detach()
+        if not agree(whole, self.shard_group):
             if self.placed.mesh.replica > 1:
                 raise UsageError(
                     "A parameter used outside the compiled forward got a different gradient on each rank, which "
                     "cannot be averaged across replicas. Compute that term inside the model's forward."
                 )
-            whole = (whole / len(self.peers.ranks)).contiguous()
-            self.peers.all_reduce(whole, "sum")
-        rows = self.placed.rows(self.peers.rank)
+            whole = (whole / len(self.shard_group.ranks)).contiguous()
+            self.shard_group.all_reduce(whole, "sum")
+        rows = self.placed.rows(self.shard_group.rank)
         part = torch.atleast_1d(whole)[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
-        return ShardedTensor(part, self.placed, self.peers)
+        return ShardedTensor(part, self.placed, self.shard_group)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ...torch_compat.operators import foreach_norm
-from .calls import Call
-from .tensor import Peers, ShardedTensor, ShardedView, Spread
+from .calls import OperatorCall
+from .tensor import ShardedBase, ShardedTensor, ShardedView, ShardGroup
 
 _TO_ONE_NUMBER = {"sum", "mean", "any", "all", "max", "min", "amax", "amin", "linalg_vector_norm"}
 
 
-def reduce(call: Call) -> Any:
+def reduce(call: OperatorCall) -> Any:
     """Run a reduction, or return `NotImplemented` if it needs the whole tensor or is no reduction."""
     name = call.op.name
     if name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -32,16 +32,16 @@ def reduce(call: Call) -> Any:
         return _norms([tensor], float(call.get("ord", 2)), call.get("dtype"))[0]
     part = tensor.local if _counts(tensor) else tensor.local[:0]
     if name in ("any", "all") and tensor.dtype != torch.uint8:
-        return getattr(_from_each(getattr(part, name)().float(), tensor.peers), name)()
+        return getattr(_from_each(getattr(part, name)().float(), tensor.shard_group), name)()
     dtype = call.get("dtype") or tensor.dtype
     if not dtype.is_floating_point:
         return NotImplemented
     if name in ("sum", "mean"):
-        total = _from_each(part.to(dtype).sum(dtype=_wide(dtype)), tensor.peers).sum()
+        total = _from_each(part.to(dtype).sum(dtype=_wide(dtype)), tensor.shard_group).sum()
         return (total if name == "sum" else total / tensor.numel()).to(dtype)
     extreme, neutral = (torch.amax, -math.inf) if name.endswith("max") else (torch.amin, math.inf)
     mine = extreme(part) if part.numel() else part.new_full((), neutral)
-    return extreme(_from_each(mine.to(_wide(dtype)), tensor.peers)).to(dtype)
+    return extreme(_from_each(mine.to(_wide(dtype)), tensor.shard_group)).to(dtype)
 
 
 @torch.no_grad()
@@ -58,10 +58,10 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float, norm_type: fl
         norms = _norms(sharded, order, None)
     else:
         mine = torch.linalg.vector_norm(_partial_norms(sharded, order, None), order)
-        norms = list(_from_each(mine, sharded[0].peers))
+        norms = list(_from_each(mine, sharded[0].shard_group))
     norms += [torch.linalg.vector_norm(g, order).to(norms[0].device) for g in plain]
     total = torch.linalg.vector_norm(torch.stack(norms), order)
-    with sharded[0].peers.ledger.trusting(max_norm, order):
+    with sharded[0].shard_group.ledger.trusting(max_norm, order):
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total
 
@@ -71,7 +71,7 @@ def _is_split(tensor: Tensor) -> bool:
 
 
 def _counts(tensor: ShardedTensor) -> bool:
-    return tensor.local.numel() > 0 and tensor.placed.is_primary(tensor.peers.rank)
+    return tensor.local.numel() > 0 and tensor.placed.is_primary(tensor.shard_group.rank)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -79,11 +79,11 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _from_each(mine: Tensor, peers: Peers) -> Tensor:
+def _from_each(mine: Tensor, shard_group: ShardGroup) -> Tensor:
     """Every peer's tensor, stacked. Unlike a backend's "max", reducing this keeps a NaN, on all ranks alike."""
-    stacked = mine.new_zeros(len(peers.ranks), *mine.shape)
-    stacked[peers.ranks.index(peers.rank)] = mine
-    peers.all_reduce(stacked, "sum")
+    stacked = mine.new_zeros(len(shard_group.ranks), *mine.shape)
+    stacked[shard_group.ranks.index(shard_group.rank)] = mine
+    shard_group.all_reduce(stacked, "sum")
     return stacked
 
 
@@ -109,26 +109,26 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
     split = [t for t, flag in zip(tensors, is_split) if flag]
     joined: Iterator[Tensor] = iter(())
     if split:
-        parts = _from_each(_partial_norms(split, order, dtype), split[0].peers)
+        parts = _from_each(_partial_norms(split, order, dtype), split[0].shard_group)
         joined = iter(torch.linalg.vector_norm(parts, order or 1, dim=0).unbind())
     return [
         next(joined).to((dtype or t.dtype).to_real(), copy=True)
         if flag
-        else torch.linalg.vector_norm(t.whole() if isinstance(t, Spread) else t, order, dtype=dtype)
+        else torch.linalg.vector_norm(t.whole() if isinstance(t, ShardedBase) else t, order, dtype=dtype)
         for t, flag in zip(tensors, is_split)
     ]
 
 
-def _unscale(call: Call) -> Any:
+def _unscale(call: OperatorCall) -> Any:
     """`GradScaler`'s check: an overflow in one rank's part makes every rank skip the step."""
     gradients, found_inf, inverse_scale = call.args
     if any(isinstance(g, ShardedView) for g in gradients):
         return NotImplemented
     sharded = [g for g in gradients if isinstance(g, ShardedTensor)]
-    sharded[0].peers.ledger.enter(call.op, [sharded, inverse_scale])
+    sharded[0].shard_group.ledger.enter(call.op, [sharded, inverse_scale])
     call.op.func([g.settled() if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, inverse_scale)
     for gradient in sharded:
-        if gradient.mirror is not None:
-            gradient.mirror.record()
-    sharded[0].peers.all_reduce(found_inf, "max")
+        if gradient.unsharded_copy is not None:
+            gradient.unsharded_copy.record()
+    sharded[0].shard_group.all_reduce(found_inf, "max")
     return None

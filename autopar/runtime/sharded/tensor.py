@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .ledger import Ledger
 
 
-class Peers(Protocol):
+class ShardGroup(Protocol):
     """The ranks of this replica (pipeline x shard). Both calls block."""
 
     ledger: Ledger
@@ -41,7 +41,7 @@ class Peers(Protocol):
 
 
 @dataclass(eq=False)
-class Mirror:
+class UnshardedCopy:
     """What a tensor shares with its aliases and views, and with the runtime."""
 
     whole: Tensor | None = None  # a replica of which the local part is a view
@@ -65,7 +65,7 @@ def _dispatcher() -> Callable[..., Any]:
     return run
 
 
-class Spread(Wrapper):
+class ShardedBase(Wrapper):
     """A tensor with no memory of its own, whose values lie on several ranks."""
 
     @classmethod
@@ -90,7 +90,7 @@ class Spread(Wrapper):
         """A plain tensor to read, not to write. Collective, unless the mirror is fresh."""
         source = self.source
         whole = source.fresh()
-        return self.within(source.peers.gather(source.local, source.placed) if whole is None else whole)
+        return self.within(source.shard_group.gather(source.local, source.placed) if whole is None else whole)
 
     def tolist(self) -> Any:
         return self.whole().tolist()
@@ -100,7 +100,7 @@ class Spread(Wrapper):
 
     def __repr__(self) -> str:  # type: ignore[override]
         source = self.source
-        rows = source.placed.rows(source.peers.rank)
+        rows = source.placed.rows(source.shard_group.rank)
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
             f"local_rows={rows.start}:{rows.stop}, requires_grad={self.requires_grad})"
@@ -134,7 +134,7 @@ def _refuse(action: str) -> NoReturn:
     )
 
 
-class ShardedTensor(Spread):
+class ShardedTensor(ShardedBase):
     """A contiguous tensor, whole in shape, of which this rank holds the rows in `local`.
 
     It has no slots, or an existing `Parameter` could not become one.
@@ -142,13 +142,15 @@ class ShardedTensor(Spread):
 
     local: Tensor
     placed: Layout
-    peers: Peers
-    mirror: Mirror | None
+    shard_group: ShardGroup
+    unsharded_copy: UnshardedCopy | None
 
     @staticmethod
-    def __new__(cls: Any, local: Tensor, layout: Layout, peers: Peers, mirror: Mirror | None = None) -> Any:
+    def __new__(
+        cls: Any, local: Tensor, layout: Layout, shard_group: ShardGroup, unsharded_copy: UnshardedCopy | None = None
+    ) -> Any:
         self = cls.typed(layout.shape, dtype=local.dtype, device=local.device)
-        self.__dict__.update(local=local, placed=layout, peers=peers, mirror=mirror)
+        self.__dict__.update(local=local, placed=layout, shard_group=shard_group, unsharded_copy=unsharded_copy)
         return self
 
     @property
@@ -157,29 +159,29 @@ class ShardedTensor(Spread):
 
     def settled(self) -> Tensor:
         """The local part, once no transfer is in flight."""
-        if self.mirror is not None and self.mirror.settle is not None:
-            self.mirror.settle()
+        if self.unsharded_copy is not None and self.unsharded_copy.settle is not None:
+            self.unsharded_copy.settle()
         return self.local
 
     def fresh(self) -> Tensor | None:
         """The whole replica if it is up to date, once no transfer is in flight."""
         self.settled()
-        return None if self.mirror is None or self.mirror.stale else self.mirror.whole
+        return None if self.unsharded_copy is None or self.unsharded_copy.stale else self.unsharded_copy.whole
 
     def part_of(self, whole: Tensor) -> Tensor:
         """This rank's rows of a plain tensor that broadcasts to this one's shape."""
-        rows = self.placed.rows(self.peers.rank)
+        rows = self.placed.rows(self.shard_group.rank)
         return whole.expand(self.placed.shape or (1,))[rows.start : rows.stop]
 
     def like(self, local: Tensor) -> ShardedTensor:
-        return ShardedTensor(local.contiguous(), self.placed, self.peers)
+        return ShardedTensor(local.contiguous(), self.placed, self.shard_group)
 
     def alias(self) -> ShardedTensor:
-        alias = ShardedTensor(self.local, self.placed, self.peers, self.mirror)
-        if (mirror := self.mirror) is not None:
-            if mirror._aliases is None:
-                mirror._aliases = WeakValueDictionary()
-            mirror._aliases[id(alias)] = alias
+        alias = ShardedTensor(self.local, self.placed, self.shard_group, self.unsharded_copy)
+        if (unsharded_copy := self.unsharded_copy) is not None:
+            if unsharded_copy._aliases is None:
+                unsharded_copy._aliases = WeakValueDictionary()
+            unsharded_copy._aliases[id(alias)] = alias
         return alias
 
     @property
@@ -196,20 +198,20 @@ class ShardedTensor(Spread):
                 f"{tuple(value.shape)}, {value.dtype} on {value.device}. "
                 "Resize, cast or move the model before `autopar.compile`."
             )
-        if self.mirror is not None:
-            self.peers.ledger.rebind(self.mirror, value)
+        if self.unsharded_copy is not None:
+            self.shard_group.ledger.rebind(self.unsharded_copy, value)
         # The runtime owns the memory, so the values are copied in. Torch would rebind instead, and
         # `kept = p.data; p.data = other; p.data = kept` relies on earlier aliases keeping the old values.
-        if self.mirror is not None and self.mirror._aliases:
+        if self.unsharded_copy is not None and self.unsharded_copy._aliases:
             old = self.settled().clone()
-            for alias in list(self.mirror._aliases.values()):
+            for alias in list(self.unsharded_copy._aliases.values()):
                 if alias is not self:
-                    alias.local, alias.mirror = old, None
-            self.mirror._aliases = None
+                    alias.local, alias.unsharded_copy = old, None
+            self.unsharded_copy._aliases = None
         self.alias().copy_(value.detach())
 
 
-class ShardedView(Spread):
+class ShardedView(ShardedBase):
     """A view that cuts across the rows, such as `p[i]` or `p.T`. Nothing moves until it is read or written."""
 
     _source: ShardedTensor

@@ -1,0 +1,1 @@
+"""Proves facts about a traced graph, and rewrites nothing."""

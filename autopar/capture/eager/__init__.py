@@ -1,0 +1,1 @@
+"""Runs the modules that cannot be traced, in the middle of a graph."""

@@ -1,0 +1,173 @@
+"""A capture, and the guards that say for which calls it holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ir.aten import Trace, aten, origin_of
+from ..ir.values import Key, Role, Sizes
+from ..torch_compat.modules import has_global_hooks
+from .aliases import written_alias
+from .call import Call, Mode, TensorKind
+from .guards.places import Change
+from .guards.snapshot import Snapshot
+from .state import Slot, StateSource
+from .structure import Structure, first_positions, is_sealed, same
+from .tracing.fakes import ShapeGuard
+from .tracing.kinship import Kinship
+from .tracing.subject import Subject, within
+from .untraceable import Untraceable
+
+
+@dataclass(eq=False)
+class Capture:
+    """A trace, what it takes to feed it, and the guards that say for which calls it holds."""
+
+    trace: Trace
+    output: Structure | None  # None if the root is opaque
+    differentiable: list[bool]  # for each output
+    constants: dict[str, Tensor]
+    state: dict[str, Slot]  # where the buffers that the graph reads are held
+    opaque: dict[str, Untraceable]
+    symbolic: bool
+
+    keywords: list[str]
+    training: bool
+    structure: Structure
+    kinds: tuple[TensorKind, ...]
+    mode: Mode
+    trainable: tuple[bool, ...]
+    shapes: ShapeGuard
+    snapshot: Snapshot
+    read_outside: set[StateSource]
+    state_types: dict[str, tuple[TensorKind, torch.Size]]
+    repeats: tuple[int, ...] | None  # where each tensor argument first occurs, if the trace knows
+    tensor_slots: set[tuple[int, str]]  # of all buffers and tensor attributes, by the id of their container
+    twins: list[tuple[Slot, Slot]]  # two names of one buffer
+    written: frozenset[Key]  # the buffers and constants that the graph writes
+    constant_types: dict[str, tuple[TensorKind, torch.Size]]
+    input_attributes: list[dict[str, Any]]  # those that the code names
+    #: What the code of custom backward functions and of tensors' hooks names.
+    names_in_backward: frozenset[str]
+    global_hooks: bool = field(default_factory=has_global_hooks)
+    #: What the first call sets once and for all. The guards hold once that is done.
+    effects: list[tuple[Slot, Any]] = field(default_factory=list)
+    kinship: Kinship = field(default_factory=Kinship)
+
+    def mismatch(self, call: Call) -> str | None:
+        """The first guard that fails, shapes aside."""
+        if call.mode != self.mode:
+            return f"the mode is {call.mode}, not {self.mode}"
+        if call.trainable != self.trainable:
+            return "requires_grad changed on a parameter"
+        if (kinds := call.kinds) != self.kinds:
+            return f"the tensor arguments are {list(kinds)}, not {list(self.kinds)}"
+        if self.output is None:
+            return None
+        if call.structure != self.structure:
+            return "the arguments that are not tensors changed"
+        if self.repeats is not None and first_positions(call.tensors) != self.repeats:
+            return "other arguments are the same tensor"
+        if has_global_hooks() != self.global_hooks:
+            return "a global module hook was registered"
+        for name, slot in self.state.items():
+            if not isinstance(tensor := slot.get(), Tensor) or type_of(tensor) != self.state_types[name]:
+                return f"{name} changed its shape or type"
+        if any(first.get() is not second.get() for first, second in self.twins):
+            return "two buffers are no longer one tensor"
+        if any(type_of(tensor) != self.constant_types[name] for name, tensor in self.constants.items()):
+            return "a tensor from outside the model changed its shape or type"
+        for tensor, before in zip(call.tensors, self.input_attributes):
+            if (vars(tensor) or before) and not _same_entries(named_attributes(tensor, self.snapshot), before):
+                return "an attribute of a tensor argument changed"
+        if self.written and (
+            pair := written_alias(tensor_operands(call.tensors, self.state, self.constants), self.written)
+        ):
+            return f"{pair[0]} now shares memory with {pair[1]}"
+        for change in self.changes():
+            return f"{min(change.sources)} changed from {_brief(change.before)} to {_brief(change.after)}"
+        return None
+
+    def changes(self) -> list[Change]:
+        """The changes in Python state that traced code may have read."""
+        return [change for change in self.snapshot.changes() if self._matters(change)]
+
+    def changes_in_backward(self) -> list[Change]:
+        """Those of the changes that traced code may have read in backward."""
+        names = self.names_in_backward and {"contents", *self.names_in_backward}
+        return [c for c in (self.changes() if names else ()) if not isinstance(c.slot.key, str) or c.slot.key in names]
+
+    def has_the_forward_of(self, other: Capture) -> bool:
+        """Whether both run the same ops in forward, on the same tensors from outside the model."""
+        return self._forward() == other._forward()
+
+    def _forward(self) -> list[Any]:
+        found: list[Any] = []
+        for node in self.trace.graph.nodes:
+            if node.op == "call_function" and not origin_of(node).backward:
+                found.append(str(node.format_node()).partition(" = ")[2])
+                values = (source.meta["value"] for source in node.all_input_nodes if source.op == "placeholder")
+                for tensor in (self.constants[value.name] for value in values if value.role is Role.CONSTANT):
+                    found.append(tensor.tolist() if node.target is aten.lift_fresh_copy.default else id(tensor))
+        return found
+
+    def _matters(self, change: Change) -> bool:
+        if isinstance(change.before, Tensor) and isinstance(change.after, Tensor):
+            if isinstance(change.before, nn.Parameter):
+                return True
+            alike = (change.before.shape, change.before.dtype) == (change.after.shape, change.after.dtype)
+            if alike and (id(change.slot.container), change.slot.key) in self.tensor_slots:
+                return False  # the graph reads it from its slot at each call
+        return any(
+            source in self.read_outside or not any(within(source.path, top) for top in self.opaque)
+            for source in change.sources - Subject.skip
+        )
+
+    def sizes(self, call: Call) -> Sizes | None:
+        return {} if self.output is None else self.shapes.sizes(call.shapes)
+
+    def operands(self, call: Call, sizes: Sizes) -> dict[Key, Any]:
+        """All that the graph takes, the weights aside."""
+        inputs = call.tensors
+        if self.output is not None:
+            inputs = [tensor.contiguous(memory_format=kind.layout) for tensor, kind in zip(inputs, self.kinds)]
+        numbers = {Key(Role.SIZE, symbol.name): size for symbol, size in sizes.items()}
+        return numbers | tensor_operands(inputs, self.state, self.constants)
+
+
+def tensor_operands(inputs: list[Tensor], state: dict[str, Slot], constants: dict[str, Tensor]) -> dict[Key, Any]:
+    """The tensors that a graph takes, the weights aside."""
+    return {
+        **{Key(Role.INPUT, str(index)): tensor for index, tensor in enumerate(inputs)},
+        **{Key(Role.STATE, name): slot.get() for name, slot in state.items()},
+        **{Key(Role.CONSTANT, name): tensor for name, tensor in constants.items()},
+    }
+
+
+def named_attributes(tensor: Tensor, snapshot: Snapshot) -> dict[str, Any]:
+    """The attributes that a script has put on a tensor, as far as the model's code names them."""
+    return {name: value for name, value in vars(tensor).items() if name in snapshot.names}
+
+
+def _same_entries(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(same(value, second[name]) for name, value in first.items())
+
+
+def type_of(tensor: Tensor) -> tuple[TensorKind, torch.Size]:
+    return TensorKind.of(tensor), tensor.shape
+
+
+def stale_backward(change: Change) -> str:
+    """The message for state that changed too late for a backward that reads it."""
+    return (
+        f"The script changed {change.slot.key} (reached through {min(change.sources)}) between forward and backward, "
+        f"and a custom backward or a tensor's hook reads it. Change it before forward, or after backward."
+    )
+
+
+def _brief(value: Any) -> str:
+    return repr(value) if not is_sealed(value) and not isinstance(value, nn.Module) else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""Traces forward and backward under fake tensors, and normalises the graph."""

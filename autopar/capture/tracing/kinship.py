@@ -1,0 +1,159 @@
+"""Works out how the tensors that a model returns are related, which the script can tell through autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from ...ir.aten import aten
+from ...ir.values import Size, size_of
+from ...torch_compat.autograd import is_custom, sequence_number
+from ...torch_compat.tensors import base_of
+from ..eager.opaque import OpaqueCall
+from ..structure import first_positions
+from .marks import opaque_result
+from .origins import Origins
+
+Edge = tuple[Any, int]  # an autograd node, and which of its results
+
+
+@dataclass(frozen=True)
+class View:
+    """Where an output lies in another one, its parent."""
+
+    parent: int
+    parent_strides: tuple[Size, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size  # from the parent's first element
+
+
+@dataclass(frozen=True)
+class Kinship:
+    """Outputs are known by their positions."""
+
+    repeats: dict[int, int] = field(default_factory=dict)  # the same object as an earlier one
+    views: dict[int, View] = field(default_factory=dict)  # made outside the graph; parents come first
+    sources: tuple[int, ...] = ()  # those from which others may be computed, earliest first
+    #: The sources that an opaque module returns beside other tensors: its call, and their place among its results.
+    eager: dict[int, tuple[OpaqueCall, int]] = field(default_factory=dict)
+
+    def is_derived(self, index: int) -> bool:
+        """Whether an output is made from another after the graph has run, and so has no tangent of its own."""
+        return index in self.repeats or index in self.views
+
+    def ordered_by(self, results: Mapping[OpaqueCall, Sequence[Tensor]]) -> Kinship:
+        """Only running an opaque module shows in which order it makes its results."""
+        sources = list(self.sources)
+        for call, tensors in results.items():
+            own = {index: creation_order(tensors[place]) for index, (by, place) in self.eager.items() if by is call}
+            ordered = iter(sorted(own, key=own.__getitem__))
+            sources = [next(ordered) if index in own else index for index in sources]
+        return replace(self, sources=tuple(sources))
+
+    def with_escapes(self, count: int, escaped: Sequence[Tensor]) -> Kinship:
+        """For `count` outputs, followed by tensors that eager code has just made. Any of those may be a source."""
+        repeats = {count + index: count + first for index, first in repeats_among(escaped).items()}
+        ordered = sorted(range(len(escaped)), key=lambda index: creation_order(escaped[index]))
+        sources = [count + index for index in ordered if count + index not in repeats]
+        return replace(self, repeats=self.repeats | repeats, sources=(*sources, *self.sources))
+
+
+def repeats_among(tensors: Sequence[Tensor]) -> dict[int, int]:
+    return {index: first for index, first in enumerate(first_positions(tensors)) if first != index}
+
+
+def creation_order(tensor: Tensor) -> int:
+    return -1 if tensor.grad_fn is None else sequence_number(tensor.grad_fn)
+
+
+def relate(outputs: list[Tensor]) -> Kinship:
+    """Adds to `outputs` the base of several views, if the model does not return it."""
+    repeats, count = repeats_among(outputs), len(outputs)
+    live = {index: t for index, t in enumerate(outputs) if t.requires_grad and index not in repeats}
+    if len(live) < 2:
+        return Kinship(repeats)
+    edges = {index: _edge(tensor) for index, tensor in live.items()}
+    family = Counter(id(base_of(tensor)) for tensor in live.values())
+    viewing = [index for index, t in live.items() if _can_rebuild(t) and family[id(base_of(t))] > 1]
+    read = _upstream(edge for index, edge in edges.items() if index not in viewing)
+    # A view that the model reads again has gradients of its own inside the graph, so it stays an output of the graph.
+    viewing = [index for index in viewing if edges[index] not in read]
+    known = {edge: index for index, edge in edges.items()}
+    views = {}
+    for index in sorted(viewing, key=lambda index: creation_order(outputs[index])):
+        view, edge = outputs[index], edges[index]
+        base = _edge(base_of(view))
+        while (edge := edge[0].next_functions[0]) not in known and edge != base:
+            pass
+        if edge not in known:
+            known[edge] = len(outputs)
+            outputs.append(base_of(view))
+        views[index] = _locate(view, outputs[known[edge]], known[edge])
+    read |= _upstream(edge for edge, index in known.items() if index >= count)
+    eager = {i: found for i, tensor in live.items() if i not in views and (found := opaque_result(tensor))}
+    sources = [index for index in live if index not in views and (edges[index] in read or index in eager)]
+    return Kinship(repeats, views, tuple(sorted(sources, key=lambda index: creation_order(outputs[index]))), eager)
+
+
+def _edge(tensor: Tensor) -> Edge:
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def _can_rebuild(tensor: Tensor) -> bool:
+    """A view of a weight, an input or a tensor without gradient has no base in the graph that could be returned."""
+    base = base_of(tensor)
+    plain = tensor.dtype == base.dtype and not tensor.is_conj() and not tensor.is_neg()
+    if base is tensor or not plain or base.grad_fn is None or tensor.grad_fn is None:
+        return False
+    edge, end = _edge(tensor), _edge(base)
+    while edge != end:  # a custom function may return a view, and give it any gradient
+        if edge[0] is None or is_custom(edge[0]) or len(edge[0].next_functions) != 1:
+            return False
+        edge = edge[0].next_functions[0]
+    return True
+
+
+def _upstream(edges: Iterable[Edge]) -> set[Edge]:
+    """All that these are computed from."""
+    found: set[Edge] = set()
+    todo = [node for node, _ in edges]
+    seen = set(todo)
+    while todo:
+        for edge in todo.pop().next_functions:
+            found.add(edge)
+            if edge[0] is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                todo.append(edge[0])
+    return found
+
+
+def _locate(view: Tensor, parent: Tensor, index: int) -> View:
+    def sizes(numbers: Iterable[Any]) -> tuple[Size, ...]:
+        return tuple(map(size_of, numbers))
+
+    offset = size_of(view.storage_offset()) - size_of(parent.storage_offset())
+    return View(index, sizes(parent.stride()), sizes(view.shape), sizes(view.stride()), offset)
+
+
+def mark_sources(outputs: Sequence[Tensor], kinship: Kinship, origins: Origins) -> None:
+    """Make backward pass each source's complete gradient through an `alias` whose origin names that output."""
+
+    def mark(index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        before = origins.current
+        origins.switch(replace(before, completes=index))
+        marked: Tensor = aten.alias.default(gradient)
+        origins.switch(before)
+        return marked
+
+    for index in set(kinship.sources) - kinship.eager.keys():
+        outputs[index].register_hook(functools.partial(mark, index))

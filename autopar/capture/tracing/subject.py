@@ -1,0 +1,109 @@
+"""The model as capture sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UsageError
+from ...torch_compat.modules import HOOKS, parameters_of
+from ..call import Call, batch_of
+from ..guards.snapshot import Snapshot
+from ..precision import cast_floats
+from ..state import Slot, StateSource, tensor_slots
+from ..structure import Constant, leaves
+from ..untraceable import first_line
+from .origins import find_layers
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stays the same for all captures of a model."""
+
+    model: nn.Module
+    forward: Callable[..., Any]  # the model's own
+    parameters: dict[str, nn.Parameter]
+    device: torch.device
+    loss_fn: Callable[[Any, Any], Tensor] | None = None
+    compute_dtype: torch.dtype | None = None
+    opaque: tuple[str, ...] = ()
+    cuts: tuple[str, ...] = ()  # modules that must start a block
+    restless_arguments: bool = False
+    restless_sizes: tuple[str, ...] = ()  # modules that need another trace for nearly every shape
+    pipelined: bool = False  # backward is traced for the loss alone
+    splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
+
+
+class Subject:
+    """The model's modules, and the places that hold its tensors, at the time of one capture."""
+
+    #: The root's hooks run around the compiled forward, and these attributes are ours.
+    skip = frozenset(StateSource("", name) for name in (*HOOKS, "forward", "no_sync"))
+
+    def __init__(self, settings: Settings, call: Call) -> None:
+        self.settings, self.forward = settings, settings.forward
+        self.device, self.compute_dtype = settings.device, settings.compute_dtype
+        self.modules = dict(settings.model.named_modules())
+        self.layers = find_layers(self.modules) | set(settings.cuts)
+        given = [leaf.value for leaf in leaves(call.structure) if isinstance(leaf, Constant)]
+        given += (value for tensor in call.tensors for value in vars(tensor).values())
+        self._others = {"<forward>": self.forward, "<loss_fn>": settings.loss_fn, "<arguments>": tuple(given)}
+        self.snapshot = self.new_snapshot()
+        self.state = tensor_slots(self.modules)
+        self.real_state: dict[str, Tensor] = {name: slot.get() for name, slot in self.state.items()}
+        self._state_names: dict[int, list[str]] = {}
+        for name, tensor in self.real_state.items():
+            self._state_names.setdefault(id(tensor), []).append(name)
+
+        self._names = {id(parameter): name for name, parameter in settings.parameters.items()}
+        for name, parameter in settings.model.named_parameters():
+            if id(parameter) not in self._names:
+                raise UsageError(
+                    f"The parameter {name} was added or replaced after autopar.compile, so ranks would not share it. "
+                    f"Finish building the model first, and edit weights in place."
+                )
+        self.slots: dict[str, list[Slot]] = {name: [] for name in settings.parameters}
+        for slot in self.snapshot.parameter_slots:
+            if id(slot.get()) in self._names:
+                self.slots[self._names[id(slot.get())]].append(slot)
+
+    def new_snapshot(self) -> Snapshot:
+        """The state that the model's code can reach, as it is now."""
+        return Snapshot(self.modules, self.skip, self._others)
+
+    def alike(self, path: str) -> list[str]:
+        """The modules of the same class: finding them one attempt at a time would take quadratic time."""
+        cls = type(self.modules[path])
+        if not path or cls is nn.Sequential:
+            return [path]
+        return [other for other, module in self.modules.items() if other and type(module) is cls]
+
+    def names_of(self, state: str) -> list[str]:
+        """All names of the buffer that has this one. The first stands for it in a graph."""
+        return self._state_names[id(self.real_state[state])]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call of the compiled model computes."""
+        cast_args, cast_kwargs = cast_floats((args, kwargs), self.compute_dtype)
+        output = self.forward(*cast_args, **cast_kwargs)
+        return self.settings.loss_fn(output, batch_of(args, kwargs)) if self.settings.loss_fn else output
+
+    def first_line(self, path: str) -> str:
+        return first_line(self.modules[path].forward if path else self.forward)
+
+    def weights_within(self, path: str) -> list[str]:
+        """The weights that a module can reach: its own, and those of modules that it refers to."""
+        if not path:
+            return list(self.slots)
+        reached = [self.modules[path]]
+        reached += [m for source, found in self.snapshot.reaches.items() if within(source.path, path) for m in found]
+        owned = {id(parameters_of(module)) for top in reached for module in top.modules()}
+        return [name for name, slots in self.slots.items() if any(id(slot.container) in owned for slot in slots)]
+
+
+def within(path: str, top: str) -> bool:
+    return not top or path == top or path.startswith(top + ".")

@@ -1,0 +1,1 @@
+"""Moves tensors and control messages between ranks. Private."""

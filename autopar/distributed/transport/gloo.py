@@ -1,0 +1,81 @@
+"""The transport for CPUs. gloo's own reduce-scatter sends twice the bytes, and its all-gather copies twice."""
+
+from __future__ import annotations
+
+import datetime
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..control.plane import abort_group
+from .channel import Channel, Job, Messages, Transport
+
+#: A message costs about as much as copying this much, so smaller tensors travel packed together.
+PACKED_BYTES = 128 * 1024
+
+_ROUNDS = 8  # the most exchanges on one channel
+_NEVER = datetime.timedelta(days=365)  # the watch decides when a rank is too late
+
+
+class GlooTransport(Transport):
+    def __init__(self, name: str) -> None:
+        assert dist.group.WORLD is not None
+        self._store = dist.PrefixStore(f"autopar/{name}", dist.group.WORLD.get_group_store())
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._groups: dict[str, Any] = {}
+        self._uses: Counter[tuple[str, int]] = Counter()
+
+    def prepare(self, stream: str, groups: Sequence[Sequence[int]]) -> None:
+        if stream not in self._groups:
+            store = dist.PrefixStore(stream, self._store)
+            self._groups[stream] = dist.ProcessGroupGloo(store, self._rank, self._size, _NEVER)
+
+    def channel(self, stream: str, ranks: Sequence[int]) -> Channel:
+        # Later rounds are posted from a thread, in no fixed order with other channels', so each round has its own tag.
+        self._uses.update((stream, rank) for rank in ranks)
+        tags = [self._uses[stream, rank] % 2**27 * _ROUNDS for rank in ranks]
+        return _Channel(ranks, self._rank, self._groups[stream], tags)
+
+    def abort(self) -> None:
+        for group in list(self._groups.values()):
+            abort_group(group)
+
+
+class _Channel(Channel):
+    def __init__(self, ranks: Sequence[int], rank: int, group: Any, tags: list[int]) -> None:
+        super().__init__(ranks, rank)
+        self._group, self._tags, self._round = group, tags, 0
+
+    def exchange(self, sends: Messages, receives: Messages) -> Job:
+        works: list[Any] = []
+        packed: list[tuple[Tensor, list[Tensor]]] = []
+        # Receives come first: posted after the sends, they would make the two directions take turns.
+        for peer, tensors in receives.items():
+            large, small = _sort(tensors)
+            buffers = [parts[0].new_empty(sum(map(len, parts))) for parts in small]
+            packed += zip(buffers, small)
+            works += (self._group.recv([t], self.ranks[peer], self._tags[peer] + self._round) for t in buffers + large)
+        for peer, tensors in sends.items():
+            large, small = _sort(tensors)
+            buffers = [torch.cat(parts) for parts in small]
+            works += (self._group.send([t], self.ranks[peer], self._tags[peer] + self._round) for t in buffers + large)
+        self._round += 1
+        yield works
+        for buffer, parts in packed:
+            torch.split_with_sizes_copy(buffer, list(map(len, parts)), out=parts)
+
+
+def _sort(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """The tensors that travel alone, and the sets of one dtype that travel together."""
+    large, small = [], dict[torch.dtype, list[Tensor]]()
+    for tensor in tensors:
+        if tensor.nbytes >= PACKED_BYTES:
+            large.append(tensor)
+        elif tensor.nbytes:
+            small.setdefault(tensor.dtype, []).append(tensor)
+    large += (parts[0] for parts in small.values() if len(parts) == 1)
+    return large, [parts for parts in small.values() if len(parts) > 1]

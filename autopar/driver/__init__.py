@@ -1,0 +1,1 @@
+"""Takes a call of the model through capture and the passes, to a plan."""

@@ -1,0 +1,155 @@
+"""Holds a fixed strategy to its `memory_limit`, and spends what is left over."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..cost.collectives import local_elements
+from ..cost.memory import OPTIMIZERS, fullest_member
+from ..cost.regions import RegionCosts
+from ..cost.step import Prediction, hardware_of, predict, predict_with, sizes_for
+from ..errors import OpaqueWarning, StrategyError
+from ..ir import Plan, Role
+from ..ir.order import Order
+from ..ir.pipeline import Staging
+from ..ir.values import Sizes
+from ..strategy.units import format_bytes
+
+__all__ = ["Load", "check_resting", "fit_schedule", "refit", "spend", "within_limit"]
+
+_ATTEMPTS = 3
+
+
+class Load(NamedTuple):
+    """What decides the memory of a call, its capture aside."""
+
+    sizes: Sizes
+    holds_gradients: bool  # of an earlier backward
+
+    def within(self, other: Load) -> bool:
+        smaller = all(size <= other.sizes[symbol] for symbol, size in self.sizes.items())
+        return smaller and self.holds_gradients <= other.holds_gradients
+
+
+def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
+    """The graph's own order, with the spare memory that gathered weights may use. `finish` runs the later passes."""
+    costs = RegionCosts(sizes_for(front), hardware_of(front))
+    order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]))
+    _refuse_excess(front, prediction, "A step needs")
+    if front.trace and front.trace.opaque:
+        warnings.warn(
+            "memory_limit does not count the activations inside modules that run eagerly. Leave room for them.",
+            OpaqueWarning,
+            stacklevel=2,
+        )
+    return order
+
+
+def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
+    """The order for a call that is heavier than the one that the plan was made for. It may keep fewer weights."""
+    limit: Any = front.strategy.memory_limit
+    costs, plan = RegionCosts(_sizes_in(front, load.sizes), hardware_of(front)), finish(front)
+    held = _gradient_bytes(plan) if load.holds_gradients else 0
+    order, prediction = front.order, predict_with(plan, costs, OPTIMIZERS["adamw"])
+    if order.spare and prediction.peak_bound + held > limit:
+        order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]), held)
+    _refuse_excess(front, prediction, "This batch is larger than those before it, and its step needs")
+    # Not an error: the script may drop them before backward, and under no_sync new gradients are added in place.
+    if prediction.peak_bound + held > limit:
+        warnings.warn(
+            f"The gradients of an earlier backward are still held, as in gradient accumulation. With their "
+            f"{format_bytes(held)}, a step may need up to {format_bytes(prediction.peak_bound + held)}, over "
+            f"memory_limit={format_bytes(limit)}. Keep that much memory free, or call zero_grad() before forward.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return order
+
+
+def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
+    """A call's sizes as the plan reads them. A pipeline that splits batches runs its regions on a share of the rows."""
+    trace, sizes = front.trace, {**sizes_for(front), **sizes}
+    if not (trace and trace.whole_rows):
+        return sizes
+    rows, splits = sizes[trace.rows], front.microbatches // front.mesh.pipeline
+    return {**sizes, **dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
+
+
+def _gradient_bytes(plan: Plan) -> int:
+    """The most that a rank holds once backward has ended."""
+    totals = []
+    for pp_rank in range(plan.mesh.pipeline):
+        parameters = [parameter for parameter in plan.at(pp_rank).parameters.values() if parameter.trainable]
+        member = fullest_member(parameters)
+        values = ((p.value(Role.GRADIENT, p.dtype, p.gradient), p.dtype.itemsize) for p in parameters)
+        totals.append(sum(local_elements(value, plan.mesh, member) * size for value, size in values))
+    return max(totals)
+
+
+def spend(front: Plan, cost: Callable[[Plan], Prediction], held: int = 0) -> tuple[Order, Prediction]:
+    """Keep as many gathered weights as fit beside `held` bytes. If nothing fits, the result keeps least."""
+    limit = int(front.strategy.memory_limit or 0) - held
+
+    def keeping(spare: int | None) -> tuple[Order, Prediction]:
+        order = replace(front.order, spare=spare)
+        return order, cost(replace(front, order=order))
+
+    if front.strategy.zero < 3 or front.mesh.shard == 1 or front.mesh.pipeline > 1 or not front.order.backward:
+        return keeping(None)
+    best, spare = keeping(0), 0
+    most = sum(front.parameters[name].nbytes for access in front.order.backward[1:] for name in access.reads)
+    # A kept byte adds about one to the peak, or none if it would have been gathered by then anyway.
+    room = limit - best[1].peak_bound
+    for _ in range(_ATTEMPTS):
+        if room <= 0 or spare == most or (spare and room < front.window // 2):
+            break
+        trial = keeping(min(most, spare + room))
+        if trial[1].peak_bound <= limit:
+            best, spare, room = trial, min(most, spare + room), limit - trial[1].peak_bound
+        else:
+            room = min(room, most - spare) // 2
+    return best
+
+
+def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], finish: Callable[[Plan], Plan]) -> Plan:
+    """A pipeline's schedule is chosen by an estimate. Choose again with room for what the estimate left out."""
+    limit: Any = front.strategy.memory_limit
+    reserve = 0
+    for _ in range(2 * _ATTEMPTS):
+        assert front.staging
+        peak = predict(finish(front)).peak_bound
+        if peak <= limit or front.staging.estimate + reserve > limit:
+            break
+        reserve = peak - front.staging.estimate
+        front = redo(replace(asked, reserve=reserve))
+    return front
+
+
+def check_resting(placed: Plan) -> None:
+    """What is known before the first call: weights and optimizer state alone must fit."""
+    if placed.strategy.memory_limit and placed.mesh.pipeline == 1:
+        _refuse_excess(placed, predict(placed), "Between steps a rank holds")
+
+
+def _refuse_excess(plan: Plan, prediction: Prediction, subject: str) -> None:
+    strategy = plan.strategy
+    limit: Any = strategy.memory_limit
+    if prediction.peak_bound <= limit:
+        return
+    parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in prediction.memory._asdict().items() if size)
+    if reserve := sum(prediction.reserve):
+        parts += f", and {format_bytes(reserve)} that the allocator and the communicators hold beside them"
+    ways = ["zero=3"] * (strategy.zero < 3) + ["recompute='full'"] * (strategy.recompute != "full")
+    advice = (
+        f"Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "
+        f"or let Strategy.auto(memory_limit=...) look for a fit."
+    )
+    if plan.choice:
+        advice = "The strategy was chosen for the example. Give compile a larger one, or use a smaller batch."
+    raise StrategyError(
+        f"{subject} {format_bytes(prediction.peak_bound)} ({prediction.peak_bound:,} bytes), over memory_limit="
+        f"{format_bytes(limit)}: {parts}. {advice}"
+    )

@@ -1,0 +1,1 @@
+"""Passes that rewrite the traced graph of ATen ops."""

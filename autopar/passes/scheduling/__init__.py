@@ -1,0 +1,1 @@
+"""Passes that decide when collectives start and end, and when values are freed."""

@@ -1,0 +1,1 @@
+"""Passes that place parameters on the mesh, and insert the collectives that this takes."""

@@ -1,0 +1,89 @@
+"""The three stages of ZeRO, as placements."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from ...ir import Axis, Owned, Parameter, Partial, Plan, Shard
+from ...ir.placement import Placement
+from ..registry import register_pass
+
+
+@register_pass("shard_optimizer_states")
+def shard_optimizer_states(plan: Plan) -> None:
+    """ZeRO-1: give each rank of a shard group a part of every update, by rows or by whole parameters.
+
+    Needs: the parameters, in the order in which owners are to be assigned. Those that are `tied` stay whole.
+    Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
+    """
+    if plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement):  # whole until the stages are cut
+        return
+    stages: dict[Placement, list[Parameter]] = {}
+    for parameter in plan.parameters.values():
+        if not parameter.tied:
+            stages.setdefault(parameter.state.pipeline, []).append(parameter)
+    for parameters in stages.values():
+        for name, placement in _partition(parameters, plan.strategy.partition, plan.mesh.shard).items():
+            parameter = plan.parameters[name]
+            plan.parameters[name] = replace(
+                parameter,
+                state=parameter.state.having(Axis.SHARD, placement),
+                gradient=parameter.gradient.having(Axis.SHARD, Partial()),
+            )
+
+
+@register_pass("shard_gradients")
+def shard_gradients(plan: Plan) -> None:
+    """ZeRO-2: keep only the part of each gradient that this rank's update reads.
+
+    Needs: `state` placements.
+    Leaves: each parameter's `gradient` placement.
+    """
+    if plan.strategy.zero >= 2:
+        plan.parameters = {name: replace(p, gradient=p.state) for name, p in plan.parameters.items()}
+
+
+@register_pass("shard_parameters")
+def shard_parameters(plan: Plan) -> None:
+    """ZeRO-3: keep only the part of each weight that this rank updates.
+
+    Needs: `state` placements.
+    Leaves: each parameter's `weight` placement.
+    """
+    if plan.strategy.zero == 3:
+        plan.parameters = {name: replace(p, weight=p.state) for name, p in plan.parameters.items()}
+
+
+def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[str, Placement]:
+    """A parameter larger than one rank's fair share would unbalance any owner, so it is cut into rows after all."""
+    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
+    placements: dict[str, Placement] = dict.fromkeys(sizes, Shard())
+    if partition != "rows":
+        total = sum(sizes.values())
+        owned = {name: size for name, size in sizes.items() if 0 < size * ranks <= total}
+        owners = _OWNERS[partition](list(owned.values()), ranks)
+        placements |= {name: Owned((owner,)) for name, owner in zip(owned, owners)}
+    return placements
+
+
+def greedy_even(sizes: list[int], ranks: int) -> Iterable[int]:
+    """Each in turn goes to the rank that holds least."""
+    loads = [(0, rank) for rank in range(ranks)]
+    for size in sizes:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        yield rank
+
+
+def use_order(sizes: list[int], ranks: int) -> Iterable[int]:
+    """Each goes to the rank in whose equal share of the whole its middle falls, so owners get runs."""
+    placed, total = 0, sum(sizes)
+    for size in sizes:
+        yield (2 * placed + size) * ranks // (2 * total)
+        placed += size
+
+
+_OWNERS: dict[str, Callable[[list[int], int], Iterable[int]]] = {"greedy_even": greedy_even, "use_order": use_order}

@@ -1,0 +1,1 @@
+"""Passes that cut the traced graph into stages and regions, and put those in a schedule's order."""

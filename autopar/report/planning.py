@@ -1,0 +1,60 @@
+"""`explain`, and what `plan` needs around the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ..cost.hardware import HardwareLike
+from ..cost.step import predict, sizes_for
+from ..errors import UsageError
+from ..ir import Plan
+from ..runtime import model as compiled
+from ..strategy.options import MAX_RANKS
+from .explain import Report
+
+
+def explain(
+    plan_or_model: Plan | nn.Module,
+    hardware: HardwareLike | None = None,
+    *,
+    optimizer: str = "adamw",
+    sizes: Mapping[str, int] | None = None,
+) -> Report:
+    """Predict the memory, time and traffic of a plan, or of a compiled model's latest call. It needs no other rank.
+
+    `hardware` is a preset's name, such as "h100", or the path of a hardware file; by default, the plan's own.
+    `sizes`, such as `{"batch": 8}`, evaluates a symbolic plan at other sizes than its example's.
+    """
+    captures: tuple[str, ...] = ()
+    if isinstance(plan_or_model, Plan):
+        plan = plan_or_model
+    elif isinstance(plan_or_model, nn.Module) and compiled.find_forward(plan_or_model):
+        engine = compiled.forward_of(plan_or_model).engine
+        plan, captures = engine.latest, tuple(engine.captures.reasons)
+    else:
+        raise UsageError(
+            f"explain takes the result of autopar.plan or of autopar.compile, and this {type(plan_or_model).__name__} "
+            f"is neither."
+        )
+    if plan.trace is None:
+        raise UsageError(
+            "The model has not been called yet, so its step is unknown. Call it once, or use autopar.plan."
+        )
+    prediction = predict(plan, hardware, sizes, optimizer)
+    named = {plan.trace.symbols[symbol].name: size for symbol, size in sizes_for(plan, sizes).items()}
+    notes = tuple(plan.trace.notes)
+    return Report(plan.strategy, plan.mesh, prediction, optimizer.lower(), named, notes, captures, plan.choice)
+
+
+def check_request(model: Any, example: Any, world_size: Any) -> None:
+    if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
+        raise UsageError(f"world_size={world_size!r} must be a whole number from 1 to {MAX_RANKS}.")
+    if example is None:
+        raise UsageError(
+            "A plan needs an example: one rank's batch, as a dict of keyword arguments, a tuple or a tensor."
+        )
+    if isinstance(model, nn.Module) and compiled.find_forward(model):
+        raise UsageError("This model is compiled already. Use autopar.explain(model), or plan a fresh one.")

@@ -1,0 +1,165 @@
+"""This rank's connections to the others, and the blocking operations that run outside a graph."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..distributed.control.plane import ControlPlane
+from ..distributed.transport.channel import Channel, FlatBuffer, Job, Transport
+from ..distributed.transport.gloo import GlooTransport
+from ..distributed.transport.nccl import NcclTransport, groups_in_use
+from ..ir import Axis, Mesh, Shard
+from ..ir.ops import COMPUTE
+from ..ir.placement import Layout
+from .edits import digest_flags, verify_digests
+from .host import interrupt_less, keep_freed_memory
+from .recorder import Recorder, TransferInfo
+from .sharded.ledger import Ledger
+from .streams import DeviceStreams, HostStreams, Streams
+
+
+class CommContext:
+    """Also the `Peers` of sharded tensors, which therefore keep it alive. Making it is collective."""
+
+    def __init__(self, mesh: Mesh, device: torch.device, control: ControlPlane, timeout: float) -> None:
+        self.mesh, self.device, self.control = mesh, device, control
+        self.rank = dist.get_rank()
+        size = mesh.pipeline * mesh.shard
+        self._replicas = [tuple(range(first, first + size)) for first in range(0, mesh.world_size, size)]
+        #: The ranks that hold one copy of the model between them.
+        self.ranks = self._replicas[self.rank // size]
+        self._prepared: set[tuple[str, Axis, tuple[int, ...] | None]] = set()
+        self.recorder = Recorder()
+        self.ledger = Ledger(device, is_shared=size > 1)
+        control.waiting = functools.partial(self.recorder.span, "wait for the header of")
+        self.streams: Streams
+        self.transport: Transport
+        if device.type == "cpu":
+            self.transport = GlooTransport(control.all_gather_object("compile", secrets.token_hex(8), [0])[0])
+            self.streams = HostStreams(control)
+            keep_freed_memory()
+        else:
+            torch.accelerator.set_device_index(device)  # NCCL, and the replay of dropout, use the current device
+            self.transport = NcclTransport(device, timeout)
+            self.streams = DeviceStreams(device, control)
+        control.on_fault(self.transport.abort)
+        if mesh.world_size > 1:
+            if isinstance(self.transport, NcclTransport):
+                in_use = {name for names in control.all_gather_object("compile", groups_in_use()) for name in names}
+                self._connect(functools.partial(self.transport.destroy_dropped, in_use))
+            self._connect(lambda: self.transport.prepare(COMPUTE, [range(mesh.world_size)]))
+            self._connect(lambda: self.transport.prepare(COMPUTE, self._replicas))
+
+    def prepare(self, stream: str, axis: Axis, members: tuple[int, ...] | None = None) -> None:
+        """Collective, the first time: make a lane ready for the groups along an axis, or these members of them."""
+        if (stream, axis, members) not in self._prepared:
+            self._prepared.add((stream, axis, members))
+            groups = dict.fromkeys(self.group(axis, members, rank) for rank in range(self.mesh.world_size))
+            self._connect(lambda: self.transport.prepare(stream, list(groups)))
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        """On a thread, so that the watch can end the wait for a rank that never comes."""
+        done: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                if self.device.type == "cpu":
+                    interrupt_less()  # gloo's threads inherit it from this one
+                else:
+                    torch.accelerator.set_device_index(self.device)
+                connect()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=work, name="autopar-connect", daemon=True).start()
+        self.control.wait(done, "connect")
+
+    def group(self, axis: Axis, members: Sequence[int] | None = None, rank: int | None = None) -> tuple[int, ...]:
+        ranks = self.mesh.group(self.rank if rank is None else rank, axis)
+        return ranks if members is None else tuple(ranks[member] for member in members)
+
+    def launch(self, stream: str, job: Job, doing: str, traffic: TransferInfo) -> Any:
+        """Start a transfer, and return the event to `wait` for."""
+        with self.recorder.span("start", doing):
+            return self.streams.launch(stream, job, self.recorder.timer(doing, stream, traffic))
+
+    def wait(self, event: Any, doing: str) -> None:
+        with self.recorder.span("wait for", doing):
+            self.streams.wait(event, doing)
+
+    def _run(self, doing: str, traffic: TransferInfo, operation: Callable[[Channel], Job], subject: int) -> None:
+        if len(traffic.ranks) > 1:
+            # The script decides when these happen. One that a rank makes alone must not meet another transfer.
+            flags = digest_flags(self.ledger.digest + subject)
+            verify_digests(self.control.check_equal(doing, {"its size in bytes": traffic.nbytes}, flags).result())
+            with torch.no_grad():
+                job = operation(self.transport.channel(COMPUTE, traffic.ranks))
+                self.wait(self.launch(COMPUTE, job, doing, traffic), doing)
+
+    def _in_place(
+        self,
+        doing: str,
+        kind: str,
+        ranks: Sequence[int],
+        tensor: Tensor,
+        job: Callable[[Channel, Tensor], Job],
+        subject: int = 0,
+    ) -> None:
+        # Another thread may not write to a tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            usable = tensor.is_contiguous() and not tensor.is_inference() and tensor.device == self.device
+            flat = tensor.detach().view(-1) if usable else tensor.detach().flatten().to(self.device, copy=True)
+            self._run(doing, TransferInfo(kind, flat.nbytes, ranks), lambda channel: job(channel, flat), subject)
+        if not usable:
+            tensor.detach().copy_(flat.view(tensor.shape))
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"]) -> None:
+        """Over the ranks of this replica."""
+
+        def job(channel: Channel, flat: Tensor) -> Job:
+            return channel.all_reduce([flat], 1) if op == "sum" else channel.extreme(flat, op == "max")
+
+        self._in_place("a reduction over sharded tensors (such as clipping)", "all_reduce", self.ranks, tensor, job)
+
+    def gather(self, local: Tensor, layout: Layout) -> Tensor:
+        whole = local.new_empty(layout.shape)
+        whole.view(-1)[layout.elements(self.rank)] = local.detach().reshape(-1)
+        spans = [layout.elements(rank) if layout.is_primary(rank) else slice(0, 0) for rank in self.ranks]
+        rows = self.mesh.pipeline == 1 and isinstance(layout.placements.shard, Shard)
+
+        def job(channel: Channel, flat: Tensor) -> Job:
+            return channel.gather([FlatBuffer(flat, spans)], rows=rows)
+
+        subject = self.ledger.identify(layout, local)
+        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, whole, job, subject)
+        return whole
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0 to all ranks."""
+        spans = [slice(0, 0 if rank else tensor.numel()) for rank in range(self.mesh.world_size)]
+        self._in_place(
+            "compile", "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([FlatBuffer(flat, spans)])
+        )
+
+    def from_each(self, number: Tensor, doing: str) -> Tensor:
+        """Every rank's number, by rank."""
+        size = self.mesh.world_size
+        table = torch.zeros(size, dtype=number.dtype, device=self.device)
+        table[self.rank] = number
+        self._in_place(doing, "all_reduce", range(size), table, lambda to, flat: to.all_reduce([flat], 1))
+        return table
+
+    def average(self, tensor: Tensor) -> None:
+        """Over all ranks."""
+        size = self.mesh.world_size
+        self._in_place("backward", "all_reduce", range(size), tensor, lambda to, flat: to.all_reduce([flat], size))

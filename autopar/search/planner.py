@@ -1,0 +1,65 @@
+"""Makes the plans that the search simulates."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..capture import Call, Capture, Settings
+from ..cost.hardware import Hardware
+from ..driver.compiler import Compiler, mesh_for, node_size_for
+from ..driver.stager import Stager
+from ..ir import Plan
+from ..passes.stages.places import blocks_of
+from ..strategy.options import Strategy
+
+
+class CandidatePlanner:
+    """Runs the passes for each strategy that the search tries. They raise an `autopar.Error` for what cannot work.
+
+    Strategies that recompute alike share their regions, which take longest to form.
+    """
+
+    def __init__(self, settings: Settings, call: Call, capture: Capture, hardware: Hardware) -> None:
+        self._settings, self._call, self._capture, self._hardware = settings, call, capture, hardware
+        self.rows = min((shape[0] for shape in call.shapes[:1] if shape), default=1)
+        self._stager: Stager | None = None
+        self._fronts: dict[Any, Plan] = {}
+        self._compiler: Compiler | None = None
+
+    def front(self, strategy: Strategy, world_size: int) -> Plan:
+        """Return the plan as far as its regions."""
+        mesh = mesh_for(strategy, world_size)
+        node_size = node_size_for(strategy, mesh, self._hardware.node_size)
+        # What shapes the regions. Their gradients' placements matter to a plugin, but not to a cost.
+        shape = strategy.recompute, strategy.recompute_layers, world_size > 1, strategy.overlap and mesh.shard > 1
+        key = shape, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
+        if key not in self._fronts:
+            unlimited = replace(strategy, memory_limit=None)
+            self._compiler = Compiler(self._settings, unlimited, mesh, node_size, self._hardware)
+            front = self._fronts[key] = self._compiler.outline(self._capture)
+            used = [name for group in front.order.forward for name in group]
+            front.parameters = {name: front.parameters[name] for name in (*used, *front.parameters)}
+        return replace(self._fronts[key], strategy=strategy, mesh=mesh, node_size=node_size)
+
+    def finish(self, front: Plan) -> Plan:
+        assert self._compiler
+        return self._compiler.dry_run(front)
+
+    def pipelined(self, strategy: Strategy, world_size: int) -> Plan:
+        """Return a pipeline's whole plan, whether it fits or not. Its strategy names the cuts that were chosen."""
+        mesh = mesh_for(strategy, world_size)
+        node_size = node_size_for(strategy, mesh, self._hardware.node_size)
+        compiler = Compiler(self._settings, strategy, mesh, node_size, self._hardware, refuses=False)
+        stager, earlier = Stager(self._settings, compiler), self._stager
+        if earlier:
+            stager.captures, stager.split_captures = earlier.captures, earlier.split_captures
+        self._stager = stager
+        plan = compiler.dry_run(compiler.outline(stager.capture(self._call)[0]))
+        assert plan.staging and plan.trace
+        starts = {stage: block for block, stage in reversed(list(plan.staging.blocks.items())) if stage}
+        # Naming a module inside a layer would change the capture. Such cuts are left to be chosen again, alike.
+        layers = {block for block in blocks_of(plan.trace.graph).values() if not block.occurrence}
+        if not strategy.cuts and layers.issuperset(starts.values()):
+            plan.strategy = replace(strategy, cuts=[starts[stage].label for stage in sorted(starts)])
+        return plan
