@@ -79,7 +79,7 @@ def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
 
 
 def _gradient_bytes(plan: Plan) -> int:
-    """The most that a rank holds once backward has ended."""
+    """The most bytes of gradients that a rank holds once backward has ended."""
     totals = []
     for pp_rank in range(plan.mesh.pipeline):
         parameters = [parameter for parameter in plan.at(pp_rank).parameters.values() if parameter.trainable]
@@ -115,7 +115,10 @@ def spend(front: Plan, cost: Callable[[Plan], Prediction], held: int = 0) -> tup
 
 
 def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], finish: Callable[[Plan], Plan]) -> Plan:
-    """A pipeline's schedule is chosen by an estimate. Choose again with room for what the estimate left out."""
+    """Choose a pipeline's schedule again while its predicted peak is over `memory_limit`.
+
+    A schedule is chosen by an estimate, so each attempt reserves room for what the last estimate left out.
+    """
     limit: Any = front.strategy.memory_limit
     reserve = 0
     for _ in range(2 * _ATTEMPTS):
@@ -129,7 +132,7 @@ def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], f
 
 
 def check_resting(placed: Plan) -> None:
-    """What is known before the first call: weights and optimizer state alone must fit."""
+    """Refuse a plan whose weights and optimizer state alone exceed `memory_limit`, before the first call."""
     if placed.strategy.memory_limit and placed.mesh.pipeline == 1:
         _refuse_excess(placed, predict(placed), "Between steps a rank holds")
 

@@ -32,7 +32,7 @@ _FIRST_AGREED = "shard_optimizer_states"
 
 
 def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
-    """Checks that the model is one that autopar can train under this strategy."""
+    """The settings for capturing a model. Checks that the model is one that autopar can train under this strategy."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"autopar compiles a torch.nn.Module, not a {type(model).__name__}.")
     parameters = dict(model.named_parameters())
@@ -103,7 +103,10 @@ def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
 
 
 def _refuse_writes_through(ties: Sequence[Tie], capture: Capture) -> None:
-    """The graph takes tied tensors for separate ones, so the weight's readers would not see the write in its place."""
+    """Refuse a forward that writes to a tensor which shares a weight's memory.
+
+    The graph takes tied tensors for separate ones, so the weight's readers would not see the write in its place.
+    """
     targets = [owner(target) for node in capture.trace.graph.nodes for target in written(node)] if ties else []
     names = {target.meta["value"].name for target in targets if target.op == "placeholder"}
     for tie in ties:

@@ -16,6 +16,8 @@ from .compiler import Compiler
 
 
 class Stager:
+    """Captures a pipeline's calls, split into microbatches where possible, and has the compiler cut the stages."""
+
     def __init__(self, settings: Settings, compiler: Compiler, symbolic: bool = False) -> None:
         assert compiler.staging
         self.captures, self._compiler = Captures(replace(settings, pipelined=True), symbolic), compiler
@@ -28,7 +30,7 @@ class Stager:
         return bool(self._compiler.staging and self._compiler.staging.placement)
 
     def cut(self, call: Call) -> None:
-        """Cut for training, even if the first call only evaluates."""
+        """Cut the stages for training, even if the first call only evaluates."""
         with torch.inference_mode(False):
             self._compiler.cut(self._capture(replace(call, mode=call.mode._replace(grad=True)))[0])
 

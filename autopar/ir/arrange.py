@@ -17,7 +17,7 @@ def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead
     """Reorder a graph that has no frees yet. Regions keep their order; collectives start in that of `sequence`.
 
     A gather starts once less than `ahead` bytes lie between it and what the next region reads, and is waited for at its
-    first reader. A reduction starts once its gradients exist, and is waited for when `behind` more have started.
+    first reader. A reduction starts once its gradients exist, and is waited for when `behind` more bytes have started.
     """
     arranger = _Arranger(calls(graph, ops.start) if sequence is None else list(sequence), ahead, behind)
     arranger.placed.update(dict.fromkeys(graph.find_nodes(op="placeholder")))

@@ -22,6 +22,8 @@ COMPUTE = "compute"
 
 
 class Kind(StrEnum):
+    """The operation that one step of a collective performs."""
+
     ALL_GATHER = "all_gather"
     BROADCAST = "broadcast"
     REDUCE_SCATTER = "reduce_scatter"

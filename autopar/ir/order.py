@@ -23,7 +23,10 @@ class RegionAccess(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    """The sequence of collectives is a function of this and of the strategy, never of a rank's own graph."""
+    """The agreed order in which ranks gather weights and reduce gradients.
+
+    The sequence of collectives is a function of this and of the strategy, never of a rank's own graph.
+    """
 
     forward: tuple[Names, ...] = ()  # weights by first use, grouped by region
     backward: tuple[RegionAccess, ...] = ()

@@ -22,7 +22,7 @@ from .values import Key, Role, Storage, Value, describe, size_of
 
 
 class Outliner:
-    """Knows the values that may cross between regions. `nodes` are the ops to be shared out among regions.
+    """Builds regions from a trace, and the values that cross between them. `nodes` are the ops to share out.
 
     Numbers, and views and casts of weights, are not among them: each region that reads one computes it anew, so that
     weights enter a region only as themselves, and can be freed between forward and backward.
@@ -54,7 +54,10 @@ class Outliner:
         return isinstance(source, fx.Node) and (source in self._cheap or _role(source) is Role.WEIGHT)
 
     def _give_results_memory(self) -> None:
-        """What leaves the graph, or enters an opaque region, is computed by some region, and views no operand."""
+        """Clone results, and operands of opaque regions, where they need memory of their own.
+
+        What leaves the graph, or enters an opaque region, is computed by some region, and views no operand.
+        """
         calls = [node for node in self.graph.nodes if node.op == "call_function"]
         results = graphs.results_of(self.graph)
         for key, node in results.items():
@@ -142,7 +145,10 @@ class Outliner:
         return Region(name, tuple(map(self.value, operands)), values, body, tangents)
 
     def _body(self, operands: list[fx.Node], nodes: Sequence[fx.Node], results: list[fx.Node]) -> fx.Graph:
-        """Names depend on positions alone, so that equal layers give equal text."""
+        """Copy nodes into a graph of their own.
+
+        Names depend on positions alone, so that equal layers give equal text.
+        """
         body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for position, node in enumerate(operands):
             copies[node] = body.placeholder(f"operand_{position}")

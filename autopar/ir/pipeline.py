@@ -1,7 +1,7 @@
-"""What a plan knows about a pipeline: its stages, and the tasks of which a position's schedule is made.
+"""What a plan knows about a pipeline: its stages, and the tasks that make up a pipeline rank's schedule.
 
-A stage's bodies are graphs of regions, and exist once. A position's forward graph runs tasks, which call those bodies
-by stage and microbatch and pass bundles of tensors between them. It is therefore the same for every trace.
+A stage's bodies are graphs of regions, and exist once. A pipeline rank's forward graph runs tasks, which call those
+bodies by stage and microbatch and pass bundles of tensors between them. It is therefore the same for every trace.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from .values import Key, Role, Value
 
 
 class Verb(StrEnum):
+    """What a pipeline task does."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     INPUT_GRAD = "input_grad"
@@ -24,7 +26,7 @@ class Verb(StrEnum):
     SEND = "send"
     RECEIVE = "receive"
     WAIT = "wait"  # for a send or a receive
-    FEED = "feed_inputs"  # each rank's inputs travel to the positions that read them
+    FEED = "feed_inputs"  # each rank's inputs travel to the pipeline ranks that read them
     COLLECT = "collect_outputs"  # each batch's outputs travel back to its rank
     PACK = "pack_weights"
     TAKE = "take_gradients"  # the sums that backward tasks have added to
@@ -50,7 +52,7 @@ class Message(NamedTuple):
 
 
 class PipelineTask(NamedTuple):
-    """One item of a position's schedule. The runtime's step, which it is called with, carries it out."""
+    """One item of a pipeline rank's schedule. The runtime's step, which it is called with, carries it out."""
 
     verb: Verb
     stage: int = -1
@@ -70,7 +72,7 @@ class PipelineTask(NamedTuple):
 
 
 class Directive(Region):
-    """A task, in the form in which a graph runs it."""
+    """A pipeline task wrapped as a region, so that a graph can run it."""
 
     body: Any  # its `PipelineTask`
 
@@ -87,12 +89,15 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Staging:
-    """What is fixed once for a model. Until its first trace is cut, it holds only what the strategy asks for."""
+    """A model's stages and schedule, which are fixed once.
+
+    Until its first trace is cut, it holds only what the strategy asks for.
+    """
 
     microbatches: int | None = None
     schedule: Any = None  # a `schedules.Schedule`; written out with its communication once it is `settled`
     settled: bool = False
-    placement: tuple[int, ...] = ()  # each stage's position
+    placement: tuple[int, ...] = ()  # each stage's pipeline rank
     blocks: Mapping[Block, int] = field(default_factory=dict)  # each block's stage
     weights: tuple[tuple[Names, ...], ...] = ()  # what each stage may read, grouped by block
     #: The peak bytes that the schedule was chosen by, and those that this estimate is known to leave out.
@@ -106,11 +111,11 @@ class Staging:
         return tuple(name for group in self.weights[stage] for name in group)
 
     def ends(self, message: Message) -> tuple[int, int]:
-        """The positions that send and receive it."""
+        """The pipeline ranks that send and receive a message."""
         return self.placement[message.stage], self.placement[message.reader]
 
     def links(self) -> dict[tuple[int, int], str]:
-        """A stream for each pair of positions that exchange messages. No position has two peers on one stream."""
+        """A stream for each pair of pipeline ranks that exchange messages. No rank has two peers on one stream."""
         streams: dict[tuple[int, int], int] = {}
         for ends in zip(self.placement, self.placement[1:]):
             pair = min(ends), max(ends)
@@ -122,7 +127,7 @@ class Staging:
 
 @dataclass(frozen=True)
 class Stage:
-    """What a stage's bodies owe to each other and to its neighbours, in one trace."""
+    """The values that a stage reads, writes, saves and sends to its neighbours, in one trace."""
 
     forward_sends: tuple[Value, ...]
     backward_sends: tuple[Value, ...]

@@ -49,7 +49,7 @@ class Parameter:
 
     @property
     def mirrored(self) -> bool:
-        """Whether ranks keep a whole copy, which they refresh from each other's parts after an update."""
+        """Whether ranks keep an unsharded copy, which they refresh from each other's parts after an update."""
         return self.weight != self.state
 
 
@@ -63,15 +63,15 @@ class Progress(Flag):
 
 @dataclass
 class Program:
-    """What the ranks at one pipeline position run. Each graph's output is a dict by `Key`."""
+    """What one pipeline rank runs, in every replica and shard. Each graph's output is a dict by `Key`."""
 
     forward: fx.Graph | None = None
     backward: fx.Graph | None = None
-    refresh: fx.Graph | None = None  # starts after an update of mirrored weights; forward holds its waits
+    refresh: fx.Graph | None = None  # starts after an update, to refill unsharded copies; forward holds its waits
     sync_buffers: fx.Graph | None = None  # fills the tensors that it is given with rank 0's buffers
     #: Every region, in the order in which they must run: random ops and opaque modules depend on it.
     regions: list[Region] = field(default_factory=list)
-    #: In a pipeline, the graphs of this position's stages, which forward calls.
+    #: In a pipeline, the graphs of this pipeline rank's stages, which forward calls.
     bodies: dict[str, fx.Graph] = field(default_factory=dict)
 
     def entries(self) -> dict[str, fx.Graph]:
@@ -101,7 +101,7 @@ class Plan:
     reduces: bool = True  # False under `no_sync`: backward leaves its gradients pending
     accumulates: bool = False  # backward adds to pending gradients
     hardware: Any = None  # the `cost.hardware.Hardware` for which passes weigh their choices
-    choice: Any = None  # the `report.choice.Choice`, if a search found the strategy
+    choice: Any = None  # the `search.choice.Choice`, if a search found the strategy
     staging: Staging | None = None  # None without a pipeline
     stages: tuple[Stage, ...] = ()
     progress: Progress = field(default_factory=lambda: Progress(0))
@@ -128,11 +128,11 @@ class Plan:
 
     @property
     def microbatches(self) -> int:
-        """How many a pipeline runs in this call. Evaluation splits no batch."""
+        """The number of microbatches that a pipeline runs in this call. Evaluation splits no batch."""
         return (self.trains and self.staging and self.staging.microbatches) or self.mesh.pipeline
 
     def at(self, position: int) -> Plan:
-        """A view of a pipeline's plan with only the parameters that one position holds, and no trace."""
+        """A view of a pipeline's plan with only the parameters that one pipeline rank holds, and no trace."""
         held = {
             name: parameter
             for name, parameter in self.parameters.items()
@@ -142,7 +142,7 @@ class Plan:
         return replace(self, parameters=held, trace=None, order=Order(tuple(filter(None, groups))))
 
     def summed(self, name: str) -> Value:
-        """A parameter's gradient, as a position has summed it over microbatches."""
+        """A parameter's gradient, as a pipeline rank has summed it over microbatches."""
         parameter = self.parameters[name]
         holders = parameter.state.pipeline
         shared = isinstance(holders, Owned) and len(holders.indices) > 1

@@ -15,7 +15,10 @@ _BY_A_NUMBER = (aten.mul.Scalar, aten.mul.Tensor, aten.div.Scalar, aten.div.Tens
 
 
 def simplify(body: fx.Graph) -> None:
-    """Results keep the memory that they had: their own, or the operand's that they viewed."""
+    """Remove needless ops from a region's body, in place.
+
+    Results keep the memory that they had: their own, or the operand's that they viewed.
+    """
     if any(map(written, body.nodes)):  # a copy of a buffer must not become the buffer itself
         return
     # These need memory of their own: the results', and any that is addressed by an offset into its storage.
@@ -44,6 +47,8 @@ def _add(like: fx.Node, target: Any, *args: Any) -> fx.Node:
 
 
 def _shorter_view(node: fx.Node) -> fx.Node | None:
+    """Shorten a double transpose or a chain of reshapes. Return the node that can replace this one, if any."""
+
     source: Any = node.args[0] if node.args else None
     if node.target is aten.t.default and source.target is aten.t.default:
         return source.args[0]
@@ -65,7 +70,7 @@ def _keeps_floats(node: fx.Node) -> bool:
 
 
 def _identity(node: fx.Node) -> fx.Node | None:
-    """The derivative of a square is a first power."""
+    """The operand of `x * 1`, `x / 1` or `x ** 1`, if its strides match. A square's derivative has a first power."""
     if node.target in (aten.pow.Tensor_Scalar, *_BY_A_NUMBER) and _keeps_floats(node) and node.args[1] == 1:
         source: Any = node.args[0]
         return source if _strides(source) == _strides(node) else None
@@ -77,7 +82,10 @@ def _strides(node: fx.Node) -> tuple[Any, ...]:
 
 
 def _scaled_before_expanding(node: fx.Node) -> fx.Node | None:
-    """A mean's backward divides every element, where one for each row would do."""
+    """Turn `expand(x) * c` into `expand(x * c)`, and a division likewise.
+
+    A mean's backward divides every element, where one for each row would do.
+    """
     expanded: Any = node.args[0] if node.target in _BY_A_NUMBER and _keeps_floats(node) else None
     if expanded is None or expanded.target is not aten.expand.default:
         return None
@@ -93,7 +101,10 @@ def _scaled_before_expanding(node: fx.Node) -> fx.Node | None:
 
 
 def _joined_slices(node: fx.Node) -> fx.Node | None:
-    """The gradients of a tensor's two halves are each padded with zeros and added up, which is a concatenation."""
+    """Replace a sum of two adjoining zero-padded slices with a `cat`.
+
+    Autograd makes such a sum from the gradients of a tensor's two halves.
+    """
     terms: Any = node.args if node.target is aten.add.Tensor and not node.kwargs else ()
     if not terms or not all(getattr(term, "target", None) is aten.slice_backward.default for term in terms):
         return None

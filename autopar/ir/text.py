@@ -78,13 +78,16 @@ def named_graphs(plan: Plan) -> dict[str, fx.Graph]:
 
 
 def _joined(lines: Iterable[str]) -> str:
-    """A module's name may hold anything, and must not break its line."""
+    """Join lines, escaping unprintable characters: a module's name may hold anything, and must not break its line."""
     escaped = (line if line.isprintable() else line.encode("unicode_escape").decode() for line in lines)
     return "".join(f"{line}\n" for line in escaped)
 
 
 def statements(graph: fx.Graph) -> Iterator[Statement]:
-    """Values go by what they hold, not by their node's number, so that a pass changes only the lines that it means."""
+    """Yield a graph's nodes as statements to print.
+
+    Values are named by what they hold, not by their node's number, so that a pass changes only the lines it means to.
+    """
     for node in graph.nodes:
         if node.op == "placeholder" or (node.target is operator.getitem and _is_taken_apart(node.args[0])):
             continue
@@ -160,7 +163,7 @@ def _list(items: Iterable[Any]) -> list[str]:
 
 
 def _members(operands: list[Any]) -> list[str]:
-    """A bucket's members are what the passes decide, so all are named. What their names share is said once."""
+    """Name every member of a bucket, since the passes decide them. What their names share is said once."""
     families = {_family(operand) for operand in operands}
     if len(operands) < 2 or len(families) > 1 or None in families:
         return [*map(_show, operands)]

@@ -20,6 +20,8 @@ Sizes = Mapping[sympy.Symbol, int]
 
 
 class Role(StrEnum):
+    """What a value is for."""
+
     WEIGHT = "weight"
     GRADIENT = "gradient"
     PENDING = "pending"  # a gradient that `no_sync` has accumulated and not yet reduced

@@ -18,10 +18,12 @@ log = logging.getLogger("autopar")
 
 
 class Instrument(Protocol):
+    """An observer that is called before and after each pass."""
+
     def before(self, step: Pass, plan: Plan) -> None: ...
 
     def after(self, step: Pass, plan: Plan, seconds: float) -> None:
-        """Called before the verifier, so that it sees a wrong result too."""
+        """Observe a pass's result. It is called before the verifier, so that it sees a wrong result too."""
 
     def finish(self, plan: Plan, error: BaseException | None) -> None:
         """Called when a run of passes ends, well or not."""
@@ -68,7 +70,10 @@ def _rewrite(step: Pass, plan: Plan) -> None:
 
 
 def hold_to_placement(plan: Plan, placed: Plan) -> None:
-    """Parameters are placed once, so no plugin may place them otherwise for one call."""
+    """Raise `PassError` if `plan` places a parameter otherwise than `placed`.
+
+    Parameters are placed once, so no plugin may move them for one call.
+    """
     for name, first in placed.parameters.items():
         now = plan.parameters[name]
         if (now.state, now.weight, now.compute_dtype) != (first.state, first.weight, first.compute_dtype):

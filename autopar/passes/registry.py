@@ -40,6 +40,8 @@ Names = str | Iterable[str] | None
 
 @dataclass(frozen=True)
 class Pass:
+    """A registered pass: its function, and the passes that it must run after and before."""
+
     name: str
     rewrite: Rewrite
     after: tuple[str, ...] = ()

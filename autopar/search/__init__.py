@@ -23,6 +23,8 @@ __all__ = ["Candidate", "Outcome", "search"]
 
 @dataclass(frozen=True)
 class Outcome:
+    """A search's result: the best candidate, all that were simulated, and notes for the user."""
+
     best: Candidate
     tried: tuple[Candidate, ...]
     notes: tuple[str, ...] = ()

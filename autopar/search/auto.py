@@ -26,7 +26,7 @@ log = logging.getLogger("autopar")
 def choose(
     auto: AutoStrategy, settings: Settings, call: Call, capture: Capture, world_size: int, hardware: Hardware
 ) -> Choice:
-    """A pure function of its arguments: it needs no process group and no device."""
+    """Search for the best strategy. It is a pure function of its arguments: it needs no process group and no device."""
     costs = RegionCosts(capture.trace.example_sizes, hardware)
     return Choice.of(search(auto, world_size, CandidatePlanner(settings, call, capture, hardware), costs))
 
@@ -34,7 +34,10 @@ def choose(
 def choose_together(
     auto: AutoStrategy, captures: Captures, example: Any, hardware: Hardware | None, control: ControlPlane
 ) -> tuple[Choice, Hardware]:
-    """Collective. The rank with the largest example searches, and all take its answer."""
+    """Choose one strategy for all ranks.
+
+    Collective: the rank with the largest example searches, and all take its answer.
+    """
     settings = captures.settings
     hardware = hardware or calibrate(settings.device, control)
     call = Call.of_example(example, settings.parameters, settings.device.type)
@@ -54,6 +57,6 @@ def choose_together(
 
 
 def largest_example(call: Call, control: ControlPlane) -> int:
-    """Collective: the first of the ranks whose example has most elements."""
+    """The first of the ranks whose example has most elements. Collective."""
     sizes: list[int] = control.all_gather_object("compile", sum(tensor.numel() for tensor in call.tensors))
     return sizes.index(max(sizes))

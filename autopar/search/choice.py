@@ -17,6 +17,8 @@ _SHOWN = 8
 
 @dataclass(frozen=True)
 class RunnerUp:
+    """A strategy that lost, with its figures and the reason."""
+
     strategy: Strategy
     step_seconds: float
     peak_bytes: int
@@ -25,14 +27,16 @@ class RunnerUp:
 
 @dataclass(frozen=True)
 class Choice:
+    """The chosen strategy and the runners-up, in a form that can be printed and sent to other ranks."""
+
     strategy: Strategy
-    simulated: int  # how many strategies were
+    simulated: int  # how many strategies were simulated
     runners_up: tuple[RunnerUp, ...]
     notes: tuple[str, ...]
 
     @staticmethod
     def of(outcome: Outcome) -> Choice:
-        """Each kind of layout is represented by its best try."""
+        """Summarise a search's outcome. Each kind of layout is represented by its best try."""
         best, kinds = outcome.best, dict[Any, Candidate]()
         limit: Any = best.strategy.memory_limit
         for candidate in sorted(outcome.tried, key=lambda c: (max(c.peak, limit), c.seconds)):
@@ -57,7 +61,7 @@ class Choice:
         return Choice(from_fields(data["strategy"]), data["simulated"], tuple(others), tuple(data["notes"]))
 
     def toml(self) -> str:
-        """A strategy file. JSON's numbers, strings and lists are TOML's too."""
+        """The chosen strategy as a TOML file. JSON's numbers, strings and lists are TOML's too."""
         fields = {"zero": self.strategy.zero} | self.strategy.to_dict()
         return "\n".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
 

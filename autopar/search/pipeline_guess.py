@@ -17,19 +17,23 @@ from ..ir import Axis, Collective, Kind, Mesh, Plan, Role, Step, Value
 
 __all__ = ["Balance", "Guess", "Shape", "guess", "shapes"]
 
-#: From the blocks' seconds, each stage's position and the microbatches, to the block that starts each stage.
+#: From the blocks' seconds, each stage's pipeline rank and the microbatches, to the block that starts each stage.
 Balance = Callable[[Sequence[float], Sequence[int], int], Sequence[int]]
 
 _DEEPEST = 16
 
 
 class Shape(NamedTuple):
+    """A pipeline's depth, its stages for each rank, and its number of microbatches."""
+
     pipeline: int
     stages_per_rank: int
     microbatches: int
 
 
 class Guess(NamedTuple):
+    """A rough estimate of a step's time and peak bytes."""
+
     seconds: float
     peak: float
 
@@ -46,7 +50,10 @@ def shapes(world_size: int, layers: int, rows: int, fixed: dict[str, Any]) -> It
 def guess(
     shape: Shape, front: Plan, layers: Sequence[LayerCost], zero: int, hardware: Hardware, balance: Balance
 ) -> Guess:
-    """`layers` are costed for one rank's whole batch, in the order in which they run."""
+    """Estimate a pipeline's step time and peak memory without planning it.
+
+    `layers` are costed for one rank's whole batch, in the order in which they run.
+    """
     depth, chunks, count = shape
     data, share = front.mesh.world_size // depth, depth / count
     name = "ZBVZeroBubble" if chunks == 2 else "InterleavedZeroBubble"

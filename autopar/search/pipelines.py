@@ -48,7 +48,10 @@ def try_pipelines(trials: Trials) -> None:
 
 
 def _descend(trials: Trials, shape: Shape, ladder: list[dict[str, Any]]) -> bool:
-    """A plan may need more memory than was guessed, so go on until one fits. Returns whether any was made."""
+    """Plan a pipeline at each rung of `ladder` until one fits, or is slower than the best so far.
+
+    A plan may need more memory than was guessed. Returns whether any was made.
+    """
     strategies = list(filter(None, (trials.make(**shape._asdict(), **rung, schedule="auto") for rung in ladder)))
     for strategy in strategies:
         plan = trials.planner.pipelined(strategy, trials.world_size)

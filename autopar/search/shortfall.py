@@ -50,7 +50,10 @@ def nothing_fits(trials: Trials) -> Error:
 
 
 def _fewest_ranks(peak: Callable[[int], float], ranks: int, now: float, limit: int) -> int | None:
-    """Double the ranks while that saves memory, then bisect."""
+    """About the fewest ranks on which `peak` fits `limit`, or None.
+
+    Doubles them while that saves memory, then bisects.
+    """
     while now > limit:
         if 2 * ranks > MAX_RANKS or ((doubled := peak(2 * ranks)) >= now and ranks > 1):
             return None

@@ -22,6 +22,8 @@ WORTHWHILE = 0.005
 
 @dataclass(frozen=True)
 class Candidate:
+    """A simulated strategy, with its predicted step time and peak bytes."""
+
     strategy: Strategy
     seconds: float
     peak: int  # however slow the links are
@@ -30,19 +32,21 @@ class Candidate:
 
 
 def fastest(candidates: Sequence[Candidate]) -> Candidate:
-    """Of those that are as good as the best, the first."""
+    """The first candidate whose time is within `WORTHWHILE` of the least."""
     least = min(candidate.seconds for candidate in candidates)
     return next(candidate for candidate in candidates if candidate.seconds <= (1 + WORTHWHILE) * least)
 
 
 class Trials:
+    """Simulates strategies for one search, and remembers the results."""
+
     def __init__(self, auto: AutoStrategy, world_size: int, planner: CandidatePlanner, costs: RegionCosts) -> None:
         self.auto, self.world_size, self.planner, self.costs = auto, world_size, planner, costs
         self.hardware, self.optimizer = costs.hardware, OPTIMIZERS["adamw"]
         self.limit = int(auto.memory_limit or self.hardware.memory)
         self.tried: dict[Strategy, Candidate] = {}
         self.notes: list[str] = []
-        #: Why the first strategy that could not take effect could not.
+        #: The error of the first strategy that could not take effect.
         self.refusal: Error | None = None
         self._unspent: dict[Strategy, Candidate | None] = {}
         self._layers: dict[Any, dict[str, LayerCost]] = {}
@@ -80,7 +84,7 @@ class Trials:
         return predict_with(self.planner.finish(front), self.costs, self.optimizer)
 
     def cost(self, strategy: Strategy | None) -> Candidate | None:
-        """With no gathered weights kept for backward. None if the strategy cannot take effect."""
+        """Simulate a strategy, with no gathered weights kept for backward. None if it cannot take effect."""
         if strategy is not None and strategy not in self._unspent:
             self._unspent[strategy] = None
             with self.refusals():

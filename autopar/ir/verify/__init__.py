@@ -17,7 +17,10 @@ def verify(plan: Plan, pass_name: str = "(none)") -> None:
 
 
 class Verifier:
-    """For a run of passes. A rule that has held is not checked again while all that it reads stays the same."""
+    """Verifies a plan after each of a run of passes.
+
+    A rule that has held is not checked again while all that it reads stays the same.
+    """
 
     def __init__(self) -> None:
         self._graphs: dict[fx.Graph, list[object]] = {}

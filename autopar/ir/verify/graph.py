@@ -32,7 +32,7 @@ class Broken(Exception):
 
 
 def check_graph(graph: fx.Graph, frees: bool) -> None:
-    """`frees`: whether the graph must free what it does not return."""
+    """Raise `Broken` if a graph breaks a rule. `frees`: whether the graph must free what it does not return."""
     _defined_before_use(graph)
     _GraphCheck(graph, frees).run()
 
@@ -215,7 +215,7 @@ class _GraphCheck:
 
 
 def _check_steps(node: fx.Node, collective: Collective) -> None:
-    """The steps must lead from the operands' placements to the results'."""
+    """Check that a collective's steps lead from its operands' placements to its results'."""
     if [(v.key, v.shape) for v in collective.operands] != [(v.key, v.shape) for v in collective.results]:
         raise Broken(node, "shapes agree", "its results are not its operands")
     if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:

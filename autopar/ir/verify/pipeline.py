@@ -25,11 +25,14 @@ Faults = Iterator[tuple[Any, str, str]]
 
 
 class PipelineCheck:
-    """Remembers what it has proved: most passes that change a graph leave its tasks and its meetings as they were."""
+    """Finds the faults in a pipeline's programs.
+
+    It remembers what it has proved: most passes that change a graph leave its tasks and its meetings as they were.
+    """
 
     def __init__(self) -> None:
         self._premises: object = None
-        self._signed: defaultdict[int, set[Region]] = defaultdict(set)  # by position
+        self._signed: defaultdict[int, set[Region]] = defaultdict(set)  # by pipeline rank
         self._ordered: list[list[_Row]] = []
 
     def faults(self, plan: Plan) -> Faults:
@@ -53,7 +56,7 @@ class PipelineCheck:
 
 
 def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
-    """Each body reads only the activations that it is handed, and returns all that others expect of it."""
+    """Check that each body reads only the activations that it is handed, and returns all that others expect of it."""
     stage = plan.stages[index]
     before = plan.stages[index - 1].forward_sends if index else ()
     after = plan.stages[index + 1].backward_sends if index + 1 < len(plan.stages) else ()
@@ -83,7 +86,10 @@ def _task(node: fx.Node) -> PipelineTask | None:
 
 
 def _schedule(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph, signed: set[Region]) -> Faults:
-    """Every microbatch passes once through each of this position's stages. `signed`: tasks known to be well typed."""
+    """Check that every microbatch passes once through each of this pipeline rank's stages.
+
+    `signed` holds the tasks known to be well typed.
+    """
     feed, collect, trains = PipelineTask(Verb.FEED), PipelineTask(Verb.COLLECT), plan.trains
     own, bodies = staging.stages_at(pp_rank), plan.programs[pp_rank].bodies
     done: Counter[PipelineTask] = Counter()
@@ -125,14 +131,14 @@ def _schedule(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph, signe
 
 
 class _Meeting(NamedTuple):
-    """An operation that ends only when all of these positions have reached it on this stream."""
+    """An operation that ends only when all of these pipeline ranks have reached it on this stream."""
 
     stream: str
     pp_ranks: tuple[int, ...]
     subject: Message | Verb | tuple[Value, ...] | str
 
 
-#: A position's posts (False) and waits (True), in order.
+#: A pipeline rank's posts (False) and waits (True), in order.
 _Row = list[tuple[bool, _Meeting]]
 
 
@@ -156,7 +162,10 @@ def _meetings(staging: Staging, graph: fx.Graph, everyone: tuple[int, ...]) -> I
 
 
 def _ordering(rows: list[_Row]) -> Faults:
-    """NCCL's rules, which are stricter than gloo's: there are no tags, and a stream runs one operation at a time."""
+    """Check that the pipeline ranks' transfers match and cannot deadlock.
+
+    The rules are NCCL's, which are stricter than gloo's: there are no tags, and a stream runs one operation at a time.
+    """
     needs: dict[Hashable, list[Hashable]] = defaultdict(list)
     posted: dict[tuple[str, tuple[int, ...]], dict[int, list[_Meeting]]] = defaultdict(lambda: defaultdict(list))
     for pp_rank, row in enumerate(rows):

@@ -17,7 +17,10 @@ from .graph import Broken
 
 
 def check_program(plan: Plan, program: Program) -> None:
-    """In a pipeline, `plan` is the view of the program's position."""
+    """Raise `Broken` if a program's graphs disagree with each other or with the plan.
+
+    In a pipeline, `plan` is the view of the program's pipeline rank.
+    """
     entries = program.entries()
     ran = [node for graph in entries.values() for node in calls(graph, ops.run)]
     for position, region in enumerate(program.regions):
@@ -68,7 +71,10 @@ def check_program(plan: Plan, program: Program) -> None:
 
 
 def _check_gathers(plan: Plan, program: Program) -> None:
-    """A rank takes part in gathering a weight even if only another rank's graph reads it."""
+    """Check that each graph gathers every sharded weight that the `Order` names, unless it is kept from forward.
+
+    A rank takes part in gathering a weight even if only another rank's graph reads it.
+    """
     kept = kept_weights(plan)
     accesses = [[name for name in access.reads if name not in kept] for access in plan.order.backward]
     for graph, groups in ((program.forward, plan.order.forward), (program.backward, accesses)):

@@ -20,7 +20,7 @@ def overlap(plan: Plan) -> None:
     """Move collectives to side streams, start gathers `prefetch` regions early, and wait as late as memory allows.
 
     Needs: collectives.
-    Leaves: bucket `i` of a graph on lane `i mod k`, in a sequence that is still the same on every rank.
+    Leaves: bucket `i` of a graph on stream `i mod k`, in a sequence that is still the same on every rank.
     """
     strategy = plan.strategy
     if not strategy.overlap:

@@ -36,7 +36,7 @@ def bucket_gradients(plan: Plan) -> None:
 def bucket_parameters(plan: Plan) -> None:
     """Merge neighbouring gathers, up to `param_bucket_mb`.
 
-    Needs: one gather for each use of a sharded weight, and one refresh for each mirrored weight.
+    Needs: one gather for each use of a sharded weight, and one refresh for each unsharded copy.
     Leaves: each in one bucket of one dtype and kind. Frozen weights are refreshed apart from trained ones.
     """
     limit = plan.strategy.param_bucket_mb

@@ -1,4 +1,4 @@
-"""Joins the placements that ranks hold to those that regions need."""
+"""Inserts the collectives that lead from the placements that ranks hold to those that regions need."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _gather(graph: fx.Graph, parameter: Parameter, reader: fx.Node | None) -> tu
 
 
 def _cast_whole_weights(plan: Plan, graph: fx.Graph) -> None:
-    """A weight that does not travel is cast where it is read."""
+    """Cast each weight that is never gathered to its compute dtype, in the graph that reads it."""
     for key, node in placeholders(graph, Role.WEIGHT).items():
         parameter = plan.parameters[key.name]
         if parameter.dtype != parameter.compute_dtype and not parameter.mirrored and not _is_sharded(parameter):

@@ -35,7 +35,7 @@ def _verb(node: fx.Node) -> Verb | None:
 
 
 def gather_weights(plan: Plan, graph: fx.Graph, gather_of: Callable[[Parameter], Collective]) -> None:
-    """`plan` is one position's view of it."""
+    """Give each `PACK` task its whole weights, gathered or cast as needed. `plan` is one pipeline rank's view."""
     old, lasting, parts = placeholders(graph, Role.WEIGHT), dict[str, fx.Node](), dict[str, fx.Node]()
 
     def provide(parameter: Parameter) -> fx.Node:
@@ -62,12 +62,16 @@ def gather_weights(plan: Plan, graph: fx.Graph, gather_of: Callable[[Parameter],
 def reduce_gradients(
     plan: Plan, program: Program, reduction_of: Callable[[Plan, Parameter, fx.Node], Collective]
 ) -> None:
-    """Within the schedule; but in backward if they join pending ones, as only backward knows the loss's scale."""
+    """Insert the reductions of one pipeline rank's gradients.
+
+    They run within the schedule; but in backward if the gradients join pending ones, as only backward knows the loss's
+    scale.
+    """
     assert program.forward
     graph, results = program.forward, results_of(program.forward)
     if plan.accumulates or not plan.reduces:
         graph = program.backward = new_graph()
-        # The weights that positions share keep their place at the end.
+        # The weights that pipeline ranks share keep their place at the end.
         results = {key: add_placeholder(graph, value_of(node)) for key, node in results.items()}
     for key, node in list(results.items()):
         after = node if graph is program.forward else graph.output_node()
@@ -120,7 +124,10 @@ def overlap_schedule(plan: Plan) -> None:
 
 
 def _wait_late(graph: fx.Graph, frees_gradients: bool) -> None:
-    """If a reduction lets go of whole gradients, it is waited for before the next stage's begins."""
+    """Move each wait to just before its result is first read.
+
+    If a reduction lets go of whole gradients, it is waited for before the next stage's begins.
+    """
     placed: dict[fx.Node, None] = dict.fromkeys(graph.find_nodes(op="placeholder"))
 
     def place(node: fx.Node) -> None:

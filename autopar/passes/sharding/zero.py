@@ -58,7 +58,10 @@ def shard_parameters(plan: Plan) -> None:
 
 
 def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[str, Placement]:
-    """A parameter larger than one rank's fair share would unbalance any owner, so it is cut into rows after all."""
+    """Place each parameter on the shard axis, by rows or with one owner.
+
+    A parameter larger than one rank's fair share would unbalance any owner, so it is cut into rows after all.
+    """
     sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
     placements: dict[str, Placement] = dict.fromkeys(sizes, Shard())
     if partition != "rows":
@@ -70,7 +73,7 @@ def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[
 
 
 def greedy_even(sizes: list[int], ranks: int) -> Iterable[int]:
-    """Each in turn goes to the rank that holds least."""
+    """Yield each parameter's owner: the rank that holds least so far."""
     loads = [(0, rank) for rank in range(ranks)]
     for size in sizes:
         load, rank = loads[0]
@@ -79,7 +82,10 @@ def greedy_even(sizes: list[int], ranks: int) -> Iterable[int]:
 
 
 def use_order(sizes: list[int], ranks: int) -> Iterable[int]:
-    """Each goes to the rank in whose equal share of the whole its middle falls, so owners get runs."""
+    """Yield each parameter's owner: the rank in whose equal share of the whole its middle falls.
+
+    Each owner thus gets a run of consecutive parameters.
+    """
     placed, total = 0, sum(sizes)
     for size in sizes:
         yield (2 * placed + size) * ranks // (2 * total)

@@ -18,7 +18,10 @@ def balance(seconds: Sequence[float], placement: Sequence[int], microbatches: in
 def balance_parts(
     seconds: Sequence[float], layers: Sequence[int], placement: Sequence[int], microbatches: int
 ) -> list[int]:
-    """The same for parts of layers, of which those in `layers` each start one. Layers stay whole unless it pays."""
+    """The part of a layer that starts each stage.
+
+    `layers` are the indices of the parts that start a layer. Layers stay whole unless cutting one pays.
+    """
     row = _Row(seconds, placement, microbatches)
     sums = [sum(seconds[first:last]) for first, last in pairwise([*layers, len(seconds)])]
     whole = [*(layers[index] for index in balance(sums, placement, microbatches)), len(seconds)]
@@ -29,13 +32,19 @@ def balance_parts(
 
 
 class _Row:
-    """Bounds are the block that starts each stage, and then the number of blocks."""
+    """Scores and improves cuts of a row of blocks.
+
+    A cut's `bounds` are the block that starts each stage, and then the number of blocks.
+    """
 
     def __init__(self, seconds: Sequence[float], placement: Sequence[int], microbatches: int) -> None:
         self.ends, self.placement, self.microbatches = [0.0, *accumulate(seconds)], placement, microbatches
 
     def merit(self, bounds: Sequence[int]) -> tuple[float, float]:
-        """The busiest rank sets the pace of every microbatch, and the slowest stage that of filling and draining."""
+        """Score a cut by its relative step time, then its unevenness; lower is better.
+
+        The busiest rank sets the pace of every microbatch, and the slowest stage that of filling and draining.
+        """
         ends, ranks = self.ends, max(self.placement) + 1
         loads, works = [0.0] * ranks, [ends[last] - ends[first] for first, last in pairwise(bounds)]
         for rank, work in zip(self.placement, works):

@@ -27,7 +27,10 @@ Nodes = dict[fx.Node, None]
 
 
 def form_stages(plan: Plan) -> None:
-    """One program for each position. What a later stage reads is relayed through the stages between."""
+    """Make a program for each pipeline rank, with its stages' bodies.
+
+    What a later stage reads is relayed through the stages between.
+    """
     assert plan.staging
     plan.programs = [Program() for _ in range(plan.mesh.pipeline)]
     if plan.trace:
@@ -126,7 +129,10 @@ class _StageBuilder:
         )
 
     def order(self, node: fx.Node) -> tuple[int, ...]:
-        """The reader needs the layout that was traced: `as_strided` depends on it, and so does a kernel's speed."""
+        """A tensor's dimensions as they lie in memory, outermost first; empty if in order already, or if expanded.
+
+        The reader needs the layout that was traced: `as_strided` depends on it, and so does a kernel's speed.
+        """
         sizes = {symbol: max(size, 2) for symbol, size in self.outliner.trace.example_sizes.items()}
         strides = [evaluate(size_of(stride), sizes) for stride in node.meta["val"].stride()]
         order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
@@ -157,7 +163,10 @@ class _StageBuilder:
         return graph
 
     def region(self, run: Sequence[fx.Node], phase: str) -> Region:
-        """A pending sum is None until the first microbatch has added to it."""
+        """Outline a run as a region.
+
+        Its pending sums count as tangents: each is None until the first microbatch has added to it.
+        """
         origin = origin_of(run[0])
         name = f"{origin.path or 'model'}_eager" if run[0].target is graphs.OPAQUE else origin.label
         region = self.outliner.region(f"{name}_{phase}", run)

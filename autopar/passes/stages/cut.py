@@ -1,4 +1,4 @@
-"""Decides which stage runs each op, and so which positions hold each parameter."""
+"""Decides which stage runs each op, and so which pipeline ranks hold each parameter."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def cut_stages(plan: Plan) -> None:
     """Share the model out among a pipeline's stages, by modelled cost or as `cuts` says. The first cut stays.
 
     Needs: the trace, or the cut of an earlier one.
-    Leaves: each op's stage in `meta["stage"]`, and each parameter owned by the positions that read it. A stage
+    Leaves: each op's stage in `meta["stage"]`, and each parameter owned by the pipeline ranks that read it. A stage
     computes for itself what comes from the inputs alone, and adds its term of each gradient to a pending sum.
     """
     if not plan.staging or not (plan.trace or plan.staging.placement):
@@ -73,7 +73,10 @@ def _travels(node: fx.Node) -> bool:
 
 
 def _repeat_local_values(graph: fx.Graph) -> None:
-    """Masks and positions are cheaper to compute again than to send through every stage."""
+    """Copy the ops that depend on the inputs alone to each stage that reads them.
+
+    Masks and position ids are cheaper to compute again than to send through every stage.
+    """
     local = {node for node in from_inputs_alone(graph) if node.op == "call_function" and _travels(node)}
     copies: dict[tuple[fx.Node, int], fx.Node] = {}
 
@@ -112,7 +115,10 @@ def _terms(node: fx.Node) -> list[fx.Node]:
 
 
 def _add_to_sums(plan: Plan, graph: fx.Graph) -> None:
-    """A tied weight's terms stay on their stages. Each result is named `parameter@stage`."""
+    """Add each gradient to a pending sum, one for each stage that computes a term of it.
+
+    A tied weight's terms stay on their stages. Each result is named `parameter@stage`.
+    """
     results, last = graphs.results_of(graph), graph.output_node().prev
     for key in [key for key in results if key.role is Role.GRADIENT]:
         node, parameter = results.pop(key), plan.parameters[key.name]

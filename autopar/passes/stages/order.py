@@ -1,4 +1,4 @@
-"""Writes each position's row of the schedule out as a graph."""
+"""Writes each pipeline rank's row of the schedule out as a graph."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _VERBS = dict(zip((ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRA
 
 @register_pass("order_schedule")
 def order_schedule(plan: Plan) -> None:
-    """Give each position of a pipeline its row of the schedule, with every send, receive and wait.
+    """Give each pipeline rank its row of the schedule, with every send, receive and wait.
 
     Needs: the stages' bodies.
     Leaves: a forward graph that runs the whole step on whole weights, and returns the unreduced gradients.
@@ -63,7 +63,10 @@ def schedule_of(plan: Plan) -> Schedule:
 
 
 def _settle(plan: Plan, staging: Staging) -> Staging:
-    """Under ZeRO-3 a position keeps all its stages gathered through the step, or as many as fit `memory_limit`."""
+    """Choose the schedule, and write out its communication.
+
+    Under ZeRO-3 a pipeline rank keeps all its stages gathered through the step, or as many as fit `memory_limit`.
+    """
     strategy, ranks = plan.strategy, plan.mesh.pipeline
     limit = int(strategy.memory_limit) - staging.reserve if strategy.memory_limit else math.inf
     model, chunks = StageModel(plan, plan.hardware or default_hardware()), len(staging.placement) // ranks
@@ -107,7 +110,7 @@ class _Row:
                 self.take(stage, [name for name in ready if parameters[name].state.pipeline == Owned((self.pp_rank,))])
             elif kind is not ActionKind.RESHARD:  # a bundle of weights is freed after its last reader
                 self.post(action)
-        # Positions reduce the weights that they share last, and all in one order.
+        # Pipeline ranks reduce the weights that they share last, and all in one order.
         self.take(-1, [name for name in owed if Key(Role.GRADIENT, name) not in self.nodes])
         self.emit(PipelineTask(Verb.COLLECT))
         for messages in self.in_flight.values():

@@ -26,9 +26,10 @@ def _gradient_bytes(outliner: Outliner) -> dict[fx.Node, int]:
 
 
 def cut(outliner: Outliner, runs: list[list[fx.Node]]) -> Iterator[list[fx.Node]]:
-    """Cut before a large weight is read, and after a large gradient is made: at matrix products, which nothing fuses.
+    """Split runs of nodes into pieces, before a large weight is read and after a large gradient is made.
 
-    A piece then waits only for its own weights, and its gradients leave while the rest of the layer computes.
+    The cuts thus fall at matrix products, which nothing fuses. A piece then waits only for its own weights, and its
+    gradients leave while the rest of the layer computes.
     """
     gradients = _gradient_bytes(outliner)
     for run in (_gradients_early(run, gradients) for run in runs):
@@ -51,7 +52,10 @@ def cut(outliner: Outliner, runs: list[list[fx.Node]]) -> Iterator[list[fx.Node]
 
 
 def _gradients_early(run: list[fx.Node], gradients: Collection[fx.Node]) -> list[fx.Node]:
-    """Autograd takes its last view of a weight's gradient after the input's gradient, which would hold it up."""
+    """Move the views that finish a weight's gradient to right after the op that computes it.
+
+    Autograd takes its last view of a weight's gradient after the input's gradient, which would hold it up.
+    """
     place = {node: index for index, node in enumerate(run)}
     for node in filter(gradients.__contains__, run):
         views = []

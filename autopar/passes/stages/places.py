@@ -99,7 +99,10 @@ def _seconds(plan: Plan, outliner: Outliner, places: list[Place]) -> list[float]
 
 
 def _cut_points(outliner: Outliner, whole: Collection[int]) -> list[Place]:
-    """The places inside layers, such as between attention and the MLP, that no more crosses than leaves the layer."""
+    """The places inside layers where a cut sends no more than one at the layer's end would.
+
+    One lies between attention and the MLP, for example.
+    """
     local, sizes = from_inputs_alone(outliner.graph), outliner.trace.example_sizes
     places = sorted({place_of(node) for node in outliner.nodes})
     position = {place: index for index, place in enumerate(places)}

@@ -1,4 +1,4 @@
-"""From one graph of ATen ops to graphs of regions."""
+"""Turns one graph of ATen ops into graphs of regions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def form_regions(plan: Plan) -> None:
 
     Needs: the trace.
     Leaves: one program. Its forward and backward run regions on whole weights, and return unreduced gradients.
-    A pipeline gets a program for each position instead, which holds its stages' bodies.
+    A pipeline gets a program for each pipeline rank instead, which holds its stages' bodies.
     """
     plan.progress |= Progress.REGIONS
     if plan.staging:

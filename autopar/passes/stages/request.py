@@ -32,7 +32,7 @@ def is_auto(strategy: Strategy) -> bool:
 
 
 def requested(strategy: Strategy) -> Staging:
-    """Refuses at once whatever no model could make work."""
+    """The `Staging` that a strategy asks for. Refuses at once whatever no model could make work."""
     ranks, count, schedule = strategy.pipeline, strategy.microbatches, None
     if _is_file(strategy):
         try:
@@ -67,7 +67,7 @@ def _chunks(strategy: Strategy) -> int | None:
 
 
 def placement_for(strategy: Strategy, staging: Staging, blocks: int) -> tuple[int, ...]:
-    """Each stage's position. By default a rank gets two stages if each can have a layer, ends and head aside."""
+    """Each stage's pipeline rank. By default a rank gets two stages if each can have a layer, ends and head aside."""
     if staging.schedule:
         return tuple(staging.schedule.placement)
     if name := schedule_name(strategy):
@@ -81,7 +81,7 @@ def default_schedule(chunks: int) -> str:
 
 
 def microbatches_for(plan: Plan) -> int:
-    """The count for a training step. The default is fixed by the first trace."""
+    """The number of microbatches in a training step. The default is fixed by the first trace."""
     assert plan.staging and plan.trace
     if plan.staging.microbatches:
         return plan.staging.microbatches
