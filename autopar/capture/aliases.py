@@ -44,7 +44,7 @@ class StorageView(NamedTuple):
 
     @staticmethod
     def of(fake: Tensor) -> StorageView:
-        """A fake tensor's."""
+        """The view that a fake tensor has of its storage."""
         shape, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
         return StorageView(fake.dtype, shape, strides, size_of(fake.storage_offset()))
 

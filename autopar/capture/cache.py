@@ -29,6 +29,8 @@ log = logging.getLogger("autopar")
 
 
 class Captures:
+    """The cache of one model's captures, which traces again when none holds for a call."""
+
     def __init__(self, settings: Settings, symbolic: bool = False) -> None:
         self.settings, self._symbolic = settings, symbolic
         #: Why each capture was made.
@@ -127,7 +129,10 @@ class Captures:
         return made
 
     def succeeded(self, found: Capture) -> None:
-        """Warn of opaque modules only now: a call that fails eagerly too says nothing about the model."""
+        """Warn of a capture's opaque modules, once each, after a call has succeeded.
+
+        The warning waits until then because a call that fails eagerly too says nothing about the model.
+        """
         for note in found.trace.notes:
             if note not in self._warned:
                 self._warned.add(note)

@@ -87,7 +87,10 @@ class Call:
 
 
 def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The keyword arguments, the one positional argument, the tuple of several, or both as `(args, kwargs)`."""
+    """The batch that `loss_fn` is given.
+
+    It is the keyword arguments, the one positional argument, the tuple of several, or both as `(args, kwargs)`.
+    """
     if args and kwargs:
         return args, kwargs
     return kwargs if not args else args[0] if len(args) == 1 else args

@@ -40,7 +40,10 @@ def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Co
 def _capture(
     settings: Settings, call: Call, symbolic: bool, volatile: Collection[StateSource], initialised: bool
 ) -> Capture:
-    """With `initialised`, the changes of a first call are in place, and further ones are not tried out."""
+    """Trace again and again, with more modules opaque each time, until an attempt succeeds.
+
+    With `initialised`, the changes of a first call are in place, and further ones are not tried out.
+    """
     subject, compiling = Subject(settings, call), False
     opaque: dict[str, Untraceable] = {}
     changing: set[StateSource] = set()
@@ -135,7 +138,7 @@ def _widen(opaque: dict[str, Untraceable], changing: set[StateSource], reason: U
 
 
 def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSource]) -> list[Untraceable]:
-    """What needs no tracing to be found."""
+    """The reasons for modules to run eagerly that can be found without tracing."""
     snapshot, root = subject.snapshot, subject.first_line("")
     reasons = [
         Untraceable([path], "is named in Strategy(opaque=...)", subject.first_line(path))
@@ -172,7 +175,7 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
 
 
 def _notes(opaque: dict[str, Untraceable]) -> list[str]:
-    """One sentence for each line at fault."""
+    """The notes that say which modules run eagerly and why: one sentence for each line at fault."""
     groups: dict[tuple[str, str], list[str]] = {}
     for path, reason in sorted(opaque.items()):
         groups.setdefault((reason.why, reason.line), []).append(path or "The whole model")

@@ -59,7 +59,7 @@ class Capture:
     kinship: Kinship = field(default_factory=Kinship)
 
     def mismatch(self, call: Call) -> str | None:
-        """The first guard that fails, shapes aside."""
+        """Describe the first guard that this call fails, shapes aside. None if all hold."""
         if call.mode != self.mode:
             return f"the mode is {call.mode}, not {self.mode}"
         if call.trainable != self.trainable:

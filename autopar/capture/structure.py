@@ -34,7 +34,7 @@ def same(first: Any, second: Any) -> bool:
 
 @dataclass(frozen=True)
 class Leaf:
-    """A tensor."""
+    """The place of a tensor in a structure."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Computed:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """A value that is not taken apart. Two are equal if they would trace to the same graph."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -122,7 +124,7 @@ def unflatten(tensors: Sequence[Any], structure: Structure, sizes: Sizes | None 
 
 
 def first_positions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """Where each tensor first occurs. Code may ask whether two arguments are one object."""
+    """For each tensor, the index at which it first occurs. Code may ask whether two arguments are one object."""
     found: dict[int, int] = {}
     return tuple(found.setdefault(id(tensor), index) for index, tensor in enumerate(tensors))
 

@@ -14,6 +14,8 @@ from ..torch_compat.tensors import storage_id
 
 
 class Tie(NamedTuple):
+    """The names of a parameter and of another tensor that shares memory with it."""
+
     parameter: str
     other: str  # a parameter, a buffer or a tensor attribute
 
@@ -22,7 +24,10 @@ class Tie(NamedTuple):
 
 
 def find_ties(model: nn.Module) -> list[Tie]:
-    """One object under two names is no tie, and nor are disjoint views of one buffer."""
+    """Find each parameter that overlaps another tensor of the model in memory.
+
+    One object under two names is no tie, and nor are disjoint views of one buffer.
+    """
     parameters = dict(model.named_parameters())
     known = {id(parameter) for parameter in parameters.values()}
     tensors = parameters | {name: tensor for name, tensor in _held(model) if id(tensor) not in known}

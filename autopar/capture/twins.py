@@ -1,4 +1,7 @@
-"""Functional twins for custom ops that write to their arguments. Torch's functionaliser knows only its own ops."""
+"""Defines a functional twin, which writes nothing, for each custom op that writes to its arguments.
+
+Torch's functionaliser knows only its own ops.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def _with_strides(tensor: Tensor) -> Tensor:
 
 
 def through_twin(op: Any, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
-    """The same as `on_copies`, as one op that writes nothing."""
+    """Do what `on_copies` does, through one op that writes nothing."""
     count = len(schema_of(op).returns)
     results = _twin(op, len(written_tensors(op, args, kwargs)))(*args, **kwargs)
     results = results if isinstance(results, tuple) else (results,)

@@ -1,4 +1,4 @@
-"""Why a module cannot be traced."""
+"""The exception that says why a module cannot be traced, and helpers that find the line at fault."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 
 
 class Untraceable(BaseException):
-    """These modules must run eagerly. It is no `Exception`, so that the model's own handlers let it pass."""
+    """Raised when the modules at `paths` must run eagerly.
+
+    It is no `Exception`, so that the model's own handlers let it pass.
+    """
 
     def __init__(self, paths: Iterable[str], why: str, line: str, volatile: Iterable[StateSource] = ()) -> None:
         super().__init__(why)
@@ -41,7 +44,7 @@ def current_line() -> str:
 
 
 def what_it_does(error: BaseException) -> str:
-    """What code that raises this error on fake tensors is doing."""
+    """A phrase for messages that says what code is doing when it raises this error on fake tensors."""
     if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape")):
         return "reads the values of a tensor"
     if "data pointer" in str(error):

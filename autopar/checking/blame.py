@@ -134,7 +134,10 @@ def _check(
 
 
 def _tolerance(plan: Plan) -> float:
-    """Two thirds of the digits of the coarsest dtype in which a weight or a gradient is held or sent."""
+    """The relative difference that a check allows.
+
+    It demands two thirds of the digits of the coarsest dtype in which a weight or a gradient is held or sent.
+    """
     dtypes: set[Any] = {dtype for p in plan.parameters.values() for dtype in (p.dtype, p.compute_dtype)}
     for graph in plan.graphs():
         dtypes |= {value_of(node).dtype for node in calls(graph, ops.apply)}

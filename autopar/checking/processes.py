@@ -31,7 +31,10 @@ T = TypeVar("T")
 
 
 def on_ranks(world_size: int, work: Callable[[int], T]) -> list[T]:
-    """Each rank's `work(rank)`. If one fails, its error is raised here. No process outlives the call."""
+    """Fork the ranks, run `work(rank)` on each, and return the results.
+
+    If one fails, its error is raised here. No process outlives the call.
+    """
     if "fork" not in multiprocessing.get_all_start_methods():
         raise UsageError("autopar.check forks its ranks, which this platform cannot do. Run it on Linux, or in WSL.")
     context = multiprocessing.get_context("fork")

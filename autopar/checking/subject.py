@@ -16,7 +16,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 def cpu_copy(model: nn.Module) -> nn.Module:
-    """Copied straight to the CPU: the GPU may have no room for a second model."""
+    """Deep-copy a model straight to the CPU, since the GPU may have no room for a second one."""
     memo: dict[int, Any] = {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in model.buffers()}
     memo |= {id(p): nn.Parameter(p.detach().to("cpu", copy=True), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, memo)
@@ -37,7 +37,10 @@ def turn_off_dropout(model: nn.Module) -> bool:
 
 
 def batch_for(example: Batch, rank: int) -> Batch:
-    """Rank 0 gets the example. The others get data that is as valid, with the same shapes."""
+    """Make a rank's batch, on the CPU.
+
+    Rank 0 gets the example. The others get data that is as valid, with the same shapes.
+    """
     tensors, structure = flatten(example)
     copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
     if rank:
@@ -47,7 +50,10 @@ def batch_for(example: Batch, rank: int) -> Batch:
 
 
 def _varied(tensor: Tensor, rank: int, first: bool) -> Tensor:
-    """Floats shrink, which keeps signs and bounds. Ids are drawn from those present. Masks and positions stay."""
+    """Vary a tensor's values for a rank, so that they stay valid.
+
+    Floats shrink, which keeps signs and bounds. Ids are drawn from those present. Masks and positions stay.
+    """
     generator = torch.Generator().manual_seed(rank)
     if tensor.layout is not torch.strided or not tensor.numel() or tensor.is_complex():
         return tensor

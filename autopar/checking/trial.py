@@ -25,7 +25,10 @@ STEP = 0.01
 
 
 class Difference(NamedTuple):
-    """`size` is relative to the quantity's own."""
+    """How far one quantity on one rank is from the plain process's.
+
+    `size` is the distance relative to the quantity's own size, and `ratio` is that of the two norms.
+    """
 
     size: float
     what: str
@@ -45,7 +48,10 @@ class StepResult:
 
 
 class Trial:
-    """Making it takes the step in this process, with ordinary autograd and nothing of the compiler's."""
+    """Holds the expected result of one step, and compares a strategy's with it.
+
+    Making it takes the step in this process, with ordinary autograd and nothing of the compiler's.
+    """
 
     def __init__(
         self, model: nn.Module, example: Batch, world_size: int, loss_fn: Any, compute_dtype: torch.dtype | None
@@ -133,7 +139,10 @@ class Trial:
         return StepResult(gradients, weights, buffers, (before.detach().clone(), after.detach().clone()))
 
     def differences(self, strategy: Strategy) -> list[Difference]:
-        """Train on real ranks. The differences come in the order in which one causes the next."""
+        """Take the step on real ranks, and return each quantity's largest difference among them.
+
+        The differences come in the order in which one causes the next.
+        """
         found = on_ranks(self.world_size, lambda rank: list(self._compare(self._train(strategy, rank), rank)))
         return [max(alike) for alike in zip(*found)]
 
@@ -160,7 +169,10 @@ class Trial:
 
 
 def _floored(scales: Mapping[str, float]) -> dict[str, float]:
-    """A gradient that is zero in theory, such as a key's bias, is the rounding noise of its module's others."""
+    """Raise each parameter's scale to at least a tenth of the largest in its module.
+
+    A gradient that is zero in theory, such as a key's bias, is the rounding noise of its module's others.
+    """
     largest: dict[str, float] = {}
     for name, scale in scales.items():
         module = name.rpartition(".")[0]
@@ -173,7 +185,7 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _size(tensor: Tensor) -> float:
-    """The root mean square."""
+    """The root mean square of a tensor's elements."""
     return _norm(tensor) / math.sqrt(tensor.numel() or 1)
 
 

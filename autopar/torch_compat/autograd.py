@@ -26,7 +26,7 @@ def keeps_graph() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running backward has accumulated all its gradients."""
+    """Have `callback` called when the running backward has accumulated all its gradients."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -101,7 +101,10 @@ def nodes_behind(tensors: Iterable[torch.Tensor]) -> list[Any]:
 
 
 def hide_from_selective_checkpoints(pack: Any) -> None:
-    """A selective checkpoint of a recent torch raises under a hook for saved tensors, unless it is so marked."""
+    """Mark a pack hook for saved tensors as one of torch's checkpoints' own.
+
+    A selective checkpoint of a recent torch raises under a hook that is not so marked.
+    """
     pack._checkpoint_internal, pack._user_hooks = True, None
 
 

@@ -36,7 +36,10 @@ class Symbols(ShapeEnv):
     _sealed = False
 
     def __deepcopy__(self, memo: Any) -> Symbols:
-        """Itself: `copy.deepcopy` of a size would copy its environment too, whose guards nobody would check."""
+        """Return this same environment.
+
+        Otherwise `copy.deepcopy` of a size would copy its environment too, whose guards nobody would check.
+        """
         return self
 
     def dimension(self, name: str, example: int) -> tuple[sympy.Symbol, Any]:

@@ -36,7 +36,7 @@ class Wrapper(Tensor):
 
     @classmethod
     def typed(cls: Any, shape: Any, *strides_and_offset: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-        """A new instance."""
+        """Make an instance with this shape, dtype and device, and optionally strides and an offset."""
         make: Any = Tensor._make_wrapper_subclass
         return make(cls, shape, *strides_and_offset, dtype=dtype, device=device)
 

@@ -25,7 +25,10 @@ class FakeMode(FakeTensorMode):
         self._allow_unsafe_data_ptr_access = False
 
     def __deepcopy__(self, memo: Any) -> FakeMode:
-        """Itself: a copy would release each `StorageWeakRef` a second time, and so free storages that are in use."""
+        """Return this same mode.
+
+        A copy would release each `StorageWeakRef` a second time, and so free storages that are in use.
+        """
         return self
 
 

@@ -92,7 +92,7 @@ class OpaqueCall:
         self._check = WeightCheck(self.path or "the model")
 
     def forward(self, frame: Frame, *operands: Tensor) -> tuple[Any, ...]:
-        """Returns a context for backward, then the module's tensors."""
+        """Run the module eagerly. Returns a context for backward, then the module's tensors."""
         count = len(self.slots)
         weights: list[Tensor] = [nn.Parameter(t, flag) for t, flag in zip(operands[:count], self.differentiable)]
         inputs = [t.detach().requires_grad_() if flag else t for t, flag in zip(operands, self.differentiable)][count:]
@@ -140,7 +140,10 @@ class OpaqueCall:
     def backward(
         self, present: list[int], frame: Frame, context: _Context, *operands: Any
     ) -> tuple[Tensor | None, ...]:
-        """Takes the weights again, then the `present` results' tangents. Returns the operands' gradients."""
+        """Run the module's backward, and return the differentiable operands' gradients.
+
+        `operands` are the weights again, then the tangents of the results listed in `present`.
+        """
         count = len(self.slots)
         pairs = [(context.outputs[index], tangent) for index, tangent in zip(present, operands[count:])]
         pairs += [pair for escape in context.escapes for pair in zip(escape.tensors, escape.tangents)]
@@ -223,7 +226,10 @@ class OpaqueCall:
 
 
 def refuse_training_inside(name: str, weights: Sequence[Tensor], trainable: Sequence[bool]) -> None:
-    """Forward sees copies of the weights, so their flags and gradients would be lost."""
+    """Raise if a forward has unfrozen a weight, or left a gradient on one.
+
+    Forward sees copies of the weights, so their flags and gradients would be lost.
+    """
     if any(weight.requires_grad and not flag for weight, flag in zip(weights, trainable)):
         raise CaptureError(
             f"The forward of {name} sets requires_grad on a frozen weight. Do that in the training loop."

@@ -28,7 +28,7 @@ _TRACED_HOOKS = ("torch", "transformers", "peft")
 
 
 class Unpredictable(Exception):
-    """The module's effect cannot be described to the graph around it."""
+    """Raised when a module's effect cannot be described to the graph around it."""
 
 
 class _Trial(OperatorMode):
@@ -82,9 +82,10 @@ def is_foreign(hook: Any) -> bool:
 def probe(
     call: OpaqueCall, operands: Sequence[Tensor], sizes: Sizes, real: Mapping[str, Tensor]
 ) -> tuple[list[bool], set[StateSource]]:
-    """Fill in the call's result. Returns which results are differentiable, and the state that the module changes.
+    """Run an opaque module twice on stand-in data, and fill in `call.result` and `call.result_types`.
 
-    The second run has other values and other sizes, so it shows which dimensions follow the input's.
+    Returns which results are differentiable, and the state that the module changes. The second run has other values and
+    other sizes, so it shows which dimensions follow the input's.
     """
     assert call.arguments is not None
     other = {symbol: size + 2 * (position + 1) for position, (symbol, size) in enumerate(sizes.items())}

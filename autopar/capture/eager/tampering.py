@@ -31,7 +31,7 @@ class WeightCheck:
         self._unread: collections.deque[tuple[Any, Tensor]] = collections.deque()
 
     def before(self, weights: Sequence[Tensor]) -> Tensor | None:
-        """The checksums to give to `after`."""
+        """Return the checksums to give to `after`. Raises if an earlier call is now known to have written."""
         while self._unread and self._unread[0][0].query():
             if self._unread.popleft()[1]:
                 raise CaptureError(f"{writes_weight(self._name)} An earlier call did so: its gradients were NaN.")

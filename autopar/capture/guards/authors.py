@@ -22,6 +22,8 @@ _FAMILIAR = {"transformers", "peft", "accelerate", "huggingface_hub", "triton"}
 
 
 class Author(Enum):
+    """Whose code a Python module is, which decides how closely its state is guarded."""
+
     FRAMEWORK = auto()  # Python, torch and what runs under a trace: no part of the model
     FAMILIAR = auto()  # libraries whose globals are caches and registries: only their replacement counts
     INSTALLED = auto()  # guarded as far as its code runs

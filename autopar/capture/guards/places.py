@@ -21,6 +21,8 @@ GLOBALS, LIBRARY = "<globals>", "<a library's globals>"
 
 
 class Change(NamedTuple):
+    """A slot whose value has changed, and the sources through which it is reached."""
+
     sources: frozenset[StateSource]
     slot: Slot
     before: Any

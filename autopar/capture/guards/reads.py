@@ -32,7 +32,7 @@ _EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 class TraceLocation(Protocol):
-    """Where a trace is."""
+    """Tells which module a trace is in, and whether it is in backward."""
 
     @property
     def path(self) -> str | None:
@@ -69,13 +69,13 @@ class Reads:
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        """Enter this before the tracer."""
+        """A block in which `is_compiling` and `Tensor.tolist` are intercepted. Enter this before the tracer."""
         with interception.compiling_questions(self._is_compiling), interception.list_conversions(self._to_list):
             yield
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Enter this inside the tracer."""
+        """A block in which operators, starting functions and exceptions are observed. Enter this inside the tracer."""
         try:
             with _Operators(self._operator), observing(_is_of_interest, self._started, self._raised):
                 yield
@@ -157,7 +157,10 @@ class Reads:
             raise self._stop("sets the random generator", frame)
 
     def _raised(self, frame: FrameType, error: BaseException) -> None:
-        """Fake tensors and symbolic sizes raise errors that real ones do not, and the code may handle them."""
+        """Note as a detour an exception that tracing may have caused.
+
+        Fake tensors and symbolic sizes raise errors that real ones do not, and the code may handle them.
+        """
         if self.detour or self._place.path is None or author_of(frame.f_globals.get("__name__")) is Author.FRAMEWORK:
             return
         of_tracing = isinstance(error, RuntimeError) or (isinstance(error, TypeError) and "Sym" in str(error))
@@ -223,7 +226,10 @@ def following_code(
 
 @contextlib.contextmanager
 def _kept(tensors: list[Tensor]) -> Iterator[None]:
-    """Put real tensors back as they were. Given only those and numbers, the fake mode really runs an in-place op."""
+    """A block after which these real tensors get their values back.
+
+    Given only real tensors and numbers, the fake mode really runs an in-place op.
+    """
     copies = []
     for tensor in tensors:
         with outside_tracing():

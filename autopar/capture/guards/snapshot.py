@@ -113,24 +113,24 @@ class Snapshot:
         self._search()
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any], path: str) -> None:
-        """Take in what a function names, which the module at `path` runs."""
+        """Extend the snapshot by the state that a function names. The module at `path` runs that function."""
         self._run_names |= names_in(code).attributes
         is_installed = author_of(scope.get("__name__")) is Author.INSTALLED
         self._code(code, scope, _Way(StateSource(path, LIBRARY if is_installed else GLOBALS), ""))
         self._search()
 
     def add_name(self, name: str) -> None:
-        """Take in an attribute whose name the code has computed."""
+        """Extend the snapshot by an attribute whose name the code has computed."""
         self._name(name)
         self._make_optional(name)
         self._search()
 
     def add_values(self, tensor: Tensor, path: str) -> None:
-        """Take in the values of a tensor on the host."""
+        """Extend the snapshot by the values of a tensor on the host."""
         self._record(tensor, Contents(tensor), ["contents"]).sources.add(StateSource(path, "<a tensor's values>"))
 
     def add_variable(self, name: str, path: str) -> None:
-        """Take in a variable of the environment."""
+        """Extend the snapshot by an environment variable."""
         self._record(os.environ, os.environ, [name]).sources.add(StateSource(path, "<environment>"))
 
     def changes(self) -> Iterator[Change]:
@@ -142,7 +142,7 @@ class Snapshot:
             yield from record.changes()
 
     def own_changes(self) -> list[Change]:
-        """The changes that the code which has run can have made."""
+        """The changes that the code which has run can have made, as opposed to another thread."""
         return [change for change in self.changes() if not self._is_another_threads(change)]
 
     def restore(self) -> None:

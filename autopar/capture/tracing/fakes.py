@@ -84,7 +84,10 @@ def deep_copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[Any, A
 
 
 class Fakes:
-    """With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1."""
+    """The fake weights, buffers and inputs of one trace, and the symbols for their sizes.
+
+    With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1.
+    """
 
     def __init__(self, subject: Subject, call: Call, symbolic: bool) -> None:
         self._symbolic = symbolic

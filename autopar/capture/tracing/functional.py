@@ -27,7 +27,7 @@ from ..twins import on_copies, through_twin, written_tensors
 
 
 class NotFunctional(Exception):
-    """No functional graph does what this node does."""
+    """Raised for a node whose effect no functional graph can have."""
 
     def __init__(self, node: fx.Node) -> None:
         self.node = node
@@ -43,7 +43,10 @@ def written_memory(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
 
 
 def sibling_arguments(graph: fx.Graph) -> dict[tuple[StorageView, StorageView], fx.Node]:
-    """The views of one storage that a custom op is given, of which it writes the first. Its twin takes them apart."""
+    """Find the pairs of views of one storage that a custom op is given, of which it writes the first.
+
+    The op's functional twin writes to a copy, so the two no longer share memory there.
+    """
     found = {}
     for node in filter(graphs.is_mutation, graph.nodes):
         for target in graphs.written(node) if node.target.namespace != "aten" else ():
@@ -54,7 +57,10 @@ def sibling_arguments(graph: fx.Graph) -> dict[tuple[StorageView, StorageView], 
 
 
 def functionalise(graph: fx.Graph, sizes: Sizes) -> None:
-    """Leave no write but a `copy_` into each buffer, at the end of the phase that changes it. Needs the fake mode."""
+    """Replace the graph's in-place ops by functional ones.
+
+    The only writes left are a `copy_` into each buffer, at the end of the phase that changes it. Needs the fake mode.
+    """
     if not (writers := written_memory(graph)):
         return
     for root, nodes in writers.items():
@@ -198,7 +204,10 @@ class _Replay:
             self._check_layout(root, node)
 
     def _check_layout(self, root: fx.Node, writer: fx.Node) -> None:
-        """Views of the memory count on its strides. A write through `out=` may resize it, which no view survives."""
+        """Raise `NotFunctional` if a write has changed the dtype, shape or strides of `root`.
+
+        Views of the memory count on its strides. A write through `out=` may resize it, which no view survives.
+        """
         self._marked(root, "unused", None)
         found = next(iter(reversed(recorded_graph().nodes))).all_input_nodes[0].meta["val"]
         expected = self.types[root].meta["val"]
@@ -214,7 +223,10 @@ class _Replay:
         return sum((size - 1) * (stride or 0) for size, stride in dims) < math.prod(size for size, _ in dims)
 
     def _marked(self, node: fx.Node, purpose: str, subject: Any) -> Any:
-        """A copy of a node's tensor. Making it brings the tensor up to date, and its node shows the current value."""
+        """Clone a node's tensor, and mark the clone's node for `splice`.
+
+        Cloning makes the functionaliser bring the tensor up to date, so the marked node reads its current value.
+        """
         copy = self.values[node].clone()
         next(iter(reversed(recorded_graph().nodes))).meta["mark"] = purpose, subject
         return copy
@@ -254,7 +266,10 @@ class _Replay:
             graph.erase_node(node)
 
     def _operand(self, copies: dict[fx.Node, fx.Node], reader: fx.Node, source: fx.Node) -> Any:
-        """What a traced op reads, in the graph. For a size the tracer may have picked an equal one that comes later."""
+        """The graph's node for an operand of a traced op.
+
+        For a size, the tracer may have picked an equal one that comes later; it is then computed anew.
+        """
         node = copies[source]
         if not graphs.is_number(node) or node < reader.meta["before"]:
             return node

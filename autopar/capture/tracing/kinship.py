@@ -36,7 +36,10 @@ class View:
 
 @dataclass(frozen=True)
 class Kinship:
-    """Outputs are known by their positions."""
+    """Which outputs repeat others, are views of others, or are sources of others.
+
+    Outputs are known by their indices.
+    """
 
     repeats: dict[int, int] = field(default_factory=dict)  # the same object as an earlier one
     views: dict[int, View] = field(default_factory=dict)  # made outside the graph; parents come first
@@ -49,7 +52,10 @@ class Kinship:
         return index in self.repeats or index in self.views
 
     def ordered_by(self, results: Mapping[OpaqueCall, Sequence[Tensor]]) -> Kinship:
-        """Only running an opaque module shows in which order it makes its results."""
+        """A copy in which the sources from each opaque call are in the order in which it made them.
+
+        Only running the module shows that order.
+        """
         sources = list(self.sources)
         for call, tensors in results.items():
             own = {index: creation_order(tensors[place]) for index, (by, place) in self.eager.items() if by is call}
@@ -58,7 +64,10 @@ class Kinship:
         return replace(self, sources=tuple(sources))
 
     def with_escapes(self, count: int, escaped: Sequence[Tensor]) -> Kinship:
-        """For `count` outputs, followed by tensors that eager code has just made. Any of those may be a source."""
+        """A copy that also covers `escaped`: tensors that eager code has just made, which follow the `count` outputs.
+
+        Any of those may be a source.
+        """
         repeats = {count + index: count + first for index, first in repeats_among(escaped).items()}
         ordered = sorted(range(len(escaped)), key=lambda index: creation_order(escaped[index]))
         sources = [count + index for index in ordered if count + index not in repeats]
@@ -74,7 +83,10 @@ def creation_order(tensor: Tensor) -> int:
 
 
 def relate(outputs: list[Tensor]) -> Kinship:
-    """Adds to `outputs` the base of several views, if the model does not return it."""
+    """Work out the kinship of a traced call's outputs.
+
+    Adds to `outputs` the base of several views, if the model does not return it.
+    """
     repeats, count = repeats_among(outputs), len(outputs)
     live = {index: t for index, t in enumerate(outputs) if t.requires_grad and index not in repeats}
     if len(live) < 2:
@@ -108,7 +120,10 @@ def _edge(tensor: Tensor) -> Edge:
 
 
 def _can_rebuild(tensor: Tensor) -> bool:
-    """A view of a weight, an input or a tensor without gradient has no base in the graph that could be returned."""
+    """Whether a tensor is a view that can be made again from its base, outside the graph.
+
+    A view of a weight, an input or a tensor without gradient has no base in the graph that could be returned.
+    """
     base = base_of(tensor)
     plain = tensor.dtype == base.dtype and not tensor.is_conj() and not tensor.is_neg()
     if base is tensor or not plain or base.grad_fn is None or tensor.grad_fn is None:
@@ -122,7 +137,7 @@ def _can_rebuild(tensor: Tensor) -> bool:
 
 
 def _upstream(edges: Iterable[Edge]) -> set[Edge]:
-    """All that these are computed from."""
+    """All the autograd edges that these are computed from."""
     found: set[Edge] = set()
     todo = [node for node, _ in edges]
     seen = set(todo)

@@ -53,6 +53,8 @@ def opaque_result(tensor: Tensor) -> tuple[OpaqueCall, int] | None:
 
 
 class Marks:
+    """Puts an `autopar::opaque` node into the trace for each opaque call, and keeps the functions behind them."""
+
     def __init__(self, subject: Subject, fakes: Fakes, volatile: set[StateSource]) -> None:
         self.subject, self.fakes, self.volatile = subject, fakes, volatile
         self.calls: list[Callable[..., Any]] = []  # what each mark stands for

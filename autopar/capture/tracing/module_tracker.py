@@ -28,6 +28,8 @@ from .subject import Subject, within
 
 
 class ModuleTracker:
+    """Intercepts modules during a trace, to label nodes, mark opaque calls and refuse what no graph can hold."""
+
     def __init__(
         self, subject: Subject, opaque: set[str], marks: Marks, snapshot: Snapshot, compiling: bool = False
     ) -> None:
@@ -71,7 +73,10 @@ class ModuleTracker:
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        """Enter this before the tracer."""
+        """A block in which the model's use of modules, checkpoints and deep copies is intercepted.
+
+        Enter this before the tracer.
+        """
         with (
             interception.module_calls(self._call),
             interception.module_writes(self._write),
@@ -90,7 +95,11 @@ class ModuleTracker:
 
     @contextlib.contextmanager
     def _checkpoint(self, options: interception.CheckpointOptions) -> Iterator[None]:
-        """Torch runs the region again in backward. Where that second run would not be a mere repeat, torch must."""
+        """Trace a checkpointed region once, and label its nodes as such.
+
+        Torch would run it again in backward. Where that second run would not be a mere repeat, the caller must run
+        eagerly, so this raises `Untraceable`.
+        """
         callers, line, graph = self.alike(self.origins.current.path), current_line(), recorded_graph()
         repeated = torch.is_grad_enabled()
         if options.has_contexts and repeated:

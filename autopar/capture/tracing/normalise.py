@@ -23,16 +23,21 @@ from .subject import Subject, within
 
 
 class Normalised(NamedTuple):
+    """A normalised graph, with the constants that it takes and the memory that it writes."""
+
     graph: fx.Graph
-    constants: dict[str, Tensor]  # which it takes by name
-    #: The buffers and constants that it writes, and for each the module that does so.
+    constants: dict[str, Tensor]  # the graph takes them by name
+    #: The buffers and constants that the graph writes, and for each the module that does so.
     writers: dict[Key, str]
 
 
 def normalise(
     module: fx.GraphModule, keys: list[Key], fakes: Fakes, subject: Subject, opaque: Collection[str]
 ) -> Normalised:
-    """Raises `Untraceable` if more modules must be opaque."""
+    """Turn tangents and constants into placeholders, and remove in-place ops and dead nodes.
+
+    Raises `Untraceable` if more modules must be opaque.
+    """
     graph = module.graph
     graph.output_node().args = (dict(zip(keys, graph.output_node().args[0])),)  # type: ignore[arg-type]
     constants = _lift(module, fakes, subject)
@@ -41,7 +46,7 @@ def normalise(
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
         elif node.target is graphs.OPAQUE:
-            node.update_arg(1, [])  # they gave it its types
+            node.update_arg(1, [])  # these operands only gave the results their types
         elif graphs.is_random(node) and origin_of(node).backward:
             # A checkpoint that we do not know puts the generator back first, which leaves no node.
             raise _blame(node, "draws random numbers in backward", subject)
@@ -116,7 +121,10 @@ def _lift(module: fx.GraphModule, fakes: Fakes, subject: Subject) -> dict[str, T
 
 
 def _writers(graph: fx.Graph, subject: Subject, opaque: Collection[str]) -> dict[Key, str]:
-    """For each buffer or constant that is written, the module that first does so. Other operands may not be."""
+    """For each buffer or constant that is written, the module that first does so.
+
+    Raises if a weight or an input is written.
+    """
     first = {root: nodes[0] for root, nodes in written_memory(graph).items()}
     for node in filter(graphs.updates_statistics, graph.nodes):
         first |= {graphs.owner(target): node for target in graphs.written(node)}

@@ -27,7 +27,10 @@ def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
 
 
 class Origins:
-    """Code between layers belongs to the block before it, so a block starts only where a layer does."""
+    """Keeps the current `Origin` during a trace, and labels new nodes with it.
+
+    Code between layers belongs to the block before it, so a block starts only where a layer does.
+    """
 
     def __init__(self, graph: fx.Graph, layers: Collection[str]) -> None:
         self._graph, self._layers = graph, layers
@@ -54,7 +57,10 @@ class Origins:
 
     @contextlib.contextmanager
     def module(self, path: str) -> Iterator[None]:
-        """An exception leaves the origin as it is, to show where it came from."""
+        """A block in which new nodes belong to the module at `path`.
+
+        An exception leaves the origin as it is, to show where it came from.
+        """
         outer = self.current.path
         if path in self._layers:
             self.new_block(path)
@@ -74,7 +80,10 @@ class Origins:
         self.switch(replace(self.current, checkpoint=outer))
 
     def start_backward(self, roots: Iterable[Tensor]) -> None:
-        """An autograd node belongs to the origin that was current when it got its sequence number."""
+        """Switch to backward, and make each autograd node behind `roots` switch to its own origin when it runs.
+
+        An autograd node belongs to the origin that was current when it got its sequence number.
+        """
         self.switch(replace(self.current, backward=True))
         self.custom_backward = hooks_so_far() != self._hooks
         for function in nodes_behind(roots):

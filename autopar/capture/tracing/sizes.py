@@ -43,7 +43,7 @@ def compute_from_symbols(graph: fx.Graph) -> None:
 
 
 def exact_rounding(graph: fx.Graph) -> list[Assumption]:
-    """That each size which is rounded from a float is the one that the graph's types say.
+    """The assumption, if any is needed, that each size rounded from a float equals the one in the graph's types.
 
     The graph computes `int(n * 0.1 * 3)` as Python does. Its types come from sympy, which folds the constants.
     """

@@ -76,18 +76,21 @@ class Subject:
         return Snapshot(self.modules, self.skip, self._others)
 
     def alike(self, path: str) -> list[str]:
-        """The modules of the same class: finding them one attempt at a time would take quadratic time."""
+        """The paths of all modules of this one's class; only its own, for the root or a `Sequential`.
+
+        They become opaque together, since finding them one attempt at a time would take quadratic time.
+        """
         cls = type(self.modules[path])
         if not path or cls is nn.Sequential:
             return [path]
         return [other for other, module in self.modules.items() if other and type(module) is cls]
 
     def names_of(self, state: str) -> list[str]:
-        """All names of the buffer that has this one. The first stands for it in a graph."""
+        """All names of the buffer called `state`. The first stands for it in a graph."""
         return self._state_names[id(self.real_state[state])]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """What a call of the compiled model computes."""
+        """Run what a call of the compiled model computes: the casts, forward, and `loss_fn` if there is one."""
         cast_args, cast_kwargs = cast_floats((args, kwargs), self.compute_dtype)
         output = self.forward(*cast_args, **cast_kwargs)
         return self.settings.loss_fn(output, batch_of(args, kwargs)) if self.settings.loss_fn else output

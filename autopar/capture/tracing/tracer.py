@@ -35,17 +35,21 @@ from .subject import Subject
 
 @dataclass
 class Traced:
+    """The result of a successful attempt, before its graph is normalised."""
+
     module: fx.GraphModule
     output: Structure | None  # None if the root is opaque
     differentiable: list[bool]  # for each output
     opaque: list[Callable[..., Any]]
     read_outside: set[StateSource]
     keys: list[Key]  # for each result
-    initialised: list[Change]  # undone like everything else, if they can be
+    initialised: list[Change]  # first-call changes; undone like all others, if they can be
 
 
 class Tracer:
-    """Raises `Untraceable` if more modules must be opaque. The model is left as it was either way.
+    """Makes one attempt at tracing a call, with the modules in `opaque` left to run eagerly.
+
+    Raises `Untraceable` if more modules must be opaque. The model is left as it was either way.
 
     With `compiling`, the user's own code is told that `torch.compiler.is_compiling()`.
     """
@@ -120,7 +124,10 @@ class Tracer:
         return module
 
     def _joint(self) -> list[Any]:
-        """Results carry their keys in `self.keys`; tangents start as marked `empty` nodes."""
+        """Run forward and backward under the tracer, and return the outputs and gradients.
+
+        The results' keys go to `self.keys`. Tangents start as marked `empty` nodes.
+        """
         subject, fakes, tracker = self.subject, self.fakes, self.tracker
         graph = recorded_graph()
         tracker.origins = Origins(graph, subject.layers)
