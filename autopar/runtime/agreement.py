@@ -1,4 +1,4 @@
-"""How ranks that run different graphs come to issue the same sequence of collectives."""
+"""Makes ranks that run different graphs issue the same sequence of collectives."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Agreement:
         self.negotiations = 0
 
     def order_for(self, capture: Capture) -> Order:
-        """For a forward that needs no other rank."""
+        """Return the order for a forward that needs no other rank: the agreed one, or else the capture's own."""
         return self._orders.get(capture.trainable) or self._planner.own_order(capture)
 
     def executable(self, capture: Capture, order: Order, reduces: bool, accumulates: bool) -> Executable:
@@ -120,7 +120,10 @@ class Agreement:
         return found[1]
 
     def settle(self, doing: str, capture: Capture, connect: Callable[[Plan], None]) -> Order:
-        """With whole weights any order of reductions suits any graph, so the first one stays."""
+        """Return the agreed order, which is negotiated only the first time.
+
+        With whole weights any order of reductions suits any graph, so the first one stays.
+        """
         if capture.trainable not in self._orders:
             self.negotiate(doing, capture, {}, connect)
         return self._orders[capture.trainable]
@@ -133,7 +136,7 @@ class Agreement:
         connect: Callable[[Plan], None],
         edits: Edits | None = None,
     ) -> Order:
-        """Collective: an order that every rank's graph can follow. It changes only if some graph needs that."""
+        """Collective: agree on an order that every rank's graph can follow. It changes only if a graph needs that."""
         order, own = self._orders.get(capture.trainable, Order()), self._planner.own_order(capture)
         covered = capture.trainable in self._orders and (
             (self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0))

@@ -17,12 +17,15 @@ Backward = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 def attach(
     outputs: Sequence[Tensor], differentiable: Sequence[bool], leaves: Sequence[Tensor], backward: Backward
 ) -> Any:
-    """The outputs as results of one autograd node. Gradients flow through autograd, so hooks see them."""
+    """Return the outputs as results of one autograd node. Gradients flow through autograd, so hooks see them."""
     return _Compiled.apply([outputs, differentiable, backward], *leaves)
 
 
 def link(outputs: Sequence[Tensor], earlier: Tensor, backward: Callable[[Sequence[Any]], Tensor | None]) -> Any:
-    """The same outputs, with an edge to an `earlier` one. `backward` gives what flows along it, from their tangents."""
+    """Return the outputs with an autograd edge to an `earlier` one.
+
+    `backward` gives what flows along that edge, from their tangents.
+    """
     return _Link.apply(backward, earlier, *outputs)
 
 

@@ -36,6 +36,8 @@ class _AnyRank(IntFlag):
 
 
 class Buffers:
+    """Tracks when rank 0's buffers are due on the other ranks, and puts them in place."""
+
     def __init__(
         self,
         values: Mapping[str, Value],
@@ -76,7 +78,10 @@ class Buffers:
         return reshaped, reshaped | (0 if flags & _AnyRank.EDITED_ON_HOST else on_host)
 
     def follow(self, flags: int) -> bool:
-        """Collective, with the OR of all ranks' `flags`. Returns whether their buffers are now equal."""
+        """Collective: take rank 0's values if they are due. Returns whether the ranks' buffers are now equal.
+
+        `flags` is the OR of all ranks' `flags()`.
+        """
         if not self._values:
             return True
         reshaped, left_out = self._left_out(flags)
@@ -106,7 +111,10 @@ class Buffers:
         self._ahead, self._settled = None, self._digest()
 
     def follow_alone(self) -> None:
-        """Before a forward that no other rank need make. A buffer that the script has edited since stays as it is."""
+        """Put in place the values that rank 0 sent ahead, before a forward that no other rank need make.
+
+        A buffer that the script has edited since stays as it is.
+        """
         if not (self._values and self._due):
             return
         tensors = self._tensors(self._reshaped())
@@ -133,7 +141,10 @@ class Buffers:
                 _check(sums.tolist())
 
     def after_forward(self, syncs: bool, sends_ahead: bool = False) -> None:
-        """`syncs` is true of a forward with gradients, outside `no_sync`. Collective if it `sends_ahead`."""
+        """Note whether rank 0's values are due before the next forward, and send them ahead if asked to and needed.
+
+        `syncs` is true of a forward with gradients, outside `no_sync`. Collective if it `sends_ahead`.
+        """
         self._due = syncs
         if not (syncs and sends_ahead and self._written):
             return
@@ -149,7 +160,7 @@ class Buffers:
             ]
 
     def _receive(self, tensors: Sequence[Tensor | None], into: Sequence[Tensor | None]) -> list[Tensor]:
-        """Rank 0's values, in new memory where none is given."""
+        """Broadcast rank 0's values and return them, in new memory where `into` gives none."""
         device, wire = self._comm_context.device, []
         with torch.inference_mode(False):
             for value, tensor, target in zip(self._values, tensors, into):
@@ -177,7 +188,10 @@ class Buffers:
         return tensor.device != self._comm_context.device or not isinstance(self._comm_context.streams, DeviceStreams)
 
     def _digest(self) -> list[int | None]:
-        """Only its values show an edit through `.data`. None for a buffer that could not be read without a wait."""
+        """A checksum of each buffer, or None for one that could not be read without waiting for the device.
+
+        Only a buffer's values show an edit through `.data`.
+        """
         tensors = [slot.get() for slot in self._slots]
         return [(_crc(t) if self._is_on_host(t) else None) if isinstance(t, Tensor) else 0 for t in tensors]
 

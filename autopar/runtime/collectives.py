@@ -42,7 +42,7 @@ def _spans(placement: Placement, shape: tuple[int, ...], members: int) -> tuple[
 
 
 class Bucket:
-    """A collective, with all that does not change between steps worked out once."""
+    """Launches one collective. All that does not change between steps is worked out once."""
 
     def __init__(self, collective: Collective, comm_context: CommContext) -> None:
         self.collective, self._comm_context = collective, comm_context

@@ -28,7 +28,10 @@ from .streams import DeviceStreams, HostStreams, Streams
 
 
 class CommContext:
-    """Also the `Peers` of sharded tensors, which therefore keep it alive. Making it is collective."""
+    """This rank's transport, streams and control plane. Making it is collective.
+
+    It is also the `ShardGroup` of sharded tensors, which therefore keep it alive.
+    """
 
     def __init__(self, mesh: Mesh, device: torch.device, control: ControlPlane, timeout: float) -> None:
         self.mesh, self.device, self.control = mesh, device, control
@@ -60,14 +63,14 @@ class CommContext:
             self._connect(lambda: self.transport.prepare(COMPUTE, self._replicas))
 
     def prepare(self, stream: str, axis: Axis, members: tuple[int, ...] | None = None) -> None:
-        """Collective, the first time: make a lane ready for the groups along an axis, or these members of them."""
+        """Set up a stream for the groups along an axis, or for these members of them. Collective, the first time."""
         if (stream, axis, members) not in self._prepared:
             self._prepared.add((stream, axis, members))
             groups = dict.fromkeys(self.group(axis, members, rank) for rank in range(self.mesh.world_size))
             self._connect(lambda: self.transport.prepare(stream, list(groups)))
 
     def _connect(self, connect: Callable[[], None]) -> None:
-        """On a thread, so that the watch can end the wait for a rank that never comes."""
+        """Run `connect` on a thread, so that the control plane can end the wait for a rank that never comes."""
         done: Future[None] = Future()
 
         def work() -> None:
@@ -124,7 +127,7 @@ class CommContext:
             tensor.detach().copy_(flat.view(tensor.shape))
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"]) -> None:
-        """Over the ranks of this replica."""
+        """Reduce a tensor in place over the ranks of this replica."""
 
         def job(channel: Channel, flat: Tensor) -> Job:
             return channel.all_reduce([flat], 1) if op == "sum" else channel.extreme(flat, op == "max")
@@ -145,14 +148,14 @@ class CommContext:
         return whole
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0 to all ranks."""
+        """Overwrite a tensor on all ranks with rank 0's."""
         spans = [slice(0, 0 if rank else tensor.numel()) for rank in range(self.mesh.world_size)]
         self._in_place(
             "compile", "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([FlatBuffer(flat, spans)])
         )
 
     def from_each(self, number: Tensor, doing: str) -> Tensor:
-        """Every rank's number, by rank."""
+        """Gather one number from every rank, in the order of the ranks."""
         size = self.mesh.world_size
         table = torch.zeros(size, dtype=number.dtype, device=self.device)
         table[self.rank] = number
@@ -160,6 +163,6 @@ class CommContext:
         return table
 
     def average(self, tensor: Tensor) -> None:
-        """Over all ranks."""
+        """Average a tensor in place over all ranks."""
         size = self.mesh.world_size
         self._in_place("backward", "all_reduce", range(size), tensor, lambda to, flat: to.all_reduce([flat], size))

@@ -1,4 +1,4 @@
-"""What a module's constructor does about initial values, as far as its code shows.
+"""Reads a module's constructor to find out how it sets initial values, as far as its code shows.
 
 A meta tensor has no values, and counts only some writes to it. What it does not count can only be read in the code.
 """

@@ -19,7 +19,7 @@ _MASK = (1 << _BITS) - 1
 
 
 def digest_flags(digest: int) -> int:
-    """A digest and its complement. In the OR of all ranks' flags, those overlap if any two digests differ."""
+    """Pack a digest and its complement into flags. In the OR of all ranks', those overlap if two digests differ."""
     return (digest & _MASK) << _BITS | ~digest & _MASK
 
 
@@ -46,7 +46,7 @@ class Edits:
             self._intersect(witnesses, ())
 
     def compare(self, doing: str) -> None:
-        """Collective: verify with a header of its own."""
+        """Collective: compare the ranks' edits now, in a header sent for that alone."""
         self.verify(self._comm_context.control.check_equal(doing, flags=self.flags()).result())
 
     def refuse_ties(self) -> None:
@@ -58,7 +58,7 @@ class Edits:
             )
 
     def _intersect(self, intervals: Tensor, names: Sequence[str]) -> None:
-        """Collective: each row's intervals must have a point in common."""
+        """Collective: raise unless, in each row, the ranks' intervals have a point in common."""
 
         def check(gaps: Sequence[float]) -> None:
             for index, gap in enumerate(gaps):

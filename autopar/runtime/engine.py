@@ -85,7 +85,7 @@ class Engine:
             weakref.finalize(self, register(_weakly(method)).remove)
 
     def connect(self, plan: Plan) -> None:
-        """Collective, the first time: make ready the lanes that a plan's collectives use."""
+        """Set up the streams that a plan's collectives use. Collective, if any is not set up yet."""
         for graph in plan.graphs():
             for node in calls(graph, ops.start):
                 collective = collective_of(node)
@@ -165,12 +165,15 @@ class Engine:
         return self.agreement.negotiate("forward", capture, facts, self.connect, self.weights.edits)
 
     def _leaves(self, executable: Executable, operands: Mapping[Key, Any]) -> dict[Key, Tensor]:
-        """What backward returns gradients for."""
+        """The tensors that backward returns gradients for: trainable weights and differentiable operands."""
         weights = {Key(Role.GRADIENT, name): p for name, p in self.weights.parameters.items() if p.requires_grad}
         return {**weights, **{Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}}
 
     def _progress(self) -> dict[str, bool]:
-        """A rank that skips a step would otherwise train on with other weights than the rest."""
+        """The fact for ranks to compare in a header: whether the optimizer has stepped.
+
+        A rank that skips a step would otherwise train on with other weights than the rest.
+        """
         return {"whether optimizer.step() ran since the last backward": self._stepped}
 
     def _versions(self, executable: Executable, saved: dict[Key, Any]) -> list[int]:
@@ -199,7 +202,7 @@ class Engine:
     def _trace_backward_again(
         self, invocation: _Invocation, frame: Frame, saved: dict[Key, Any], refusal: str
     ) -> tuple[Capture, dict[Key, Any]]:
-        """Give a call the backward that holds for the script's present state, and the values that it takes."""
+        """Trace a call's backward again for the script's present state. Returns the capture and its saved values."""
         self._refuse_edits(invocation, self.agreement.executable(invocation.capture, invocation.order, True, False))
         capture = self.captures.for_backward(invocation.capture, frame.call)
         executable = self.agreement.executable(capture, invocation.order, True, False)
@@ -261,7 +264,10 @@ class Engine:
     def _run_and_reduce(
         self, capture: Capture, executable: Executable, run: Run, backward: Backward, trainable: list[str]
     ) -> tuple[dict[Key, Any], dict[str, Tensor]]:
-        """Backward's results, and the gradients for autograd. The header travels while the first region runs."""
+        """Run a backward that reduces, and return its results and the gradients for autograd.
+
+        The header travels while the first region runs.
+        """
         gradients = self.gradients
         facts = {"collectives": executable.sequence, "training": capture.training, **self._progress()}
         self._stepped = False
@@ -343,6 +349,6 @@ def _broadcast(executor: Executor, graph: Any, tensors: dict[Key, Any]) -> None:
 
 
 def _weakly(method: Any) -> Any:
-    """Optimizer hooks are global, and must not keep a model alive."""
+    """Wrap a method so as to hold its object weakly: optimizer hooks are global, and must not keep a model alive."""
     reference = weakref.WeakMethod(method)
     return lambda *args: bound(*args) if (bound := reference()) else None

@@ -50,7 +50,10 @@ class Backward:
 
 
 class Gradients:
-    """A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there."""
+    """Tracks which gradients are still to be averaged, and decides what autograd gets.
+
+    A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there.
+    """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool) -> None:
         """`rounds` says that gradients travel in another dtype than their own."""
@@ -107,7 +110,7 @@ class Gradients:
         return backward
 
     def _claim(self, backward: Backward) -> None:
-        """Take whatever lies whole in `.grad` for this rank's own, since the script may have edited it."""
+        """Treat whatever lies whole in `.grad` as this rank's own gradient, since the script may have edited it."""
         for name in backward.accumulating - self._local:
             parameter = self._parameters[name]
             if type(gradient := parameter.grad) is not Tensor or self._comm_context.mesh.world_size == 1:
@@ -141,7 +144,7 @@ class Gradients:
         )
 
     def agreed(self, backward: Backward, flags: int) -> set[str]:
-        """The gradients that a backward must not reduce, given those that any rank's script sees."""
+        """Record and return the gradients that a backward must not reduce. `flags` has those that any script sees."""
         backward.seen = self.named(flags) | (set() if backward.syncs else self._plain)
         return backward.seen
 
@@ -157,7 +160,7 @@ class Gradients:
         return found
 
     def take(self, backward: Backward, names: Collection[str], reducing: bool) -> dict[str, Tensor | None]:
-        """The totals that a compiled backward adds to, which leave `.grad` meanwhile. Call `unreduced` first."""
+        """Take out of `.grad`, and return, the totals that a compiled backward adds to. Call `unreduced` first."""
         totals: dict[str, Tensor | None] = dict.fromkeys(names)
         for name in self._local.intersection(names, backward.accumulating) - backward.seen_here - backward.summed:
             parameter = self._parameters[name]
@@ -190,7 +193,7 @@ class Gradients:
         return given
 
     def deliver(self, backward: Backward, parts: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What autograd gets from a backward that reduced: those `parts`, and the gradients that stayed its `own`."""
+        """Return what autograd gets from a backward that reduced: the reduced `parts`, and this rank's `own` terms."""
         seen = backward.seen or set()
         self._unwrap(backward.accumulating - seen)
         for name in sorted(seen & backward.accumulating):
@@ -219,7 +222,10 @@ class Gradients:
         return Carrier(parameter.local, parameter.placed, parameter.shard_group)
 
     def _make_whole(self, name: str) -> None:
-        """Collective. A hook may read `.grad` on one rank, where it could not be gathered."""
+        """Collective: make a sharded parameter's `.grad` whole.
+
+        A hook may read it on one rank, where it could not be gathered.
+        """
         parameter = self._parameters[name]
         if isinstance(parameter, ShardedTensor) and parameter.grad is not None:
             self._local.add(name)
@@ -265,7 +271,10 @@ class Gradients:
         return accumulates
 
     def _seen(self, backward: Backward) -> set[str]:
-        """Collective, if no call has communicated: a regulariser's gradient arrives on all ranks, hooked or not."""
+        """The gradients that the script sees on any rank.
+
+        Collective, if no call has communicated: a regulariser's gradient arrives on all ranks, hooked or not.
+        """
         if backward.seen is None:
             flags = self.flags(backward.seen_here)
             backward.seen = self.named(
@@ -285,7 +294,7 @@ class Gradients:
             self._set_aside(backward)
 
     def _put_back(self, backward: Backward) -> None:
-        """Collective, if the script has assigned a gradient."""
+        """Return the tensors that left `.grad` to it, with the new values. Collective, if the script assigned one."""
         for name, gradient in sorted((backward.taken | backward.assigned).items()):
             parameter = self._parameters[name]
             if name in backward.assigned:
@@ -297,7 +306,7 @@ class Gradients:
                 self._local.discard(name)
 
     def _set_aside(self, backward: Backward) -> None:
-        """After `no_sync`, a sharded gradient reads as DDP's would, or not at all."""
+        """After `no_sync`, wrap sharded gradients in `Unaveraged`, so that they read as DDP's would, or not at all."""
         pipelined = self._comm_context.mesh.pipeline > 1
         for name in backward.accumulating:
             parameter = self._parameters[name]
@@ -308,7 +317,10 @@ class Gradients:
                     terms.refusal = _unreadable(name, pipelined)
 
     def _average(self, names: set[str]) -> None:
-        """Collective. Averaging a whole `.grad` again leaves its averaged part as it is, and averages the rest."""
+        """Collective: average those of these gradients that any rank has left unreduced.
+
+        Averaging a whole `.grad` again leaves its averaged part as it is, and averages the rest.
+        """
         flags = self.flags(names.intersection(self.unreduced()))
         for name in sorted(
             self.named(self._comm_context.control.check_equal("the end of backward", flags=flags).result())

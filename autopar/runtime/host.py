@@ -13,7 +13,10 @@ _SETTINGS = ((-1, "MALLOC_TRIM_THRESHOLD_", 512 * MIB), (-3, "MALLOC_MMAP_THRESH
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands freed buffers back to the kernel, and every step pays page faults to get them again."""
+    """Tell glibc to keep freed memory for reuse.
+
+    By default glibc hands freed buffers back to the kernel, and every step pays page faults to get them again.
+    """
     if platform.libc_ver()[0] == "glibc":
         for parameter, variable, value in _SETTINGS:
             if variable not in os.environ:

@@ -35,7 +35,7 @@ _Symbolic = tuple[tuple[bool, ...], ...]
 
 
 def require_compiler(device: torch.device) -> None:
-    """Refuse now what would otherwise fail in the middle of the first step."""
+    """Raise if the compiler that Inductor needs is missing, rather than fail in the middle of the first step."""
     if device.type == "cpu" and not has_cpp_compiler():
         missing = "a C++ compiler. Install g++, or name one in the variable CXX"
     elif device.type != "cpu" and not importlib.util.find_spec("triton"):
@@ -48,7 +48,10 @@ def require_compiler(device: torch.device) -> None:
 
 
 class Fuser:
-    """Equal stretches share one kernel, so compilation does not grow with the model's depth."""
+    """Replaces stretches of a graph by compiled kernels.
+
+    Equal stretches share one kernel, so compilation does not grow with the model's depth.
+    """
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, _Symbolic], _Kernel] = {}
@@ -133,7 +136,7 @@ def _symbolic_dimensions(fake: Any) -> tuple[bool, ...]:
 
 
 class _Kernel:
-    """Compiles for the operands that really arrive, since their strides need not be the traced ones."""
+    """One fused stretch. It is compiled for the operands that arrive, whose strides need not be the traced ones."""
 
     def __init__(self, body: fx.Graph, symbolic: _Symbolic, name: str) -> None:
         self._body, self._symbolic, self._name = body, symbolic, name
@@ -176,7 +179,10 @@ class _Variant:
         self._shared: list[int] | None = None
 
     def _fake(self, mode: Any, position: int, operand: Any, symbolic: Sequence[bool]) -> Any:
-        """Sizes that are equal now get one symbol, so that the kernel may loop over them together."""
+        """Make a fake operand to compile for.
+
+        Sizes that are equal now get one symbol, so that the kernel may loop over them together.
+        """
         name = f"operand_{position}"
         if not isinstance(operand, Tensor):
             return self._shapes.number(name, operand) if any(symbolic) else operand
@@ -188,7 +194,10 @@ class _Variant:
             return torch.empty_strided(shape, strides, dtype=operand.dtype, device=operand.device)
 
     def _arguments(self, operands: Sequence[Any]) -> list[Any]:
-        """Each symbol goes in as a number too: Inductor's cache on disk keeps the guards of those alone."""
+        """The compiled function's arguments: each symbol's value, then the operands.
+
+        Symbols go in as numbers too, because Inductor's cache on disk keeps the guards of those alone.
+        """
         return [*(read(operands[position], dim) for position, read, dim in self._lifted), *operands]
 
     def accepts(self, operands: Sequence[Any]) -> bool:
@@ -222,14 +231,17 @@ def _is_sized(operand: Any) -> bool:
 
 
 def _kind(operand: Any) -> Any:
-    """What the guards on sizes leave out."""
+    """The properties of an operand that the guards on sizes leave out."""
     if isinstance(operand, Tensor):
         return operand.dtype, operand.device, operand.dim()
     return int if _is_sized(operand) else operand
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    """Kernels count from a tensor's first element, so its offset in its storage is no reason to compile again."""
+    """A meta tensor with the same shape and strides, and no offset.
+
+    Kernels count from a tensor's first element, so its offset in its storage is no reason to compile again.
+    """
     return torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
 
 

@@ -31,7 +31,7 @@ Ties = dict[nn.Module, list[tuple[Slot, Tensor]]]
 
 
 def blank(like: Tensor, device: torch.device) -> Tensor:
-    """Memory in which it shows if nothing has written to it."""
+    """Make a tensor filled with a mark, such as NaN, that shows where nothing has written to it."""
     return torch.full(like.shape, _mark(like.dtype), dtype=like.dtype, device=device)
 
 
@@ -58,7 +58,10 @@ def meta_tensors(model: nn.Module) -> list[str]:
 
 
 class Initialiser:
-    """Making it gives blank memory to buffers and tensor attributes. `Weights.place` does that for parameters."""
+    """Gives a model's meta tensors their first values.
+
+    Making it gives blank memory to buffers and tensor attributes. `Weights.place` does that for parameters.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, control: ControlPlane) -> None:
         self._model, self._device, self._control = model, device, control
@@ -83,7 +86,7 @@ class Initialiser:
             return audit.unrepeated(_take_step), audit.tied_before_filled()
 
     def run(self) -> None:
-        """Collective, once the parameters are placed."""
+        """Collective: run the model's initialisers. The parameters must be placed first."""
         if not self._meta:
             return
         model = self._model
@@ -139,7 +142,7 @@ class Initialiser:
             )
 
     def _initialise(self, module: nn.Module, ties: Ties, trust_models: bool) -> None:
-        """Children first, as constructors run, so that a parent may overrule them."""
+        """Run a module's initialisers: children first, as constructors run, so that a parent may overrule them."""
         if trust_models and is_transformers_model(type(module)):
             for inner in module.modules():
                 vars(inner).pop("_is_hf_initialized", None)  # set if transformers has initialised the meta tensors
@@ -155,7 +158,7 @@ class Initialiser:
 
     @contextlib.contextmanager
     def _writing_only(self, names: Collection[str]) -> Iterator[None]:
-        """Put stand-ins in all other places: an initialiser fills whole modules, whatever they hold already."""
+        """Put stand-ins in all slots but `names`: an initialiser fills whole modules, whatever they hold already."""
         before = {name: slot.get() for name, slot in self._slots.items()}
         for name, tensor in before.items():
             if name in names:
@@ -175,7 +178,7 @@ class Initialiser:
                 self._slots[name].set(tensor)
 
     def _blank(self, names: list[str]) -> list[str]:
-        """Collective: those of which any rank holds an element that nothing has written."""
+        """Collective: name those of these tensors in which any rank holds an element that nothing has written."""
         flags = sum(self._is_blank(self._slots[name].get()) << index for index, name in enumerate(names))
         flags = self._control.check_equal("the initialisation of a meta model", flags=flags).result()
         return [name for index, name in enumerate(names) if flags >> index & 1]
@@ -207,7 +210,10 @@ def _listed(names: list[str]) -> str:
 
 
 def _adapter_parameters(model: nn.Module) -> set[Tensor]:
-    """PEFT's adapters look like ordinary layers, but must start so that they leave the model's output unchanged."""
+    """Find the parameters of PEFT's adapters.
+
+    Those look like ordinary layers, but must start so that they leave the model's output unchanged.
+    """
     return {
         parameter
         for module in model.modules()
@@ -230,7 +236,10 @@ def _initialise_lora(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Each rank's own random state comes back afterwards: dropout must not become the same on all."""
+    """Seed the generators of torch, Python and NumPy for a block.
+
+    Each rank's own random state comes back afterwards: dropout must not become the same on all.
+    """
     host, accelerated = HostRandomness(), device.type != "cpu"
     with torch.random.fork_rng([device] if accelerated else [], device_type=device.type):
         torch.default_generator.manual_seed(seed)

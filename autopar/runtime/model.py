@@ -76,7 +76,7 @@ class _Away:
 
 
 def find_forward(model: Any) -> CompiledForward | None:
-    """Found through `no_sync`, as libraries wrap `forward` in their own functions."""
+    """Return the model's `CompiledForward`, if any. It is found through `no_sync`, as libraries wrap `forward`."""
     forward = getattr(vars(model).get("no_sync"), "__self__", None) if isinstance(model, nn.Module) else None
     return forward if isinstance(forward, CompiledForward) else None
 

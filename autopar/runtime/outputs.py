@@ -50,7 +50,7 @@ class Outputs:
     def attach(
         self, tensors: Sequence[Tensor], differentiable: Sequence[bool], leaves: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
-        """The tensors that the script gets."""
+        """Join the call's results to autograd, and return the tensors that the script gets."""
         kinship, self._count = self._kinship, len(tensors)
         own = {index: tensor for index, tensor in enumerate(tensors) if not kinship.is_derived(index)}
         for view in kinship.views.values():
@@ -153,7 +153,10 @@ class Outputs:
         self._sharing = [group for group in groups.values() if len(group) > 1]
 
     def _refuse_shared_edits(self, tangents: Tangents) -> None:
-        """An edit of one output changes the values of another that overlaps it, and autograd would not know."""
+        """Raise if an output that gets a tangent overlaps another that was edited in place.
+
+        The edit changes the values of both, and autograd would not know.
+        """
         for group in self._sharing:
             for index, (tensor, version) in group.items():
                 if tangents[index] is not None and version_of(tensor) != version:
@@ -215,7 +218,7 @@ def _replace(tangent: Tensor | None, gradient: Tensor) -> Tensor:
 
 
 def _as_traced(parent: Tensor, view: View, sizes: Sizes) -> Tensor:
-    """A real kernel may lay its result out otherwise than the fake one did."""
+    """Return `parent` with its traced strides, copied if a real kernel laid it out otherwise than the fake one did."""
     strides = [evaluate(stride, sizes) for stride in view.parent_strides]
     if all(size == 1 or found == traced for size, found, traced in zip(parent.shape, parent.stride(), strides)):
         return parent

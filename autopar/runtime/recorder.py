@@ -1,4 +1,4 @@
-"""Tells whoever is looking what this rank does: the timing log, `torch.profiler`, and a trace."""
+"""Reports what this rank does to the timing log, `torch.profiler` and a trace, whichever are on."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _UNOBSERVED = contextlib.nullcontext()
 
 
 class Activity(StrEnum):
+    """What a span's time is spent on."""
+
     CALL = "call"  # these two hold other spans
     TASK = "task"
     COMPUTATION = "computation"
@@ -40,12 +42,15 @@ class TransferInfo(NamedTuple):
 
 @dataclass
 class Recording:
-    """Moments are the host's on a CPU. Elsewhere they are events on the current stream, which are read later."""
+    """The spans and transfers of one trace.
+
+    Moments are the host's on a CPU. Elsewhere they are events on the current stream, which are read later.
+    """
 
     device: torch.device
     #: Name, activity, first and last moment.
     spans: list[tuple[str, Activity, Any, Any]] = field(default_factory=list)
-    #: Name, lane, traffic, the moment of its launch, and its duration.
+    #: Name, stream, traffic, the moment of its launch, and its duration.
     transfers: list[tuple[str, str, TransferInfo, Any, Seconds]] = field(default_factory=list)
 
     @property
@@ -59,7 +64,7 @@ class Recording:
         return api.current_stream(self.device).record_event(api.Event(enable_timing=True))
 
     def between(self, first: Any, last: Any) -> float:
-        """In seconds. This waits for the device."""
+        """The seconds between two moments. This waits for the device."""
         if self.device.type == "cpu":
             return float(last - first)
         last.synchronize()
@@ -67,6 +72,8 @@ class Recording:
 
 
 class Recorder:
+    """Times spans and transfers, while a trace, the profiler or the timing log wants them."""
+
     def __init__(self) -> None:
         self.recording: Recording | None = None
 
@@ -87,7 +94,7 @@ class Recorder:
             recording.spans.append((name, activity, first, recording.now()))
 
     def timer(self, name: str, stream: str, traffic: TransferInfo) -> Timer | None:
-        """For a transfer that is launched now."""
+        """Return the function that records the duration of a transfer launched now, or None if nothing wants it."""
         if (recording := self.recording) is None or recording.is_full:
             return functools.partial(logger.record, *traffic) if logger.enabled else None
         launched = recording.now()

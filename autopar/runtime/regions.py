@@ -81,7 +81,10 @@ def _aliases(graph: fx.Graph) -> Sequence[fx.Node]:
 
 
 def _observe(observers: Observers, index: int, gradient: Tensor) -> Tensor:
-    """The script may keep what it is given or what it returns, and the graph may write over its own values."""
+    """Pass an output's gradient through its observer, if it has one.
+
+    Both sides get a copy: the script may keep what it is given or returns, and the graph may write over its own values.
+    """
     if index not in observers:
         return gradient
     return torch.empty_like(gradient).copy_(observers[index](gradient.clone()))

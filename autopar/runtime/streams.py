@@ -1,4 +1,4 @@
-"""Lanes on which collectives run beside computation: threads on a CPU, streams on an accelerator."""
+"""Streams on which collectives run beside computation: threads on a CPU, the device's own on an accelerator."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ Timer = Callable[[float | Callable[[], float]], None]
 
 
 class Streams(ABC):
-    """A job starts after all computation issued so far. The caller holds its tensors until it has waited."""
+    """Runs communication jobs on named streams.
+
+    A job starts after all computation issued so far. The caller holds its tensors until it has waited.
+    """
 
     @abstractmethod
     def launch(self, stream: str, job: Job, timer: Timer | None = None) -> Any:
-        """Queue a job behind the lane's earlier ones. Returns its event."""
+        """Queue a job behind the stream's earlier ones. Returns its event."""
 
     @abstractmethod
     def wait(self, event: Any, doing: str) -> None:
@@ -38,7 +41,10 @@ class Streams(ABC):
 
 
 class HostStreams(Streams):
-    """A job's first messages are posted at once, so that the link is never idle between buckets."""
+    """Streams made of threads, for CPUs.
+
+    A job's first messages are posted at once, so that the link is never idle between buckets.
+    """
 
     def __init__(self, control: ControlPlane) -> None:
         self._control = control
@@ -54,7 +60,7 @@ class HostStreams(Streams):
             done.add_done_callback(lambda _: timer(time.perf_counter() - started))
         try:
             self._streams[stream].put(job, next(job, ()), done)
-        except RuntimeError as error:  # a lost peer, which the watch will name
+        except RuntimeError as error:  # a lost peer, which the control plane will name
             done.set_exception(error)
         return done
 
@@ -63,14 +69,17 @@ class HostStreams(Streams):
 
 
 class _HostStream:
-    """Two threads take its jobs in order. One job's later round then travels while the next is summed and posted."""
+    """One stream, whose jobs two threads take in order.
+
+    One job's later round then travels while the next is summed and posted.
+    """
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         self._queue: SimpleQueue[tuple[Job, Sequence[Any], Future[None]] | None] = SimpleQueue()
         self._control = control
         self._unfinished: list[Future[None]] = []
         self._threads = [threading.Thread(target=self._work, name=f"autopar-{name}", daemon=True) for _ in range(2)]
-        # Unlike atexit, this runs in multiprocessing's children too, and before the watch says farewell.
+        # Unlike atexit, this runs in multiprocessing's children too, and before the control plane says farewell.
         self._exit_hook = multiprocessing.util.Finalize(None, self._drain, exitpriority=1)
         self._running = list(self._threads)
         for thread in self._threads:
@@ -106,7 +115,10 @@ class _HostStream:
         return True
 
     def _drain(self) -> None:
-        """The last step leaves a refresh in flight. Peers need it to finish, and so does the interpreter's exit."""
+        """Finish the jobs in flight, and stop the threads.
+
+        The last step leaves a refresh in flight. Peers need it to finish, and so does the interpreter's exit.
+        """
         with contextlib.suppress(Error, RuntimeError):
             for job in self._unfinished:
                 self._control.wait(job, "exit")
@@ -116,10 +128,10 @@ class _HostStream:
 
 
 class DeviceStreams(Streams):
-    """Ordered by events alone; the host never waits.
+    """An accelerator's streams. They are ordered by events alone; the host never waits.
 
     Operands and results are allocated on the compute stream, and released only after that stream has waited for the
-    job. A job's scratch memory is allocated and used on its lane alone. So nothing needs `record_stream`.
+    job. A job's scratch memory is allocated and used on its stream alone. So nothing needs `record_stream`.
     """
 
     def __init__(self, device: torch.device, control: ControlPlane, api: Any = None) -> None:
@@ -127,7 +139,7 @@ class DeviceStreams(Streams):
         self._device, self._control = device, control
         self._api = api or torch.get_device_module(device)
         self._streams: dict[str, Any] = {}
-        self._latest: dict[str, Any] = {}  # each lane's last event
+        self._latest: dict[str, Any] = {}  # each stream's last event
         self._reader = ThreadPoolExecutor(1, "autopar-read")
         multiprocessing.util.Finalize(None, _drain_device, (self._latest.values(),), exitpriority=1)
 
@@ -144,7 +156,7 @@ class DeviceStreams(Streams):
                 drive(job)
         except BaseException as error:
             compute.wait_event(device_stream.record_event())  # a part of the job may be queued
-            if isinstance(error, dist.DistError):  # a peer is lost, or the watch has aborted the group: it knows why
+            if isinstance(error, dist.DistError):  # a lost peer or an aborted group: the control plane knows why
                 failed: Future[None] = Future()
                 failed.set_exception(error)
                 self._control.wait(failed, f"a transfer on {stream}")
@@ -182,14 +194,20 @@ class DeviceStreams(Streams):
 
 
 def _drain_device(events: Iterable[Any]) -> None:
-    """The host runs ahead of the device. Exit would abort the last step's transfers, which peers still need."""
+    """Wait for each stream's last transfer.
+
+    The host runs ahead of the device. Exit would abort the last step's transfers, which peers still need.
+    """
     with contextlib.suppress(RuntimeError):
         for event in events:
             event.synchronize()
 
 
 class _Ticket:
-    """An error, or deleting the model, can release a job's tensors with no wait. Their next user must still follow."""
+    """A launched job's event. If it is dropped with no wait, it makes the compute stream wait for the job.
+
+    An error, or deleting the model, can release a job's tensors that way, and their next user must still follow it.
+    """
 
     def __init__(self, done: Any, compute: Any) -> None:
         self.done = done

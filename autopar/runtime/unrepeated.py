@@ -33,7 +33,10 @@ class Audit:
         self._unknown: set[nn.Module] = set()
 
     def unrepeated(self, run: Callable[[nn.Module, str | None], None]) -> list[str]:
-        """Call with stand-ins in all slots. `run(module, step)` takes one of a constructor's steps."""
+        """Rehearse the initialisers, and name the tensors whose values they would not repeat.
+
+        Call with stand-ins in all slots. `run(module, step)` takes one of a constructor's steps.
+        """
         self._stand_ins = {name: slot.get() for name, slot in self._slots.items()}
         self._rehearse(self._modules[""], run)
         return [name for tensor, names in self._places.items() if self._is_unrepeated(tensor, names) for name in names]
@@ -65,7 +68,7 @@ class Audit:
         return version_of(stand_in) if self._slots[name].get() is stand_in else math.inf
 
     def _expected_writes(self, names: list[str]) -> float:
-        """The writes to a tensor in these places. Of the layers that share it, only the one that made it fills it."""
+        """The writes expected of a tensor in these places. Of the layers that share it, only its maker fills it."""
         owners = [self._by_owner[name] for name in names]
         return sum(map(self._writes, names)) - sum(owners) + max(owners)
 

@@ -19,6 +19,8 @@ from .sharded import ShardedTensor, UnshardedCopy, convert
 
 
 class Weights:
+    """Holds this rank's part of each parameter, and refreshes the whole copies after writes."""
+
     def __init__(self, parameters: dict[str, nn.Parameter], comm_context: CommContext) -> None:
         self.parameters, self._comm_context = parameters, comm_context
         self._specs: dict[str, Parameter] = {}
@@ -41,7 +43,7 @@ class Weights:
             self.hold(spec, parameter.detach())
 
     def hold(self, spec: Parameter, whole: Tensor) -> None:
-        """Make a parameter hold what its placements say, of values that every rank has."""
+        """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`."""
         name, comm_context = spec.name, self._comm_context
         self._specs[name] = spec
         if spec.state == Placements():
@@ -51,7 +53,7 @@ class Weights:
         local = whole.view(-1)[layout.elements(comm_context.rank)].view(layout.local_shape(comm_context.rank))
         if spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
             self._copies[name] = whole.to(spec.compute_dtype)
-        # A mirror spares a collective, so either all ranks have one or none has.
+        # An unsharded copy spares a collective, so either all ranks have one or none has.
         if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1:
             unsharded_copy.whole = whole
         else:
@@ -85,7 +87,10 @@ class Weights:
         ]
 
     def refuse_own_edits(self) -> None:
-        """For when the script holds this rank's own gradients. Only a whole copy could take an edit made from them."""
+        """Raise if a weight with no unsharded copy was edited. Call while `.grad` holds this rank's own gradients.
+
+        An edit made from those may differ between ranks, and only an unsharded copy could take it.
+        """
         for name in self.stale():
             if self._unsharded_copies[name].whole is None:
                 raise UsageError(
@@ -115,7 +120,7 @@ class Weights:
         return transfer
 
     def mark_refreshed(self) -> None:
-        """After a refresh: the weights that other pipeline positions hold are as fresh as this rank's."""
+        """Mark every weight fresh after a refresh, including those that other pipeline ranks hold."""
         for unsharded_copy in self._unsharded_copies.values():
             unsharded_copy.stale = False
 
@@ -138,5 +143,5 @@ class Weights:
         if isinstance(parameter, ShardedTensor):
             self._comm_context.ledger.witness(parameter, whole)
             with torch.no_grad():
-                parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the mirror itself
+                parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the unsharded copy itself
             self._unsharded_copies[name].record()

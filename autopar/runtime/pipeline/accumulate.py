@@ -11,7 +11,10 @@ from ...ir.aten import arguments, aten
 
 
 def accumulate_in_place(graph: fx.Graph) -> None:
-    """For a region that runs eagerly. Nothing else refers to a pending sum, so the result is the same."""
+    """Rewrite the additions to pending gradients to work in place, in a region that runs eagerly.
+
+    Nothing else refers to a pending sum, so the result is the same.
+    """
     for total in graph.find_nodes(op="placeholder"):
         if total.meta["value"].role is not Role.PENDING or [user.target for user in total.users] != [aten.add.Tensor]:
             continue
@@ -34,7 +37,10 @@ def accumulate_in_place(graph: fx.Graph) -> None:
 
 
 def _is_plain_lookup(node: fx.Node) -> bool:
-    """On an accelerator `index_add_` sums in no fixed order, so the embedding's own kernel stays."""
+    """Whether this is an embedding's backward that `index_add_` can replace.
+
+    On an accelerator `index_add_` sums in no fixed order, so the embedding's own kernel stays.
+    """
     if node.target is not aten.embedding_dense_backward.default:
         return False
     return node.meta["val"].device.type == "cpu" and not arguments(node)["scale_grad_by_freq"]

@@ -1,4 +1,4 @@
-"""Holds the modules that run eagerly inside a stage to what a pipeline can reproduce."""
+"""Checks that the modules that run eagerly inside a stage do only what a pipeline can reproduce."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ class _Buffer(NamedTuple):
 
 
 class EagerModules:
-    """Made before a step. Such a module runs on one rank for all batches, so state that it changes is not DDP's."""
+    """A snapshot of the eager modules' state, taken before a step to find what the step changes.
+
+    Such a module runs on one rank for all batches, so state that it changes is not DDP's.
+    """
 
     def __init__(self, model: nn.Module, paths: Collection[str]) -> None:
         named = model.named_modules() if paths else ()
@@ -67,7 +70,7 @@ def _version(buffer: Tensor) -> int | None:
 
 
 def _differs(one: Tensor, other: Tensor) -> Tensor:
-    """Whether any element does. A NaN that stays is no change."""
+    """Whether any element differs. A NaN that stays is no change."""
     return ((one != other) & ~(one.isnan() & other.isnan())).any()
 
 

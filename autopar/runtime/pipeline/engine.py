@@ -106,6 +106,8 @@ def cut_for(example: Call, stager: PipelinePlanner, control: ControlPlane, devic
 
 
 class PipelineEngine(Engine):
+    """The `Engine` of a pipelined model."""
+
     def __init__(
         self, stager: PipelinePlanner, planner: Planner, comm_context: CommContext, weights: Weights, placed: Plan
     ) -> None:
@@ -152,14 +154,21 @@ class PipelineEngine(Engine):
         return self._output(own, step, gradients, averaged, linear)
 
     def _own_randomness(self, batches: Sequence[Batch]) -> contextlib.AbstractContextManager[None]:
-        """Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch."""
+        """Give each pipeline rank its own seed for the step, if the model may draw at random.
+
+        Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch.
+        """
         if not any(self._summaries[batch.capture].draws for batch in batches):
             return contextlib.nullcontext()
         seed = int(torch.randint(2**31, (), device="cpu")) + self._ranks.index(self.comm_context.rank)
         return seeded(seed, self.comm_context.device)
 
     def _prepare(self, call: Call) -> tuple[list[Batch], Error | None, _AnyRank, int]:
-        """Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs."""
+        """Collective: exchange the ranks' calls, and trace and plan those of this pipeline.
+
+        Every rank of a pipeline traces all of its calls, in one order, and must arrive at the same graphs. Returns the
+        batches, the error to raise if any, what holds on any rank, and the buffers' flags.
+        """
         mesh, description = self.comm_context.mesh, self._header.describe(call)
         reduces = self.syncing or mesh.replica * mesh.shard == 1 or (self.strategy.zero >= 2 and mesh.shard > 1)
         reduces |= not call.mode.grad
@@ -227,7 +236,7 @@ class PipelineEngine(Engine):
         return plans[reduces, accumulates]
 
     def _connect(self, plan: Plan, call: Call) -> None:
-        """Parameters that were left whole until the first call are placed now."""
+        """Set up the streams that a plan uses, and place the parameters that were left whole until the first call."""
         assert plan.staging and self.placed.staging
         if not self.placed.staging.placement:
             self.placed = self._refresh_plan = self.stager.placement()
@@ -317,7 +326,7 @@ def _digest(value: object) -> str:
 
 
 def _refusal(kept: _Kept, tangents: Sequence[Tensor | None], backward: Backward) -> str | None:
-    """What this rank's script asks of backward that is too late to do."""
+    """Say what this rank's script asks of backward that it is too late to do, if anything."""
     for index, field in enumerate(kept.fields):
         if index != kept.loss and tangents[index] is not None:
             return (

@@ -17,7 +17,10 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 class Header:
-    """Plain values and containers travel as JSON. Anything else travels by name, and is looked up among this rank's."""
+    """Encodes a call as text, and decodes other ranks' calls.
+
+    Plain values and containers travel as JSON. Anything else travels by name, and is looked up among this rank's.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -16,16 +16,20 @@ from ..streams import DeviceStreams
 
 
 class LossScale:
-    """Reading the scale would make the host wait for the device, so there only the first backward does.
+    """Checks that all ranks scale the loss alike.
 
-    Later ones compare on the device. If scales differ then, gradients become NaN, and the next call raises.
+    Reading the scale would make the host wait for a device, so there only the first backward does. Later ones compare
+    on the device. If scales differ then, gradients become NaN, and the next call raises.
     """
 
     def __init__(self, comm_context: CommContext) -> None:
         self._comm_context, self._agreed_once = comm_context, False
 
     def agree(self, tangent: Tensor | None, linear: bool) -> float | Tensor:
-        """Collective: the factor for the gradients, which must be one unless they are `linear`. All ranks refuse."""
+        """Collective: return the factor for the gradients.
+
+        All ranks raise if their scales differ, or if a scale is not one and backward is not `linear`.
+        """
         comm_context, check = self._comm_context, functools.partial(_check, linear=linear)
         if not (self._agreed_once and isinstance(comm_context.streams, DeviceStreams)):
             scale = 0.0 if tangent is None else float(tangent)

@@ -25,13 +25,13 @@ Bundle = dict[Key, Any]
 
 @dataclass
 class Batch:
-    """One rank's call. Another rank's tensors hold values only if this position reads them."""
+    """One rank's call. Another rank's tensors hold values only if this pipeline rank reads them."""
 
     call: Call
     capture: Capture
     sizes: Sizes
     plan: Plan
-    #: What the microbatches have returned on this position, and the batch's own copies of the buffers they write.
+    #: What the microbatches have returned on this pipeline rank, and the batch's own copies of the buffers they write.
     pieces: dict[Key, dict[int, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
     def stages_at(self, pp_rank: int) -> list[Stage]:
@@ -56,7 +56,10 @@ class _Microbatch:
 
 
 class ScheduleRun:
-    """Microbatch `k` comes from the batch of position `k` modulo the pipeline's depth. An empty one is skipped."""
+    """One run of a schedule on this rank.
+
+    Microbatch `k` comes from the batch of pipeline rank `k` modulo the pipeline's depth. An empty one is skipped.
+    """
 
     def __init__(
         self,
@@ -168,7 +171,7 @@ class ScheduleRun:
         return [(pp_rank, batch) for pp_rank, batch in enumerate(self.batches) if pp_rank != self._position]
 
     def _fed(self, batch: Batch, pp_rank: int) -> dict[Key, Tensor]:
-        """What a position needs from a batch's rank. On other ranks, these tensors have only the right types."""
+        """What a pipeline rank needs from a batch's rank. On other ranks, these tensors have only the right types."""
         inputs = {Key(Role.INPUT, str(index)): batch.call.tensors[index] for index in batch.read_at(pp_rank)}
         names = (name for name in batch.state_at(pp_rank) if name not in self._alike)
         return inputs | {Key(Role.STATE, name): batch.capture.state[name].get() for name in names}

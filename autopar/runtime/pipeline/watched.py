@@ -15,6 +15,8 @@ from ...torch_compat.tensors import gradient_hooks
 
 
 class Watched:
+    """Detects hooks, `retain_grad` and `torch.autograd.grad` on one call's outputs other than the loss."""
+
     def __init__(self, outputs: Mapping[str, Tensor], loss: Tensor, control: ControlPlane) -> None:
         """`outputs` are the others that require a gradient, by name."""
         self._outputs = {name: (weakref.ref(tensor), gradient_hooks(tensor)) for name, tensor in outputs.items()}

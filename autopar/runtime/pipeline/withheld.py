@@ -11,7 +11,10 @@ from ...torch_compat.tensors import Wrapper
 
 
 class Withheld(Wrapper):
-    """It has a shape and a dtype, and may be detached or cast, as libraries do with all of an output."""
+    """A placeholder for an output, which raises when its values are read.
+
+    It has a shape and a dtype, and may be detached or cast, as libraries do with all of an output.
+    """
 
     field: str
 

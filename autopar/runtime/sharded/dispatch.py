@@ -110,7 +110,7 @@ def _create(call: OperatorCall) -> Tensor:
 
 
 def _item_by_item(call: OperatorCall) -> list[Tensor] | None:
-    """A list operator whose operands are not all laid out alike."""
+    """Run a list operator one item at a time, as its operands are not all laid out alike."""
     count = max(len(value) for value in call.args if isinstance(value, list))
     results: list[Tensor] = []
     for index in range(count):
@@ -166,7 +166,7 @@ def _on_wholes(call: OperatorCall) -> Any:
 
 
 def _padded(tensor: ShardedTensor) -> Tensor:
-    """The whole shape, with other ranks' rows left as ones: what an edit makes of those is dropped."""
+    """This rank's rows in a tensor of the whole shape. The other rows are ones, and edits of them are dropped."""
     whole = tensor.local.new_ones(tensor.shape)
     whole.view(-1)[tensor.placed.elements(tensor.shard_group.rank)] = tensor.local.view(-1)
     return whole

@@ -37,7 +37,7 @@ def collective(call: OperatorCall) -> Any:
 
 
 def _refuse_one_sided(call: OperatorCall, access: Access) -> None:
-    """A tensor that only some ranks pass can be neither gathered nor written, since that takes all of them."""
+    """Raise if a sharded tensor that only some ranks pass would be gathered or written, which takes all of them."""
     if access in (Access.SEND, Access.RECEIVE):
         refused = access is Access.RECEIVE or any(t.source.fresh() is None for t in _spread(call.args))
     elif access in (Access.TO_ROOT, Access.FROM_ROOT):

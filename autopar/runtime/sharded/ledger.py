@@ -33,7 +33,10 @@ class _Excursion(NamedTuple):
 
 
 class Ledger:
-    """Operators and Python numbers go into `digest`. Plain tensors, which may differ by rounding, leave a witness.
+    """One rank's record of the operators that ran on sharded tensors.
+
+    Operators and Python numbers go into `digest`. Plain tensors, which may differ by rounding, leave a witness: an
+    interval around a projection of their values.
 
     Order does not count: ranks may go through the parameters in the order of a set.
     """
@@ -58,7 +61,7 @@ class Ledger:
         self._numbers[id(layout)] = len(self._numbers) + 1, layout
 
     def identify(self, layout: Layout, local: Tensor) -> int:
-        """Tell a sharded tensor from those of other parameters, and from copies made at other steps."""
+        """A number that tells a sharded tensor from those of other parameters, and from copies made at other steps."""
         return self._numbers.get(id(layout), (0,))[0] + (vars(local).get(_COPIED_AT, 0) << 32)
 
     def enter(self, op: Operator, operands: Sequence[Any], written: Sequence[Any] = ()) -> None:
@@ -159,7 +162,7 @@ class Ledger:
                 self._scalars.append((entry, tensor.detach().to(self._device, torch.float32, copy=True)))
 
     def _hash(self, value: Any, plain: list[Tensor]) -> int:
-        """A number that is the same in every process. Python's own is not for strings, None and NaN."""
+        """Hash an operand alike in every process, as Python does not for strings, None and NaN."""
         kind = type(value)
         if kind is ShardedTensor:
             return self.identify(value.placed, value.local)

@@ -15,7 +15,7 @@ from .tensor import ShardedBase, ShardedTensor, ShardGroup
 
 
 def foreach(call: OperatorCall) -> Any:
-    """The optimizers' hot path: lists whose items at each index are laid out alike, or are all plain."""
+    """Run a list operator whose items at each index are laid out alike, or are all plain: the optimizers' hot path."""
     op = call.op
     if call.kwargs.get("out") is not None:
         return NotImplemented
@@ -107,7 +107,7 @@ def pointwise(call: OperatorCall) -> Any:
 
 
 def masked_put(call: OperatorCall) -> Any:
-    """`tensor[mask] = number`, on which Rprop is built."""
+    """Run `tensor[mask] = number`, on which Rprop is built."""
     tensor, indices, value = call.args[:3]
     if len(indices) != 1 or not _alike([tensor, indices[0]]) or indices[0].dtype != torch.bool:
         return NotImplemented
@@ -117,7 +117,7 @@ def masked_put(call: OperatorCall) -> Any:
 
 
 def product(call: OperatorCall) -> Any:
-    """A matrix product of gradients or optimizer state that one rank owns: Muon then runs on the owners alone."""
+    """Multiply matrices of gradients or optimizer state that one rank owns, so that Muon runs on the owners alone."""
     tensors: list[Any] = call.tensors()
     if not all(isinstance(t, ShardedBase) and not t.requires_grad and t.source.unsharded_copy is None for t in tensors):
         return NotImplemented
@@ -204,7 +204,7 @@ def _write(call: OperatorCall, tensors: list[Tensor]) -> Any:
     if any(t.dim() > model.dim() for t in tensors):
         return NotImplemented
     if model.fresh() is not None and all(t.source.fresh() is not None for t in tensors if isinstance(t, ShardedBase)):
-        return NotImplemented  # editing the replica keeps it fresh
+        return NotImplemented  # editing the unsharded copy keeps it fresh
     scalars = call.get("scalars")
     model.shard_group.ledger.enter(call.op, call.operands(), written)
     result = call.run(lambda t: t if t is scalars else _part(model, t))

@@ -67,7 +67,7 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _release(parameter: Any) -> None:
-    """Check that nothing will compute with the old tensor."""
+    """Raise if an autograd graph, a view or a hook on its gradient's node still depends on the old tensor."""
     if use_count(parameter) == 1:
         return
     # A graph that saved no values, as after its backward, holds only the node that accumulates the gradient.

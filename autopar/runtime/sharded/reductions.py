@@ -75,7 +75,7 @@ def _counts(tensor: ShardedTensor) -> bool:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    """Partial results rounded to half precision would not add up to torch's result."""
+    """The dtype for partial results: at least fp32, since in half precision they would not add up to torch's result."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -120,7 +120,7 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
 
 
 def _unscale(call: OperatorCall) -> Any:
-    """`GradScaler`'s check: an overflow in one rank's part makes every rank skip the step."""
+    """Run `GradScaler`'s unscaling and check, so that an overflow in one rank's part makes every rank skip the step."""
     gradients, found_inf, inverse_scale = call.args
     if any(isinstance(g, ShardedView) for g in gradients):
         return NotImplemented

@@ -42,7 +42,7 @@ class ShardGroup(Protocol):
 
 @dataclass(eq=False)
 class UnshardedCopy:
-    """What a tensor shares with its aliases and views, and with the runtime."""
+    """A weight's unsharded copy, if any, and its record of writes. Its aliases, views and the runtime share this."""
 
     whole: Tensor | None = None  # a replica of which the local part is a view
     stale: bool = False  # a write has not reached `whole`; the runtime clears it
@@ -87,7 +87,7 @@ class ShardedBase(Wrapper):
         return whole
 
     def whole(self) -> Tensor:
-        """A plain tensor to read, not to write. Collective, unless the mirror is fresh."""
+        """Return all values as a plain tensor, to read only. Collective, unless the unsharded copy is fresh."""
         source = self.source
         whole = source.fresh()
         return self.within(source.shard_group.gather(source.local, source.placed) if whole is None else whole)
@@ -164,7 +164,7 @@ class ShardedTensor(ShardedBase):
         return self.local
 
     def fresh(self) -> Tensor | None:
-        """The whole replica if it is up to date, once no transfer is in flight."""
+        """The unsharded copy if it is up to date, once no transfer is in flight."""
         self.settled()
         return None if self.unsharded_copy is None or self.unsharded_copy.stale else self.unsharded_copy.whole
 

@@ -35,7 +35,7 @@ class Terms:
             self.own = term.clone(memory_format=torch.contiguous_format) if self.own is None else self.own.add_(term)
 
     def value(self) -> Tensor:
-        """The sum, to read or to write. Collective, the first time."""
+        """Return the sum, to read or to write. Collective if it must gather the averaged term, which happens once."""
         if self.refusal:
             raise UsageError(self.refusal)
         if self.reduced is not None and not self.cleared:
@@ -46,7 +46,7 @@ class Terms:
         return found
 
     def clear(self) -> None:
-        """Zeros are the same on all ranks, so the parameter gets an ordinary sharded gradient back."""
+        """Zero the gradient. Zeros are the same on all ranks, so the parameter gets an ordinary sharded one back."""
         parameter = self.parameter()
         assert parameter is not None
         if self.reduced is None:
