@@ -1,4 +1,4 @@
-"""A checkpoint's directory, as the one rank that replaces what is in it sees it."""
+"""Replaces the checkpoint in a directory atomically. One rank does this for all."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def sync_directory(path: Path) -> None:
 
 
 def make_directory(path: Path) -> None:
-    """With its parents, so that it survives a loss of power."""
+    """Make a directory and its parents, and sync them so that they survive a loss of power."""
     if path.exists() and not path.is_dir():
         raise CheckpointError(f"{path} is a file, and a directory is needed. Choose another path.")
     if not path.exists():
@@ -48,14 +48,17 @@ def shard_folders(path: Path) -> list[Path]:
 
 
 class Replacement:
-    """New shards go in a folder of their own, and count only once the manifest names it."""
+    """Replaces a directory's checkpoint.
+
+    New shards go in a folder of their own, and count only once the manifest names it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock: contextlib.ExitStack | None = None
 
     def begin(self) -> str:
-        """Return the name of the new folder."""
+        """Lock the directory, make a folder for the new shards, and return its name."""
         make_directory(self._path)
         self._lock = try_lock(self._path)
         if self._lock is None:

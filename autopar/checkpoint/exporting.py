@@ -67,7 +67,7 @@ def exported(source: Checkpoint) -> dict[str, str]:
 
 
 def export_checkpoint(source: Checkpoint, path: Path, advance: Callable[[int], object]) -> None:
-    """What `export` would have written, with no model."""
+    """Write from a checkpoint, with no model, what `export` would have written."""
     keys = exported(source)
     specs = tensorfile.aligned({name: source.specs[key] for name, key in keys.items()})
 
@@ -89,7 +89,7 @@ def _refuse_objects(names: list[str]) -> None:
 
 
 def _publish(path: Path, specs: Mapping[str, Spec], chunks: Iterable[memoryview], configs: Mapping[str, str]) -> None:
-    """No file replaces another until all are written."""
+    """Write the weights and the configuration files. No file replaces another until all are written."""
     folder, weights = path, pretrained.WEIGHTS
     if path.suffix.lower() == ".safetensors":
         folder, weights, configs = path.parent, path.name, {}

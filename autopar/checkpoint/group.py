@@ -46,7 +46,7 @@ def listed(items: list[Any], limit: int = 12) -> str:
 
 @dataclass(frozen=True)
 class CheckpointGroup:
-    """A model that is not compiled has a team of one, with no watch."""
+    """The ranks that save or load together. A model that is not compiled has a group of one, with no control plane."""
 
     doing: str  # the public function
     path: Path

@@ -66,7 +66,10 @@ def _held(tensor: Tensor) -> slice:
 
 
 class _Load:
-    """Weights are read twice, to check them and then into place, so that no rank needs room for a second copy."""
+    """One rank's part of a load.
+
+    Weights are read twice, to check them and then into place, so that no rank needs room for a second copy.
+    """
 
     def __init__(
         self, files: contextlib.ExitStack, path: Path, model: nn.Module, engine: Engine | None, optimizer: Optimizers
@@ -151,7 +154,7 @@ class _Load:
             self._others[name] = source.value(manifest.module_state[name], lambda key, _: source.tensor(key))
         for saved, optimizer in zip(manifest.optimizers, self.optimizers):
             self._state_dicts.append(optimizers.read_state_dict(source, saved, optimizer, state))
-        # The job's ranks, not the team's: each rank may load a plain model, and compile it afterwards.
+        # The job's ranks, not the checkpoint group's: each rank may load a plain model, and compile it afterwards.
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if size == len(manifest.files):
             self._random = source.section(Section.RANDOM, rank, torch.device("cpu"))
@@ -166,7 +169,10 @@ class _Load:
         self.extra = source.section(Section.EXTRA, rank, state.device)
 
     def install_state(self, undo: contextlib.ExitStack) -> None:
-        """The steps that run others' code, which may refuse what it is given."""
+        """Install the modules' extra state, the optimizers' state and the random state, noting how to `undo` each.
+
+        These steps run others' code, which may refuse what it is given.
+        """
         if self._others:
             before = copy.deepcopy({name: self.state.others[name] for name in self._others})
             undo.callback(self.model.load_state_dict, before, strict=False)

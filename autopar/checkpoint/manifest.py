@@ -26,7 +26,7 @@ def rank_file(rank: int) -> str:
 
 
 class Section(StrEnum):
-    """What may differ between ranks. Ranks that have the same share one copy."""
+    """A kind of state that may differ between ranks. Ranks that have the same value share one copy."""
 
     RANDOM = "random"
     EXTRA = "extra"
@@ -52,6 +52,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class SavedOptimizer:
+    """One optimizer's entry in a manifest."""
+
     kind: str
     groups: list[tuple[list[str], Any]]  # the parameters' names, and the encoded options
     state: dict[str, Any]  # encoded, by parameter name
@@ -60,6 +62,8 @@ class SavedOptimizer:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's index: what it holds, and in which rank's file."""
+
     shards: str
     files: list[FileChecksum]  # one for each rank
     strategy: dict[str, Any] | None  # for people only

@@ -62,7 +62,7 @@ def read_state_dict(source: Checkpoint, saved: SavedOptimizer, optimizer: Optimi
 
 
 def undoing(optimizer: Optimizer) -> Callable[[], None]:
-    """`load_state_dict` makes new containers, so the old ones can be put back."""
+    """Return a function that undoes a later `load_state_dict`, which makes new containers and leaves the old ones."""
     inner = innermost(optimizer)
     return functools.partial(vars(inner).update, state=inner.state, param_groups=inner.param_groups)
 

@@ -58,7 +58,7 @@ class Pretrained(TensorSource):
         self.specs, self.weights = {}, {}
 
     def may_read(self, target: Path) -> bool:
-        """The hub's cache links each snapshot's files to its `blobs`."""
+        """Whether `target` is in the folder, or in the `blobs` to which the hub's cache links a snapshot's files."""
         root = self.path.resolve()
         caches = [folder.parent / "blobs" for folder in root.parents if folder.name == "snapshots"]
         return target.is_relative_to(root) or target.parent in caches
@@ -127,7 +127,10 @@ def _as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, dict[str, 
 
 
 def _renamed(model: Any, name: str, known: Container[str]) -> str:
-    """A file may come from the base model and the model have a head, or the reverse; or it may be very old."""
+    """The model's name for a stored tensor.
+
+    A file may come from the base model and the model have a head, or the reverse; or it may use very old names.
+    """
     if name in known or not _is_pretrained(model):
         return name
     prefix = f"{model.base_model_prefix}."
@@ -136,7 +139,7 @@ def _renamed(model: Any, name: str, known: Container[str]) -> str:
 
 
 def _ignored(model: Any, name: str) -> bool:
-    """Old files hold buffers that models now compute."""
+    """Whether a stored tensor that the model lacks is skipped. Old files hold buffers that models now compute."""
     if not _is_pretrained(model):
         return False
     patterns = [r"rotary_emb\.inv_freq$", r"position_ids$", *(model._keys_to_ignore_on_load_unexpected or ())]

@@ -1,4 +1,4 @@
-"""`save`: agree, write, commit."""
+"""`save`: check that the ranks hold the same tensors, write each rank's file, and commit the manifest."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def save(
     if wait:
         _store(checkpoint_group, snapshot)
         return None
-    # Training goes on using the model's watch, whose calls must come in one order on all ranks.
+    # Training goes on using the model's control plane, whose calls must come in one order on all ranks.
     own = dataclasses.replace(checkpoint_group, control=ControlPlane(engine.strategy.timeout) if engine else None)
     thread = _BackgroundSave(own, snapshot)
     thread.start()
@@ -72,21 +72,24 @@ def save(
 
 
 def finish_background_saves() -> None:
-    """So that saves land in order, a load sees the latest, and only one snapshot takes memory."""
+    """Wait for this process's background saves.
+
+    Saves then land in order, a load sees the latest, and only one snapshot takes memory.
+    """
     for thread in threading.enumerate():
         if isinstance(thread, _BackgroundSave) and thread is not threading.current_thread():
             thread.join()
 
 
 class _BackgroundSave(threading.Thread):
-    """A process that ends first waits for it, and so still gets its checkpoint."""
+    """The thread that writes a checkpoint. A process that ends first waits for it, and so still gets its checkpoint."""
 
     def __init__(self, checkpoint_group: CheckpointGroup, snapshot: SavePlan) -> None:
         super().__init__(name="autopar-save", daemon=False)
         self._checkpoint_group, self._snapshot = checkpoint_group, snapshot
         self.future: Future[None] = Future()
         self.future.set_running_or_notify_cancel()
-        # A child of multiprocessing runs its exit hooks before it waits for threads, and those close the watches.
+        # A child of multiprocessing runs its exit hooks, which close the control planes, before it waits for threads.
         self._exit_hook = multiprocessing.util.Finalize(None, finish_background_saves, exitpriority=2)
 
     def run(self) -> None:
@@ -111,7 +114,7 @@ def _agree(checkpoint_group: CheckpointGroup, facts: list[str]) -> None:
     digests = checkpoint_group.gather(lambda: digest(fact.encode() for fact in facts))
     if odd := next((rank for rank, found in enumerate(digests) if found != digests[0]), None):
         lists = checkpoint_group.gather(lambda: facts if checkpoint_group.rank in (0, odd) else None)
-        # One tensor more or less also changes who writes the others, which is no news.
+        # One tensor more or less also changes who writes the others, which is not worth reporting.
         first, other = ({fact.rpartition(" from rank ")[0] for fact in lists[rank]} for rank in (0, odd))
         if first == other:
             first, other = set(lists[0]), set(lists[odd])

@@ -49,6 +49,8 @@ def check_storable(tensor: Tensor, where: Where) -> None:
 
 @dataclass
 class SavePlan:
+    """The tensors that this rank may write in a save, and the manifest that describes the checkpoint."""
+
     manifest: Manifest  # so far without its folder, files and owners
     facts: list[str]  # what must be the same on all ranks
     parts: dict[str, Tensor]  # this rank's share of the tensors that the ranks have in common
@@ -90,7 +92,7 @@ class SavePlan:
         return SavePlan(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
 
     def detach(self) -> None:
-        """Copy to host memory, so that training can go on."""
+        """Copy the tensors to host memory, so that training can go on."""
         slots = [(tensors, key) for tensors in (self.parts, *self.sections.values()) for key in tensors]
         sizes = [-(-tensors[key].nbytes // _ALIGNMENT) * _ALIGNMENT for tensors, key in slots]
         # Touching new memory costs several times what the copy does, unless it comes in huge pages.
@@ -114,7 +116,7 @@ class _Tensors(dict[str, Tensor]):
     def keep(self, tensor: Tensor, where: Where) -> str:
         check_storable(tensor, where)
         key = "/".join(map(str, where))
-        while key in self:  # as the keys 1 and "1" would have it
+        while key in self:  # the keys 1 and "1" give the same name
             key += "'"
         self[key] = tensor
         return key

@@ -40,7 +40,7 @@ class TensorSource:
         self._open: dict[TensorFile, None] = {}
 
     def pieces(self, key: str, elements: slice) -> Iterable[Piece]:
-        """At least those that meet `elements`, in order."""
+        """The pieces of a stored tensor, in order: at least those that overlap `elements`."""
         raise NotImplementedError
 
     def may_read(self, target: Path) -> bool:
@@ -83,7 +83,7 @@ class TensorSource:
             self._use(piece.file).read(piece.name, (low - piece.elements.start) * size, part)
 
     def blocks(self, key: str, elements: slice | None = None) -> Iterator[memoryview]:
-        """The bytes of these elements. Each block overwrites the one before."""
+        """Yield the bytes of these elements. Each block overwrites the one before."""
         spec = self.specs[key]
         size, scratch = spec.dtype.itemsize, memory_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
         for piece, low, high in self._spans(key, elements or slice(0, spec.numel)):
@@ -116,7 +116,7 @@ class TensorSource:
 
 
 class Checkpoint(TensorSource):
-    """What `save` wrote."""
+    """Reads a directory that `save` wrote."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -143,7 +143,7 @@ class Checkpoint(TensorSource):
             return decode(tree, fetch)
 
     def section(self, section: Section, rank: int, device: torch.device) -> Any:
-        """What that rank saved. Tensors that were on this kind of device return to it."""
+        """Read what `rank` saved in a section. Tensors that were on this kind of device return to it."""
         owner = self.manifest.owners[section][rank]
         if section is Section.BUFFERS and not owner:
             return {}

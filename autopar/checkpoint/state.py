@@ -21,6 +21,8 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 
 @dataclass(frozen=True)
 class ModelState:
+    """A model's `state_dict`, split into its weights and its other entries."""
+
     weights: dict[str, Tensor]  # the model's own parameters and buffers; tied names have the same object
     others: dict[str, Any]  # what `get_extra_state` and hooks add to its `state_dict`
     names: dict[int, str]  # each parameter's first name, by identity

@@ -48,6 +48,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @dataclass(frozen=True)
 class Spec:
+    """A stored tensor's dtype and shape."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -94,7 +96,7 @@ def damaged(path: Path, detail: str) -> CheckpointError:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Blame the file for contents of the wrong form."""
+    """Report an error from parsing inside this block as damage to the file at `path`."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -122,7 +124,7 @@ def chunks_of(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def aligned(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """In an order in which each tensor starts at a multiple of its element's size."""
+    """Sort the tensors so that each starts at a multiple of its element's size."""
     return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
@@ -159,7 +161,7 @@ class _Entry(NamedTuple):
 
 
 class TensorFile:
-    """A file whose header has been checked. With a `seal`, so is every byte that is read."""
+    """Reads a safetensors file, and checks its header. With a `seal`, every byte that is read is checked too."""
 
     def __init__(self, path: Path, seal: FileChecksum | None = None) -> None:
         self.path = path
@@ -223,7 +225,7 @@ class TensorFile:
         return tensor
 
     def close(self) -> None:
-        """Give the descriptor back. A later read opens the file again."""
+        """Close the file. A later read opens the file again."""
         if self._file:
             self._file.close()
             self._file = None

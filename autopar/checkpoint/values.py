@@ -31,7 +31,7 @@ def describe(where: Where) -> str:
 
 
 def encode(value: Any, where: Where, keep: Callable[[Tensor, Where], str]) -> Any:
-    """`keep` takes each tensor, and returns the key under which it will be stored."""
+    """Turn a value into JSON data. `keep` takes each tensor, and returns the key under which it will be stored."""
     kind, name, numpy = type(value), type(value).__name__, sys.modules.get("numpy")
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -77,7 +77,10 @@ def encode(value: Any, where: Where, keep: Callable[[Tensor, Where], str]) -> An
 
 
 def decode(tree: Any, fetch: Callable[[str, str], Tensor]) -> Any:
-    """`fetch` returns a tensor, given its key and the type of device that it was on."""
+    """Rebuild a value that `encode` turned into JSON data.
+
+    `fetch` returns a tensor, given its key and the type of device that it was on.
+    """
     if isinstance(tree, list):
         return [decode(item, fetch) for item in tree]
     if not isinstance(tree, dict):

@@ -174,7 +174,7 @@ def example_for(args: argparse.Namespace, model: nn.Module) -> Any:
 
 
 def _from_config(name: str) -> nn.Module:
-    """The model in training mode, with the float32 weights that an optimizer should update."""
+    """Build a Hugging Face model from its config, in training mode and with float32 weights for an optimizer."""
     try:
         with torch.device("cpu"):
             import transformers
@@ -198,7 +198,7 @@ def _from_config(name: str) -> nn.Module:
 
 @contextlib.contextmanager
 def _reported(what: str) -> Iterator[None]:
-    """Other people's code runs in here. Its failure is the user's to mend, so it gets one line."""
+    """Turn a failure of other people's code in this block into a one-line `UsageError`: it is the user's to mend."""
     try:
         yield
     except Error:

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _progress(total: int) -> Any:
-    """Torch's bar is tqdm's where that is installed, and a percentage elsewhere."""
+    """A progress bar over `total` bytes: tqdm's where that is installed, and torch's percentage elsewhere."""
     return torch.hub.tqdm(total=total, unit="B", unit_scale=True, disable=not sys.stderr.isatty())
 
 

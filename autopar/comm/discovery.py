@@ -16,7 +16,7 @@ Environment = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Launch:
-    """What a launcher says. None is what it leaves open."""
+    """This process's place in a job, as its launcher gives it. A field that the launcher leaves open is None."""
 
     launcher: str
     rank: int
@@ -89,7 +89,7 @@ def _slurm_port(env: Environment) -> int | None:
 
 
 def _hosted(env: Environment, launch: Launch) -> Launch:
-    """MPI does not say where rank 0 is, but the platform under it may."""
+    """Add rank 0's address, which MPI does not give, from the platform under it: AzureML, SageMaker or Slurm."""
     one_node = launch.address == _LOOPBACK
     if "AZUREML_EXPERIMENT_ID" in env and "DLTS_JOB_ID" not in env:
         if one_node:

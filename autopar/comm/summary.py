@@ -161,7 +161,10 @@ def _row(
 
 
 def _bus_factor(operation: str, size: int) -> float:
-    """nccl-tests' correction, after which a figure can be compared with a link's speed whatever the group's size."""
+    """The factor from algorithm bandwidth to bus bandwidth, as in nccl-tests.
+
+    With it a figure can be compared with a link's speed, whatever the group's size.
+    """
     if operation == "all_reduce":
         return 2 * (size - 1) / size
     if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):

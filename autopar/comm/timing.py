@@ -33,7 +33,7 @@ class Handle(dist.Work):
 
 
 class _Stopwatch:
-    """Started when made. Calling it gives the seconds until the first `stop`, or until now if there was none."""
+    """A timer that starts when made. Calling it gives the seconds until the first `stop`, or else until now."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -31,7 +31,7 @@ _MOST_MESSAGES = 32
 
 
 def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
-    """Collective. All ranks measure at once, as they will train, and get the same result.
+    """Measure the hardware. Collective: all ranks measure at once, as they will train, and get the same result.
 
     A link that no two ranks share, such as the network when all run on one machine, keeps its preset.
     """
@@ -71,7 +71,10 @@ def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
 
 
 def _pace(ranks: list[list[dict[str, float]]]) -> dict[str, float]:
-    """The typical round of the ranks' rates. Ranks wait for each other in every step, so each round is judged alone."""
+    """Merge the ranks' rates: take the median over the ranks in each round, and then over the rounds.
+
+    Ranks wait for each other in every step, so each round is judged alone.
+    """
 
     def slower_middle(name: str, together: tuple[dict[str, float], ...]) -> float:
         return (statistics.median_high if "seconds" in name else statistics.median_low)(r[name] for r in together)
@@ -80,13 +83,13 @@ def _pace(ranks: list[list[dict[str, float]]]) -> dict[str, float]:
 
 
 def _cores() -> int:
-    """How many this process may use. On macOS that is all of them."""
+    """How many cores this process may use. On macOS that is all of them."""
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 def _free_memory(device: torch.device, neighbours: int) -> int:
-    """What a rank's tensors could take."""
+    """The bytes that a rank's tensors could take."""
     if device.type != "cpu":
         api = torch.get_device_module(device)
         return int(api.mem_get_info(device)[0] + api.memory_reserved(device))
@@ -110,7 +113,10 @@ def _seconds(device: torch.device, work: Callable[[], object], budget: float = _
 
 
 def _rates(device: torch.device) -> dict[str, float]:
-    """Kernels run over several layers' tensors and keep their results, so caches help as little as in training."""
+    """Measure the device's rates once.
+
+    Kernels run over several layers' tensors and keep their results, so caches help as little as in training.
+    """
     on_host = device.type == "cpu"
     layers = 8 if on_host else 2  # a GPU's tensors are each larger than its cache, and eight would take 10 GB
     rows, width = (256, 512) if on_host else (4096, 4096)
@@ -139,7 +145,7 @@ def _rates(device: torch.device) -> dict[str, float]:
     update = _seconds(device, lambda: aten._fused_adamw_(*state, [], steps, **options, amsgrad=False, maximize=False))
 
     def flops(dtype: torch.dtype, count: int) -> float:
-        """A linear layer's three products."""
+        """Measure the FLOP/s of a linear layer's three products."""
         shapes = ((rows, width), (2 * width, width), (rows, 2 * width))
         operands = [tensors(*shape, dtype=dtype)[:count] for shape in shapes]
         seconds = each(lambda x, w, dy: (x @ w.t(), dy @ w, dy.t() @ x), *operands, budget=2 * _SECONDS)
@@ -172,7 +178,7 @@ def _attention_flops(device: torch.device, generator: torch.Generator, bandwidth
 
 
 def _link(device: torch.device, group: Any, partner: int | None, crowded: bool, control: ControlPlane) -> Link:
-    """Pairs of ranks exchange one small message, many small ones, and many large ones."""
+    """Measure a link. Pairs of ranks exchange one small message, many small ones, and many large ones."""
 
     def exchange(count: int, nbytes: int, repeats: int) -> tuple[float, float]:
         """The slowest rank's seconds for one exchange, and its cores' seconds."""

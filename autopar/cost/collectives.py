@@ -30,8 +30,10 @@ class Leg(NamedTuple):
 
 @dataclass
 class Traffic:
+    """The cost of one collective: its time on the links, the bytes sent, its scratch memory and the host's time."""
+
     legs: list[Leg] = field(default_factory=list)
-    #: Bytes that every rank sends, and those that the owner at each position of the shard axis sends on top.
+    #: Bytes that every rank sends, and those that the owner at each index of the shard axis sends on top.
     sent: int = 0
     owners_sent: Counter[int] = field(default_factory=Counter)
     scratch: int = 0  # bytes
@@ -40,7 +42,10 @@ class Traffic:
 
 
 def local_elements(value: Value, mesh: Mesh, member: int) -> int:
-    """What the rank at this position of the shard axis holds. Of rows, the first rank's part stands for all."""
+    """How many of a value's elements the rank at index `member` of the shard axis holds.
+
+    Where rows are sharded, the first rank's part stands for all.
+    """
     placement = value.placements.shard if value.placements else None
     if isinstance(placement, Shard) and value.shape:
         return int(-(-value.shape[0] // mesh.shard) * math.prod(value.shape[1:]))
@@ -48,7 +53,7 @@ def local_elements(value: Value, mesh: Mesh, member: int) -> int:
 
 
 def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int = 0) -> Traffic:
-    """`member` is the position on the shard axis of the rank whose memory is counted."""
+    """Estimate a collective's cost. `member` is the shard axis's index of the rank whose memory is counted."""
     result, size = Traffic(), collective.dtype.itemsize
     values = collective.results if collective.reduces else collective.operands
     wholes = [int(math.prod(value.shape)) * size for value in values]
@@ -126,7 +131,7 @@ class _Group:
         self._exchange(result, max(max(owned.values()) * others, total - owned[member]), -(-tensors // self.members))
 
     def _exchange(self, result: Traffic, sent: int, messages: int) -> None:
-        """Each rank sends `messages` to each other one, directly or through an agent in its node."""
+        """Add the cost of each rank sending `messages` to each other one, directly or through an agent in its node."""
         remote = self.nodes - 1 if self.step.node_size else self.members - self.neighbours
         others = self.members - 1
         for name, peers in (("inter", remote), ("intra", others - remote)):
@@ -137,7 +142,10 @@ class _Group:
                 result.host_seconds += peers * messages * link.message_seconds + nbytes * link.byte_seconds
 
     def _ring(self, result: Traffic, sent: int, calls: int) -> None:
-        """The backend lays one ring through each network card, so a node's members share what crosses."""
+        """Add the cost of `calls` ring collectives.
+
+        The backend lays one ring through each network card, so a node's members share what crosses.
+        """
         intra, inter = self.hardware.intra, self.hardware.inter
         bandwidth = min(
             intra.bandwidth if self.neighbours > 1 else math.inf,

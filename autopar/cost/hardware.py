@@ -87,7 +87,7 @@ _COMPUTE, _TRAFFIC = 0.7, 0.8
 
 
 def _gpu(name: str, float32: float, half: float, attention: float, hbm: float, nvlink: float, nic: float) -> Any:
-    """A node of eight GPUs with 80 GB each, on each of three networks. Latencies are assumed too."""
+    """Presets for a node of eight GPUs with 80 GB each, on each of three networks. Latencies are assumed."""
     intra = Link(_TRAFFIC * nvlink, 2e-6, 5e-6)
     networks = {
         "infiniband": Link(_TRAFFIC * nic, 5e-6, 5e-6),
@@ -122,7 +122,7 @@ def default_hardware(device: torch.device | str = "cpu") -> Hardware:
 
 
 def as_hardware(hardware: HardwareLike) -> Hardware:
-    """A `Hardware`, the name of a preset, or the path of a file such as `autopar calibrate` writes."""
+    """Return the `Hardware` given as itself, a preset's name, or the path of a file that `autopar calibrate` writes."""
     if isinstance(hardware, Hardware):
         return hardware
     if not isinstance(hardware, str | os.PathLike):

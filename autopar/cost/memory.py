@@ -34,7 +34,7 @@ class Use(IntEnum):
 
 
 class Optimizer(NamedTuple):
-    """In multiples of the size of the parameters that a rank updates."""
+    """An optimizer's memory and memory traffic, in multiples of the size of the parameters that a rank updates."""
 
     state: int
     scratch: int  # during its step
@@ -56,13 +56,13 @@ def optimizer_named(name: str) -> Optimizer:
 
 
 def updated_bytes(parameter: Parameter, plan: Plan, member: int) -> int:
-    """The part of a parameter that the rank at this position of the shard axis updates."""
+    """The bytes of a parameter that the rank at index `member` of the shard axis updates."""
     value = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state)
     return local_elements(value, plan.mesh, member) * parameter.dtype.itemsize
 
 
 def fullest_member(parameters: Iterable[Parameter]) -> int:
-    """The position on the shard axis that owns most. Where rows are shared out, that is the first."""
+    """The index of the shard axis's rank that owns most bytes. Where rows are shared out, that is the first."""
     owned = Counter({0: 0})
     for parameter in parameters:
         if isinstance(parameter.state.shard, Owned):
@@ -71,7 +71,7 @@ def fullest_member(parameters: Iterable[Parameter]) -> int:
 
 
 def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer: Optimizer) -> Memory:
-    """What a rank that holds these parameters keeps between steps."""
+    """The memory that a rank with these parameters keeps between steps."""
     weights = updated = 0
     for parameter in parameters:
         part = updated_bytes(parameter, plan, member)
@@ -84,7 +84,7 @@ def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer:
 
 @dataclass(eq=False)
 class Allocation:
-    """An allocation. It lives while values refer to it."""
+    """A block of memory. It lives while values refer to it."""
 
     use: int
     nbytes: int
@@ -109,14 +109,14 @@ class MemoryTracker:
         self.largest = 0  # the bytes of the largest block
 
     def change(self, use: int, nbytes: int, sooner: Hashable | None = None) -> None:
-        """`sooner` is a task that makes this change at its own end, if that comes first."""
+        """Record that `use` grows by `nbytes` now, or at the end of the task `sooner` if that comes first."""
         if nbytes:
             self._changes.append(_Change(self.now, use, nbytes, sooner))
             self._live += nbytes
             self.allow(0)
 
     def note(self, use: int, nbytes: int) -> None:
-        """A change in memory that the bound leaves to another count."""
+        """Record a change in memory without adding it to `bound`, because it is counted elsewhere."""
         if nbytes:
             self._changes.append(_Change(self.now, use, nbytes))
 

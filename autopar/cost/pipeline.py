@@ -22,7 +22,7 @@ OPTIMIZER_STATES = 2
 
 
 class StageModel:
-    """What the choice of a schedule rests on. It needs the stages' bodies, and nothing of later passes."""
+    """The stages' times and memory, for choosing a schedule. It needs their bodies, and nothing of later passes."""
 
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         assert plan.trace and plan.staging
@@ -86,12 +86,12 @@ class StageModel:
 
 
 def link_of(plan: Plan, hardware: Hardware) -> Link:
-    """The slowest link between two positions, which sets the pace."""
+    """The slowest link between two pipeline ranks, which sets the pace."""
     return hardware.intra if plan.mesh.pipeline * plan.mesh.shard <= hardware.node_size else hardware.inter
 
 
 def held_bytes(values: Iterable[Value], sizes: Sizes) -> int:
-    """Views of the same memory count once."""
+    """The bytes that these values hold. Views of the same memory count once."""
     return sum(
         evaluate(nbytes, sizes) for _, nbytes in {value.storage or (value.name, value.nbytes) for value in values}
     )

@@ -1,4 +1,4 @@
-"""Follows each position of a pipeline through its schedule, for one simulation of them all."""
+"""Follows each pipeline rank through its schedule, for one simulation of them all."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ Bundle = dict[Key, Allocation | None]
 
 
 def walk_pipeline(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> tuple[list[Walk], float]:
-    """The walks, and the seconds for which the schedule leaves a rank idle on average, however fast the links."""
+    """Walk every pipeline rank.
+
+    Returns the walks, and the seconds for which the schedule leaves a rank idle on average, however fast the links.
+    """
     walks = [_PipelineRank(plan, costs, optimizer, pp_rank) for pp_rank in range(plan.mesh.pipeline)]
     for walk in walks:
         walk.step()
@@ -107,7 +110,7 @@ class _PipelineRank(Walk):
         return made
 
     def transfer(self, verb: Verb, message: Message, bundle: Bundle | None = None) -> list[Bundle]:
-        """A transfer's handle is the bundle that it holds on to."""
+        """Walk a send, a receive, or the wait for one. A transfer's handle is the bundle that it holds on to."""
         assert self.plan.staging
         sender, receiver = self.plan.staging.ends(message)
         if verb is Verb.WAIT:
@@ -127,7 +130,10 @@ class _PipelineRank(Walk):
         return [{key: self.share(block) for key, block in bundle.items()}]
 
     def exchange(self, verb: Verb) -> None:
-        """Inputs and outputs travel between all positions, so each waits for the last."""
+        """Walk the exchange of inputs or of outputs.
+
+        They travel between all pipeline ranks, so each waits for the last.
+        """
         plan, sizes = self.plan, self.costs.sizes
         assert plan.trace and plan.staging
         trace, others = plan.trace, plan.mesh.pipeline - 1

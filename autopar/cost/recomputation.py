@@ -16,7 +16,7 @@ __all__ = ["LayerCost", "cheapest_layers", "layer_costs"]
 
 
 class LayerCost(NamedTuple):
-    """Sizes are in bytes."""
+    """One layer's time, memory and number of ops. Sizes are in bytes."""
 
     seconds: float = 0  # of forward and backward
     saved: int = 0  # the activations that forward leaves for backward
@@ -26,7 +26,7 @@ class LayerCost(NamedTuple):
 
 
 def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
-    """By label, in the order in which the layers first run. Opaque regions are left out."""
+    """Each layer's cost by label, in the order in which the layers first run. Opaque regions are left out."""
     (program,) = front.programs
     wanted = placeholders(program.backward, Role.ACTIVATION) if program.backward else {}
     layers: dict[str, LayerCost] = {}

@@ -20,7 +20,7 @@ _WORKSPACES = 128 * _MIB
 
 
 class Reserve(NamedTuple):
-    """Bytes by cause. On a CPU all are zero."""
+    """The bytes held beyond a rank's live tensors, by cause. On a CPU all are zero."""
 
     gaps: int = 0  # between the compute stream's tensors, with the kernels' workspaces
     streams: int = 0  # the pools of their scratch memory
@@ -51,7 +51,7 @@ class Pool:
 
 
 def reserve_for(plan: Plan, hardware: Hardware, pp_rank: int, ledger: MemoryTracker, pools: Iterable[Pool]) -> Reserve:
-    """For the rank at this position of the pipeline, once its step has been walked."""
+    """Estimate the reserve of a pipeline rank, once its step has been walked."""
     if hardware.device == "cpu":
         return Reserve()
     return Reserve(
@@ -62,7 +62,7 @@ def reserve_for(plan: Plan, hardware: Hardware, pp_rank: int, ledger: MemoryTrac
 
 
 def communicators(plan: Plan, pp_rank: int) -> int:
-    """How many a rank joins: one for each lane and group of ranks."""
+    """How many communicators a rank joins: one for each stream and group of ranks."""
     mesh, rank = plan.mesh, pp_rank * plan.mesh.stride(Axis.PIPELINE)
     collectives = [ops.collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
     streams = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}

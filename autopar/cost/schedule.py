@@ -32,7 +32,7 @@ class StageCost:
 
 @dataclass(frozen=True)
 class Timing:
-    """`timeline` is keyed by compute cell and by send; its resources are the ranks."""
+    """A simulated schedule. `timeline` is keyed by compute cell and by send; its resources are the ranks."""
 
     timeline: Timeline
     bubble: float  # the share of all ranks' time that is idle
@@ -70,7 +70,7 @@ def time_schedule(
 
 
 def peak_activations(schedule: Schedule, activation_bytes: Sequence[float] | None = None) -> tuple[float, ...]:
-    """The most that each rank holds at once: bytes, given each stage's for one microbatch, or else a count.
+    """The most activations that each rank holds at once: bytes, given each stage's for one microbatch, or else a count.
 
     A forward's activations live until its B or its W.
     """

@@ -20,7 +20,7 @@ class Task(NamedTuple):  # a tuple, since a plan has hundreds of thousands
 
 @dataclass(frozen=True)
 class Timeline:
-    """`start` and `end` are by task key, `busy` by resource."""
+    """The result of a simulation. `start` and `end` are by task key, `busy` by resource."""
 
     start: dict[Hashable, float]
     end: dict[Hashable, float]
@@ -29,7 +29,7 @@ class Timeline:
 
 
 class DeadlockError(Error):
-    """Each task of `cycle` waits for the next, and the last for the first."""
+    """Tasks wait for each other in a cycle. Each task of `cycle` waits for the next, and the last for the first."""
 
     def __init__(self, cycle: Sequence[Hashable]) -> None:
         super().__init__(cycle)

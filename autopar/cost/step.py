@@ -27,7 +27,10 @@ __all__ = ["Prediction", "hardware_of", "predict", "predict_with", "sizes_for"]
 
 @dataclass(frozen=True)
 class Prediction:
-    """One step, from the end of an optimizer's step to the end of the next. Figures are the busiest rank's."""
+    """The predicted cost of one step, from the end of an optimizer's step to the end of the next.
+
+    Figures are the busiest rank's.
+    """
 
     hardware: Hardware
     step_seconds: float
@@ -54,13 +57,16 @@ class Prediction:
 def predict(
     plan: Plan, hardware: HardwareLike | None = None, sizes: Mapping[Any, int] | None = None, optimizer: str = "adamw"
 ) -> Prediction:
-    """`sizes` gives symbolic dimensions, by symbol or by name, other values than the example's."""
+    """Predict a plan's step.
+
+    `sizes` gives symbolic dimensions, by symbol or by name, other values than the example's.
+    """
     costs = RegionCosts(sizes_for(plan, sizes), hardware_of(plan) if hardware is None else as_hardware(hardware))
     return predict_with(plan, costs, optimizer_named(optimizer))
 
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
-    """For a search, whose plans share their regions' costs."""
+    """`predict` with given region costs, so that the plans of a search can share them."""
     if plan.staging:
         walks, idle = walk_pipeline(plan, costs, optimizer)
         prediction = conclude(walks)
@@ -88,7 +94,7 @@ def conclude(walks: Sequence[Walk]) -> Prediction:
 
 
 def hardware_of(plan: Plan) -> Hardware:
-    """What the plan was made for, or else the preset for the device that it was traced on."""
+    """The hardware that the plan was made for, or else the preset for the device that it was traced on."""
     if plan.hardware is not None:
         return as_hardware(plan.hardware)
     fakes = (node.meta.get("val") for node in plan.trace.graph.nodes) if plan.trace else ()

@@ -44,9 +44,10 @@ class _Label(NamedTuple):
 
 
 class Walk:
-    """`rank` keys the tasks and resources, so that the walks of several ranks can share one simulation.
+    """Follows one rank through its graphs, and notes its tasks and allocations.
 
-    A value is a `Allocation`, an `InFlight`, or None for an absent gradient. For another op, add to `handlers`.
+    `rank` keys the tasks and resources, so that the walks of several ranks can share one simulation.
+    A value is an `Allocation`, an `InFlight`, or None for an absent gradient. For another op, add to `handlers`.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Walk:
 
     @property
     def wire_bytes(self) -> int:
-        """What the busiest rank of the shard axis sends."""
+        """The bytes that the busiest rank of the shard axis sends."""
         extras = list(self.owners_sent.values())
         return self.sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
 
@@ -84,7 +85,10 @@ class Walk:
         return reserve_for(self.plan, self.hardware, self.rank, self.ledger, self._pools.values())
 
     def graph(self, graph: fx.Graph, given: dict[Key, Any]) -> dict[Key, Any]:
-        """Takes what the graph reads out of `given`. What is not there is memory that someone else counts."""
+        """Walk a graph, and return its results.
+
+        It takes what the graph reads out of `given`. What is not there is memory that someone else counts.
+        """
         values: dict[fx.Node, Any] = {}
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -118,7 +122,7 @@ class Walk:
         for use, nbytes in peak:
             self.ledger.change(use, nbytes)
         self.compute(region.name, cost.seconds)
-        # A lane's thread takes turns with computation, so it needs about a region to finish even a quick transfer.
+        # A stream's thread takes turns with computation, so it needs about a region to finish even a quick transfer.
         for flight in self._untidied:
             flight.tidied = self.task(None, 0, [flight.done, self.ledger.now])
         self._untidied.clear()
@@ -199,7 +203,7 @@ class Walk:
         return self._untidied[-1]
 
     def settled(self, handle: fx.Node) -> InFlight:
-        """A refresh that has nothing to do, since no optimizer has stepped."""
+        """A finished handle, for a refresh that has nothing to do since no optimizer has stepped."""
         return InFlight(self.ledger.now, [self.new(Use.BUFFERS, 0) for _ in ops.collective_of(handle).results], 0)
 
     def wait(self, flight: InFlight) -> list[Allocation]:
@@ -210,7 +214,7 @@ class Walk:
         return flight.results
 
     def update(self) -> None:
-        """The optimizer's step, and the host's work for each parameter."""
+        """Walk the optimizer's step, and the host's work for each parameter."""
         hardware = self.hardware
         parts = [updated_bytes(p, self.plan, self.member) for p in self.parameters if p.trainable]
         nbytes = sum(parts)
@@ -222,7 +226,10 @@ class Walk:
         self.ledger.release(scratch)
 
     def spans(self, timeline: Timeline) -> list[Span]:
-        """A track shows one thing at a time, so a span begins no sooner than the one before it ends."""
+        """The labelled tasks as spans.
+
+        A track shows one thing at a time, so a span begins no sooner than the one before it ends.
+        """
         spans, free_at = [], dict[str, float]()
         for name, track, category, first, last in self._labels:
             start = max(timeline.start[first], free_at.get(track, 0))

@@ -12,7 +12,7 @@ Seconds = float | Callable[[], float]
 
 
 class LogKey(NamedTuple):
-    """What makes calls comparable. `name` is the operation, unless the caller chose another."""
+    """The key under which comparable calls are logged. `name` is the operation, unless the caller chose another."""
 
     name: str
     operation: str
@@ -34,7 +34,7 @@ def resolve(seconds: Seconds) -> float:
 
 
 class Logger:
-    """Options, as `configure` describes them, and records."""
+    """One rank's timing log: its records, and the options that `configure` describes."""
 
     def __init__(self) -> None:
         self.enabled = False

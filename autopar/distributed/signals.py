@@ -12,7 +12,7 @@ from ..errors import UsageError
 
 
 def refuse_in_signal_handler(doing: str) -> None:
-    """Raise before any other rank is involved, since each was interrupted at another place."""
+    """Raise if called in a signal handler, before any other rank is involved: each was interrupted somewhere else."""
     if in_signal_handler():
         raise UsageError(
             f"{doing} cannot run in a signal handler: the signal may have come in the middle of a step, and at another "
@@ -22,7 +22,10 @@ def refuse_in_signal_handler(doing: str) -> None:
 
 
 def in_signal_handler() -> bool:
-    """Python keeps no flag for this, but a handler is a function that was given its caller's frame."""
+    """Whether a signal handler is on this thread's stack.
+
+    Python keeps no flag for this, but a handler is a function that was given its caller's frame.
+    """
     if threading.current_thread() is not threading.main_thread():
         return False
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]

@@ -63,11 +63,14 @@ class Trainer(transformers.Trainer):
             )
 
     def _compiled(self) -> nn.Module:
-        """Accelerate adds its autocast to the model, and then regards it as prepared: it will not wrap it in DDP."""
+        """Return the model, compiling it if need be.
+
+        Accelerate first adds its autocast to the model, and then regards it as prepared: it will not wrap it in DDP.
+        """
         self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
         if find_forward(self.model):
             if isinstance(vars(self.model).get("_original_forward"), CompiledForward):
-                del self.model._original_forward  # Accelerate's keepsake would stop copies inside `unsharded`
+                del self.model._original_forward  # Accelerate's saved reference would prevent copies inside `unsharded`
         elif strategy := self._strategy:
             traced = self._example is None and (strategy.pipeline > 1 or isinstance(strategy, AutoStrategy))
             api.compile(self.model, strategy, example=self._first_batch() if traced else self._example)
@@ -114,10 +117,10 @@ class Trainer(transformers.Trainer):
         self.accelerator.wait_for_everyone()  # so that no rank looks for checkpoints while rank 0 writes or deletes
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """They went with the weights."""
+        """Do nothing: `_save_checkpoint` saved them with the weights."""
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """The weights come with the optimizer, which does not exist yet."""
+        """Only check the folder. The weights are loaded later with the optimizer, which does not exist yet."""
         if not Path(resume_from_checkpoint, _SHARDS).is_dir():
             raise CheckpointError(
                 f"{resume_from_checkpoint} has no folder {_SHARDS!r} to resume from: another Trainer wrote it, "
@@ -139,7 +142,7 @@ class Trainer(transformers.Trainer):
         return optimizer
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """Collective. Writes what `from_pretrained` opens, without making the model whole."""
+        """Write what `from_pretrained` opens, without making the model whole. Collective."""
         model, folder = self._compiled(), Path(output_dir or self.args.output_dir)
         if hasattr(type(model), "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False):
             self._save_adapters(model, str(folder))

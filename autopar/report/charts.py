@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
 
 
 def timeline_chart(spans: Sequence[Span], end: float) -> str:
-    """One row for each track. A span's name shows in it if it fits, and on hovering."""
+    """Draw spans as SVG, with one row for each track. A span's name shows in it if it fits, and on hovering."""
     tracks = sorted({(span.rank, span.track) for span in spans})
     several = len({rank for rank, _ in tracks}) > 1
     parts = [

@@ -13,7 +13,7 @@ _FILLS = {ops.run: "#bcd7f5", ops.start: "#fbdcae", ops.wait: "#fdeed7"}
 
 
 def dot(plan: Plan) -> str:
-    """One cluster for each graph. Arrows carry values; frees are left out."""
+    """Draw a plan in DOT, with one cluster for each graph. Arrows carry values; frees are left out."""
     lines = ["digraph plan {", '  node [shape=box, style="filled,rounded", fontname="Helvetica"];']
     for index, (name, graph) in enumerate(named_graphs(plan).items()):
         lines += [f"  subgraph cluster_{index} {{", f"    label={_quoted(name)};"]

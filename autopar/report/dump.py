@@ -69,7 +69,7 @@ class Dump:
 
 
 def _files(stages: list[PassOutput], outcome: Plan | str) -> dict[str, str]:
-    """`outcome` is the finished plan, or the story of a failure."""
+    """A dump's texts, by file name. `outcome` is the finished plan, or the message of a failure."""
     texts = {f"{number:02}-{stage.name}.txt": stage.text for number, stage in enumerate(stages)}
     texts["timings.txt"] = "".join(f"{s.seconds * 1e3:10.2f} ms  {s.name}\n" for s in stages if s.seconds is not None)
     others = {}

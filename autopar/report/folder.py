@@ -13,13 +13,13 @@ from ..locks import try_lock
 
 __all__ = ["MAX_MODELS", "MAX_PLANS", "Folder", "mark"]
 
-#: Plans after these take turns in `plan-latest`.
+#: Each plan after this many replaces the one before it in `plan-latest`.
 MAX_PLANS = 8
 MAX_MODELS = 16
 
 
 def mark(name: str) -> str:
-    """What a dump's file says in its first line. It holds the file's name, so that a copy is the user's."""
+    """The mark in the first line of a dump's file. It holds the file's name, so a renamed copy counts as the user's."""
     return f"{name}, written by autopar"
 
 

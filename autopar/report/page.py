@@ -14,7 +14,7 @@ from .charts import duration, memory_chart, timeline_chart
 
 __all__ = ["PassOutput", "page"]
 
-#: Of one pass's diff. The text files hold the rest.
+#: The most lines shown of one pass's diff. The text files hold the rest.
 MAX_LINES = 3000
 
 _HEAD = """<!doctype html>
@@ -48,7 +48,7 @@ class PassOutput(NamedTuple):
 
 
 def page(stages: Sequence[PassOutput], outcome: Prediction | str) -> str:
-    """`outcome` is the finished plan's prediction, or the story of a failure."""
+    """Return the page's HTML. `outcome` is the finished plan's prediction, or the message of a failure."""
     strategy_and_mesh = ", ".join(stages[0].text.split("\n", 2)[:2])
     parts = [_HEAD, f"<p><code>{escape(strategy_and_mesh)}</code></p>"]
     if isinstance(outcome, str):

@@ -39,7 +39,7 @@ def _blocks(schedule: Schedule, timing: Timing) -> Iterator[tuple[int, Action, i
 
 
 def grid(schedule: Schedule, columns: int = 120) -> str:
-    """The computations under unit costs, with time running to the right, folded to fit `columns` characters."""
+    """Draw the computations as text, under unit costs: time runs to the right, folded to fit `columns`."""
     schedule = schedule.compute_only()
     timing = time_schedule(schedule)
     ticks = int(timing.makespan)
@@ -61,7 +61,10 @@ def grid(schedule: Schedule, columns: int = 120) -> str:
 
 
 def svg(schedule: Schedule) -> str:
-    """The computations under unit costs: colour gives the kind, shade the stage, and the number the microbatch."""
+    """Draw the computations as SVG, under unit costs.
+
+    Colour gives the kind, shade the stage, and the number the microbatch.
+    """
     schedule = schedule.compute_only()
     timing = time_schedule(schedule)
     unit = max(_UNIT, 7 * len(str(schedule.microbatches - 1)) + 4)
@@ -109,7 +112,7 @@ def _text(x: int, y: int, text: object, style: str = "") -> str:
 
 
 def spans(schedule: Schedule, timing: Timing, scale: float = 1.0) -> list[Span]:
-    """Each compute cell, and each transfer that takes time. `scale` is the seconds in one unit of `timing`."""
+    """A span for each compute cell and each transfer that takes time. `scale` is the seconds in a unit of `timing`."""
     start, end = timing.timeline.start, timing.timeline.end
     found = []
     for cell in start:

@@ -30,7 +30,10 @@ from .planning import explain
 
 @dataclasses.dataclass(repr=False)
 class TraceSummary:
-    """Filled in as the block ends. Times are for one call of the model: the block's, divided by its calls."""
+    """The measured and predicted times of a `trace` block, filled in as it ends.
+
+    Times are for one call of the model: the block's, divided by its calls.
+    """
 
     step_seconds: float = 0.0
     #: For each rank, the time that it spent starting transfers and waiting. In a pipeline that includes the bubble.
@@ -124,7 +127,7 @@ def _spans(recording: Recording, origin: Any, rank: int) -> list[Span]:
     for name, stream, traffic, moment, seconds in recording.transfers:
         launched = -recording.between(moment, origin)
         start = max(launched, free_at.get(stream, launched))
-        # A device times a job from its turn on the stream; the host, from its launch.
+        # A device times a job from when the stream reaches it; the host, from its launch.
         free_at[stream] = max(start, (start if callable(seconds) else launched) + resolve(seconds))
         facts = {"bytes": traffic.nbytes, "ranks": len(traffic.ranks)}
         spans.append(

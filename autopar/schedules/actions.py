@@ -92,7 +92,10 @@ Cell = Action | Overlap
 
 @dataclass(frozen=True)
 class Schedule:
-    """`rows[rank]` is what that rank does, in order; `placement[stage]` is the rank that holds the stage."""
+    """A pipeline schedule.
+
+    `rows[rank]` is what that rank does, in order; `placement[stage]` is the rank that holds the stage.
+    """
 
     rows: tuple[tuple[Cell, ...], ...] = field(repr=False)
     placement: tuple[int, ...]
@@ -101,7 +104,10 @@ class Schedule:
 
     @classmethod
     def from_rows(cls, rows: Iterable[Iterable[Cell]], name: str = "custom") -> Schedule:
-        """Infer the placement and the microbatch count by majority, so that `validate` blames the stray cell."""
+        """Make a schedule from its rows.
+
+        The placement and the microbatch count are inferred by majority, so that `validate` blames the stray cell.
+        """
         grid = tuple(tuple(row) for row in rows)
         mentions = Counter((a.stage, rank) for rank, row in enumerate(grid) for cell in row for a in cell.actions)
         home = {stage: rank for (stage, rank), _ in reversed(mentions.most_common())}
@@ -132,7 +138,7 @@ class Schedule:
 
     @cached_property
     def trains(self) -> bool:
-        """False for a forward-only schedule."""
+        """Whether the schedule has backward work, which a forward-only one lacks."""
         return any(
             a.computes and a.kind is not ActionKind.FORWARD for rank in range(self.ranks) for a in self.actions(rank)
         )
@@ -157,12 +163,12 @@ class Schedule:
 
 
 def loop_placement(ranks: int, stages_per_rank: int) -> tuple[int, ...]:
-    """Stages go round the ranks: 0 1 2 0 1 2."""
+    """The rank of each stage when stages go round the ranks: 0 1 2 0 1 2."""
     return tuple(range(ranks)) * stages_per_rank
 
 
 def v_placement(ranks: int) -> tuple[int, ...]:
-    """Stages go down the ranks and back, so rank 0 holds both the input and the loss: 0 1 2 2 1 0."""
+    """The rank of each stage when stages go down and back: 0 1 2 2 1 0. Rank 0 holds both the input and the loss."""
     return (*range(ranks), *reversed(range(ranks)))
 
 

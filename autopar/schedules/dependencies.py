@@ -1,4 +1,4 @@
-"""What waits for what. Validation, lowering and timing all read this one graph."""
+"""The graph of what waits for what in a schedule. Validation, lowering and timing all read it."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -176,7 +176,7 @@ def placement_of(name: str, ranks: int, stages_per_rank: int | None = None) -> t
 
 
 def generate(name: str, ranks: int, microbatches: int, stages_per_rank: int | None = None) -> Schedule:
-    """A named schedule, compute only."""
+    """Generate a named schedule, without its communication."""
     name = canonical_name(name)
     placement = placement_of(name, ranks, stages_per_rank)
     check_counts(microbatches=microbatches)
@@ -191,7 +191,7 @@ def generate(name: str, ranks: int, microbatches: int, stages_per_rank: int | No
 
 
 def forward_only(like: Schedule | Sequence[int], microbatches: int) -> Schedule:
-    """Forwards alone, for evaluation, on a schedule's placement or on the given rank of each stage."""
+    """A forward-only schedule, for evaluation, on a schedule's placement or on the given rank of each stage."""
     placement = like.placement if isinstance(like, Schedule) else tuple(like)
     ranks = len(set(placement))
     check_counts(stages=len(placement), microbatches=microbatches)

@@ -39,7 +39,7 @@ def validate(
 
 
 def check_form(schedule: Schedule) -> None:
-    """Every rule but freedom from deadlock."""
+    """Check every rule but freedom from deadlock."""
     check_counts(stages=schedule.stages, microbatches=schedule.microbatches)
     check_size(schedule.stages, schedule.microbatches)
     if set(schedule.placement) != set(range(schedule.ranks)):
@@ -177,7 +177,10 @@ def _reductions(schedule: Schedule, rank: int) -> _Faults:
 
 
 def _check_pair_order(schedule: Schedule) -> None:
-    """NCCL has no tags: two ranks' k-th transfers with each other meet, whatever they were meant to carry."""
+    """Check that two ranks list their transfers with each other in the same order.
+
+    NCCL has no tags: their k-th transfers meet, whatever they were meant to carry.
+    """
     between = defaultdict(list)
     for rank in range(schedule.ranks):
         for action in schedule.actions(rank):

@@ -148,7 +148,10 @@ class AutoStrategy(Strategy):
 
 
 def from_fields(fields: Mapping[str, Any]) -> Strategy:
-    """With `auto = true` among them, the others are pinned and the rest is searched."""
+    """Make a strategy from its fields.
+
+    With `auto = true` among them, the others are pinned and the rest is searched.
+    """
     known, fields = [field.name for field in dataclasses.fields(Strategy)], dict(fields)
     if not isinstance(auto := fields.pop("auto", False), bool):
         raise StrategyError(f"auto={auto!r} is not allowed: auto must be True or False.")

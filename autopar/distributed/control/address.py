@@ -17,7 +17,7 @@ _ARRIVED, _STORE_ADDRESS = "autopar/address/arrived", "autopar/address/store"
 
 
 def own_address() -> str:
-    """Choose as gloo does, so that a cluster that is set up for gloo needs nothing more."""
+    """This rank's address, chosen as gloo does, so that a cluster that is set up for gloo needs nothing more."""
     if interface := os.environ.get(INTERFACE, "").split(",")[0]:
         if addresses := _interfaces().get(interface):
             return addresses[0]
@@ -78,7 +78,7 @@ def _route(host: str, port: int) -> tuple[str, str] | None:
 
 
 def _is_routable(address: str) -> bool:
-    """IPv6's link-local addresses mean nothing without the name of a local interface."""
+    """Whether an address is of use to others. IPv6's link-local ones mean nothing without a local interface's name."""
     parsed = ipaddress.ip_address(address)
     return parsed.version == 4 or not parsed.is_link_local
 

@@ -37,7 +37,10 @@ def connect(store: dist.Store, rank: int, size: int, peers: set[int], timeout: f
 
 
 def _meet(store: dist.Store, rank: int, peers: set[int], door: "_Door", end: float) -> dict[int, socket.socket | str]:
-    """The higher rank of each pair dials. If it cannot, it says so in the store, lest the other wait for it."""
+    """Connect to each of `peers`.
+
+    The higher rank of each pair dials. If it cannot, it says so in the store, lest the other wait for it.
+    """
     linked: dict[int, socket.socket | str] = {}
     prefix, pause = f"autopar/links/{store.add(f'autopar/links/made/{rank}', 1)}", 0.0005
     store.set(f"{prefix}/{rank}", door.invitation)
@@ -126,7 +129,10 @@ class _Door:
 
 
 class Links:
-    """Framed messages that never block the sender. The caller serialises all but `select` and `wake`."""
+    """Carries framed messages to and from the neighbours, and never blocks the sender.
+
+    The caller serialises all but `select` and `wake`.
+    """
 
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self._sockets = sockets

@@ -35,7 +35,7 @@ def _locate() -> str:
 
 
 class Monitor:
-    """Kept apart from `Watch`, so that the thread does not keep that alive."""
+    """Runs the protocol on a thread. It is apart from `ControlPlane`, so that the thread does not keep that alive."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         peers = neighbours(rank, size)
@@ -108,7 +108,7 @@ class Monitor:
         if self.fault is None:
             with self._lock:
                 self._protocol.report(Cause.FAILED, "".join(traceback.format_exception(error))[-_TRACE_CHARACTERS:])
-                self._protocol.tick(time.monotonic())  # the process may be gone before the thread has a turn
+                self._protocol.tick(time.monotonic())  # the process may be gone before the thread next runs
             self._links.wake()
 
     def on_fault(self, callback: Callable[[], object]) -> None:
@@ -119,7 +119,7 @@ class Monitor:
         callback()
 
     def leave(self) -> None:
-        """Let the thread say farewell and end, once it has passed on the calls that this rank began."""
+        """Let the thread announce the departure and end, once it has passed on the calls that this rank began."""
         if self._leave_by is None:
             self._leave_by = time.monotonic() + self._timeout + INQUIRY_SECONDS
             self._links.wake()

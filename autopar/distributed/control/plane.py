@@ -50,13 +50,16 @@ class PendingHeader:
 
 
 class ControlPlane:
-    """One sequence of calls that all ranks of the default group make alike. Making it is collective.
+    """Checks that all ranks of the default group make the same sequence of calls. Making it is collective.
 
     After a fault, every call raises a `RankError` that names the rank at fault and what each rank was doing.
     """
 
     def __init__(self, timeout: float, place: tuple[dist.Store, int, int] | None = None) -> None:
-        """`place` is a store, a rank and a size, for use before the default group exists."""
+        """Connect to the other ranks.
+
+        `place` is a store, a rank and a size, for use before the default group exists.
+        """
         if place is None and dist.group.WORLD is not None:
             place = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
         self._rank, self._size = place[1:] if place else (0, 1)
@@ -108,14 +111,14 @@ class ControlPlane:
             self._monitor.check()
 
     def fail(self, error: BaseException) -> None:
-        """Tell the others that this rank failed inside a collective call. The watch is of no use afterwards."""
+        """Tell the others that this rank failed inside a collective call. The control plane is unusable afterwards."""
         if self._monitor:
             self._monitor.fail(error)
 
     def on_fault(self, callback: Callable[[], None]) -> None:
         """Call `callback` once on a fault, before any call raises it. It must not wait for another rank."""
         if self._monitor:
-            # A callback may refer to this watch's owner, which the thread would then keep alive for ever.
+            # A callback may refer to this control plane's owner, which the thread would then keep alive for ever.
             self._callbacks.append(forward := lambda: callback())
             reference = weakref.ref(forward)
             self._monitor.on_fault(lambda: (alive := reference()) and alive())

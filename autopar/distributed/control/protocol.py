@@ -42,7 +42,7 @@ class Exchange:
 
 
 class Protocol:
-    """One rank's side. The caller serialises access, and calls `tick` regularly while `busy`."""
+    """One rank's side of the protocol. The caller serialises access, and calls `tick` regularly while `busy`."""
 
     def __init__(self, rank: int, size: int, send: Callable[[int, bytes], None], locate: Callable[[], str]) -> None:
         self.rank, self.size, self._send, self._locate = rank, size, send, locate

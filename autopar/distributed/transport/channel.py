@@ -1,7 +1,7 @@
 """Collectives over lists of tensors, which is what a bucket is.
 
 An operation is a generator. Each time that it yields, it has posted some work and wants it waited for; so it can run
-on a thread, or be queued on a device's stream. Two transports implement them: `PointToPoint` and `Native`.
+on a thread, or be queued on a device's stream. Two transports implement them: `GlooTransport` and `NcclTransport`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 Job = Generator[Sequence[Any], None, None]
-Messages = Mapping[int, Sequence[Tensor]]  # flat tensors, by the peer's position in the group
+Messages = Mapping[int, Sequence[Tensor]]  # flat tensors, by the peer's index in the group
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ def even_spans(size: int, members: int) -> list[slice]:
 
 
 class Channel(ABC):
-    """One use of a group, on one lane. Members open their channels to each other in the same order."""
+    """Runs collectives for one use of a group of ranks, on one stream.
+
+    Members open their channels to each other in the same order.
+    """
 
     def __init__(self, ranks: Sequence[int], rank: int) -> None:
         self.ranks, self.me = tuple(ranks), ranks.index(rank)
@@ -74,7 +77,7 @@ class Channel(ABC):
         yield from self.gather(spreads)
 
     def extreme(self, tensor: Tensor, largest: bool) -> Job:
-        """The elementwise maximum or minimum, in place. For small tensors."""
+        """Take the elementwise maximum or minimum over the members, in place. For small tensors."""
         table = tensor.repeat(len(self.ranks))
         yield from self.gather([FlatBuffer(table, even_spans(table.numel(), len(self.ranks)))])
         rows = table.view(len(self.ranks), -1)
@@ -154,11 +157,11 @@ class HierarchicalChannel:
 
 
 class Transport(ABC):
-    """The communicators of one compiled model: one for each lane. Making it is collective."""
+    """The communicators of one compiled model: one for each stream. Making it is collective."""
 
     @abstractmethod
     def prepare(self, stream: str, groups: Sequence[Sequence[int]]) -> None:
-        """Collective over all ranks: make ready a lane for these disjoint groups."""
+        """Collective over all ranks: make ready a stream for these disjoint groups."""
 
     @abstractmethod
     def channel(self, stream: str, ranks: Sequence[int]) -> Channel: ...

@@ -1,4 +1,7 @@
-"""The transport for CPUs. gloo's own reduce-scatter sends twice the bytes, and its all-gather copies twice."""
+"""The transport for CPUs, which builds collectives from messages between pairs.
+
+gloo's own reduce-scatter sends twice the bytes, and its all-gather copies twice.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,12 @@ from .channel import Channel, Job, Messages, Transport
 PACKED_BYTES = 128 * 1024
 
 _ROUNDS = 8  # the most exchanges on one channel
-_NEVER = datetime.timedelta(days=365)  # the watch decides when a rank is too late
+_NEVER = datetime.timedelta(days=365)  # the control plane decides when a rank is too late
 
 
 class GlooTransport(Transport):
+    """Opens channels over gloo, with one group of all ranks for each stream."""
+
     def __init__(self, name: str) -> None:
         assert dist.group.WORLD is not None
         self._store = dist.PrefixStore(f"autopar/{name}", dist.group.WORLD.get_group_store())

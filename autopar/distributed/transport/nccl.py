@@ -54,6 +54,8 @@ def _drop(groups: Iterable[Any]) -> None:
 
 
 class NcclTransport(Transport):
+    """Opens channels over the accelerator's backend, with a communicator for each stream and group of ranks."""
+
     def __init__(self, device: torch.device, timeout: float) -> None:
         self._device, self._backend = device, dist.get_default_backend_for_device(device)
         # NCCL's watchdog kills the process. Ours must come first, since it names the rank at fault.
@@ -89,7 +91,7 @@ class NcclTransport(Transport):
         return nccl_options(self._timeout) if self._backend == "nccl" else None
 
     def _finish_queued_work(self) -> None:
-        """Making or destroying a communicator while another's kernels run can deadlock."""
+        """Wait for the device. Making or destroying a communicator while another's kernels run can deadlock."""
         torch.get_device_module(self._device).synchronize(self._device)
 
     def _open(self, channel: _Channel) -> None:
@@ -110,7 +112,10 @@ class NcclTransport(Transport):
         return _Channel(ranks, self._rank, self._groups[stream, tuple(ranks)])
 
     def abort(self) -> None:
-        """All at once: an abort frees memory, and so waits for the kernels of the communicators not yet aborted."""
+        """Abort all communicators at once.
+
+        An abort frees memory, and so waits for the kernels of the communicators not yet aborted.
+        """
         threads = [threading.Thread(target=group.abort, daemon=True) for group in list(self._groups.values())]
         for thread in threads:
             try:
@@ -123,7 +128,10 @@ class NcclTransport(Transport):
 
 
 class _Channel(Channel):
-    """Collectives are synchronous calls: NCCL then queues them on the current stream, and the host goes on."""
+    """A channel over one communicator.
+
+    Collectives are synchronous calls: NCCL then queues them on the current stream, and the host goes on.
+    """
 
     def __init__(self, ranks: Sequence[int], rank: int, group: Any) -> None:
         super().__init__(ranks, rank)
@@ -217,12 +225,12 @@ def _divided(terms: Tensor, divisor: int) -> Tensor:
 
 
 def _bytes(flat: Tensor) -> Tensor:
-    """NCCL knows no int16, among others. What is only moved needs no type."""
+    """View a flat tensor as bytes. NCCL lacks int16, among others, and what is only moved needs no type."""
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single element may have any stride
 
 
 def _real(flat: Tensor) -> Tensor:
-    """Nor does it know complex numbers."""
+    """View a flat complex tensor as real numbers, since NCCL has no complex types."""
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
