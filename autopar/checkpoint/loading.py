@@ -202,6 +202,7 @@ class _Load:
     def _install(self, tensor: Tensor, key: str) -> None:
         if isinstance(tensor, ShardedTensor):
             local = tensor.settled()
+            tensor.shard_group.ledger.overwrite(tensor)
             if tensor.unsharded_copy:
                 tensor.unsharded_copy.record()
             self.source.fill(key, _held(tensor).start, local)

@@ -121,6 +121,16 @@ def test_a_meta_model_may_be_filled_from_each_ranks_own_seed(rank, zero):
     assert float(whole_state(model)["layers.1.weight"].std()) == pytest.approx(3, rel=0.1)
 
 
+@on_ranks(2)
+def test_a_checkpoint_replaces_edits_that_nothing_has_read(rank, tmp_path):
+    model = autopar.compile(Net(), dict(zero=1))
+    saved = whole_state(model)
+    autopar.save(tmp_path, model)
+    model.layers[1].weight.data.add_(_noise(model.layers[1].weight, rank))
+    autopar.load(tmp_path, model)
+    torch.testing.assert_close(whole_state(model), saved, rtol=0, atol=0)
+
+
 def _draw(p, rank, step):
     torch.manual_seed(step)
     p[:1].normal_(std=0.1)

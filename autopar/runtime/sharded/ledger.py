@@ -72,12 +72,17 @@ class Ledger:
         if self._excursions:
             for tensor in written if op.overwrites else ():
                 if type(tensor) is ShardedTensor:
-                    self._excursions.pop(tensor.unsharded_copy, None)  # type: ignore[arg-type]
+                    self.overwrite(tensor)
             for tensor in tensors_in(operands):
                 if isinstance(tensor, ShardedBase):
                     self._end_excursion(tensor.source.unsharded_copy)
         if op.name not in _COPIES:  # one rank may keep a copy that it never uses
             self._add([op.code, *operands], op.zeroes)
+
+    def overwrite(self, tensor: ShardedTensor) -> None:
+        """Note that all of a tensor is about to be replaced. Edits that nothing has read then no longer count."""
+        if tensor.unsharded_copy is not None:
+            self._excursions.pop(tensor.unsharded_copy, None)
 
     def date(self, op: Operator, result: ShardedTensor) -> ShardedTensor:
         """If the operator made a copy, note on it when."""
@@ -205,8 +210,9 @@ def _project(tensor: Tensor) -> tuple[Tensor, Tensor]:
     weights = torch.arange(rows + columns, device=matrix.device).square_().remainder_(65521).add_(1).float().sin()
     sums, norms = [], []
     for piece in matrix.split(max(1, _PIECE // max(1, columns))):
-        sums.append(((wide := piece.float().nan_to_num(0, 0, 0)) * weights[rows:]).sum(1))
+        wide = piece.to(torch.float32, copy=True).nan_to_num_(0, 0, 0)
         norms.append(torch.linalg.vector_norm(wide))
+        sums.append(wide.mul_(weights[rows:]).sum(1))
     norm = torch.linalg.vector_norm(torch.stack(norms))
     return (torch.cat(sums) * weights[:rows]).sum(), norm * _relative_error(tensor.dtype)
 
