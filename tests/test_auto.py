@@ -136,6 +136,7 @@ def _train(rank, world_size):
     return hardware, autopar.explain(model).strategy, autopar.explain(tight).strategy
 
 
+@pytest.mark.slow
 def test_ranks_with_different_examples_get_one_answer_and_train_as_one_process_would():
     first, second = ranks.run(2, _train)
     assert first == second

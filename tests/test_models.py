@@ -11,7 +11,7 @@ def _train(rank, world_size, name, strategies, optimizer):
     assert_equals_plain(rank, world_size, *MODELS[name], strategies, optimizer)
 
 
-@pytest.mark.parametrize("optimizer", [sgd, adamw])
+@pytest.mark.parametrize("optimizer", [pytest.param(sgd, marks=pytest.mark.slow), adamw])
 @pytest.mark.parametrize("index, name", list(enumerate(MODELS)))
 def test_training_equals_one_plain_process(index, name, optimizer):
     # Between them, the cases give every strategy both optimizers, and every model two rank counts.

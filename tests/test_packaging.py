@@ -36,6 +36,7 @@ def files_of(package):
     return {path.relative_to(package) for path in package.rglob("*.*") if "__pycache__" not in path.parts}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_installed_package_is_complete_and_trains(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"

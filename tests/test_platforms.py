@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.test_packaging import ROOT, run
 
 SCRIPT = """
@@ -72,6 +74,7 @@ except autopar.UsageError as error:
 """
 
 
+@pytest.mark.slow
 def test_one_process_needs_nothing_that_only_unix_has(tmp_path):
     said = run(sys.executable, "-c", SCRIPT, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert "autopar.check forks its ranks, which this platform cannot do" in said

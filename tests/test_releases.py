@@ -33,6 +33,7 @@ def test_the_readme_and_the_makefile_name_the_tested_releases():
     assert f"torch {major}.{oldest} to {major}.{newest}" in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_llama_with_growing_sequences(rank):
     make = functools.partial(models.llama, num_hidden_layers=1)
@@ -40,6 +41,7 @@ def test_a_llama_with_growing_sequences(rank):
     assert autopar.explain(model).step_seconds > 0
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_split_pipeline_meets_a_third_length(rank):
     assert_equals_plain(rank, 2, models.llama, growing, [dict(pipeline=2, microbatches=4)])
@@ -66,6 +68,7 @@ def test_a_models_own_checkpoints_replay_dropout(rank, reentrant):
     assert_close(trained(True), trained(False))
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_inductor(rank):
     model = assert_equals_plain(rank, 1, Net, models.features, [dict(backend="inductor")], steps=2)

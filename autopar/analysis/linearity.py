@@ -1,7 +1,7 @@
 """Proves that scaling a trace's tangent scales its gradients alike.
 
 torch's own derivatives are linear. A custom function's backward or a hook need not be, so with one in the model, an op
-is taken to be linear only if a rule here says so.
+is taken to be linear only if the table of rules says so.
 """
 
 from __future__ import annotations
@@ -14,31 +14,11 @@ from torch import Tensor, fx
 
 from ..ir import Role
 from ..ir.aten import OPAQUE, Trace, arguments, viewed, written
-from .rows import op_name, words
+from .rows import op_name
+from .rules import Linear, reads_values, rule_for
 
-#: Linear in their first operand.
-_UNARY = words(
-    "clone _to_copy neg sum nansum mean cumsum repeat flip roll tril triu trace diag_embed gather index index_select "
-    "take embedding div view_copy _conj conj_physical _fft_c2c _fft_r2c _fft_c2r im2col col2im pixel_shuffle "
-    "pixel_unshuffle channel_shuffle avg_pool2d native_dropout"
-)
-#: Linear in any one operand.
-_PRODUCTS = words("mul mm bmm _grouped_mm mv dot vdot linalg_cross")
-#: Linear in all their `_TERMS` together.
-_JOINS = words(
-    "add sub rsub cat stack where masked_fill masked_scatter index_put _unsafe_index_put index_add index_copy "
-    "index_fill scatter scatter_add put slice_scatter select_scatter diagonal_scatter as_strided_scatter copy fill "
-    "constant_pad_nd complex"
-)
-_TERMS = words("self other tensors src source value values real imag")
-#: Other libraries' ops, and the argument in which each is linear.
-_CUSTOM = {"transformers.grouped_mm_fallback_backward.default": "grad_output"}
-
-
-def reads_values(node: fx.Node) -> list[fx.Node]:
-    """The operands whose values the op reads, and not only their types."""
-    name = op_name(node)
-    return node.all_input_nodes[name.startswith("new_") or name.endswith("_like") :]
+#: The names under which ops take the tensors of values that they add up or put together.
+_TERMS = {"self", "other", "tensors", "src", "source", "value", "values", "real", "imag"}
 
 
 def zeros_in(graph: fx.Graph) -> set[fx.Node]:
@@ -60,7 +40,8 @@ def is_linear_in(node: fx.Node, varying: Collection[fx.Node], zeros: Collection[
     name, fake = op_name(node), node.meta.get("val")
     if node.target is operator.getitem:
         return True
-    if not name and str(node.target) not in _CUSTOM:
+    linear = Linear.FIRST if viewed(node) else rule_for(node.target).linear
+    if linear is None:
         return False
     if isinstance(fake, Tensor) and not (fake.is_floating_point() or fake.is_complex()):
         return False
@@ -68,18 +49,16 @@ def is_linear_in(node: fx.Node, varying: Collection[fx.Node], zeros: Collection[
     places = [key for key, value in given.items() for item in _items(value) if _is_among(item, varying)]
     if given.get("rounding_mode") or given.get("reduce") or node.target.__name__ == "view.dtype":  # type: ignore[union-attr]
         return False
-    if not name:
-        return places == [_CUSTOM[str(node.target)]]
-    if name in _JOINS:
+    if linear is Linear.TERMS:
         unread = {"self"} if name in ("copy", "fill") else set()
         terms = [item for key in given.keys() & _TERMS - unread for item in _items(given[key])]
         known = (_is_among(t, varying) or _is_among(t, zeros) or (not isinstance(t, fx.Node) and t == 0) for t in terms)
         return _TERMS.issuperset(places) and all(known)
-    if "_backward" in name:
+    if linear is Linear.GRADIENT:
         return len(places) == 1 and places[0].startswith("grad")
-    if name in _PRODUCTS:
+    if linear is Linear.EITHER:
         return len(places) == 1
-    return (name in _UNARY or viewed(node) is not None) and places == [next(iter(given))]
+    return places == [next(iter(given))]
 
 
 def backward_is_linear(trace: Trace) -> bool:

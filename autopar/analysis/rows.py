@@ -1,12 +1,14 @@
 """Proves that a forward graph treats the rows of its batch apart, up to sums over them.
 
-The number of rows is a symbol. An op is taken to mix rows unless a rule here says that it does not.
+The number of rows is a symbol. The rows of an op's operands must all lie in one of its factors, which it lets through
+or sums over. Only ops on the rows' own numbers, and the arithmetic on sums, need more than the table of rules.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,20 +17,28 @@ import torch
 from torch import Tensor, fx
 
 from ..ir import Role
-from ..ir.aten import OPAQUE, arguments, is_number, is_random, origin_of, results_of, written
-from ..ir.values import Key, size_of
+from ..ir.aten import OPAQUE, arguments, aten, is_number, is_random, origin_of, results_of, written
+from ..ir.values import Key, Size, size_of
 from ..torch_compat.operators import schema_of
 from ..torch_compat.symbols import expression_of
+from ..torch_compat.tensors import pytree
+from .einsums import ratio
+from .factors import Factor, Factors, OperandKey, Signature
+from .rules import factors_of, reads_only_type, rule_for
 
 
 @dataclass(frozen=True)
 class Replicated:
-    """The same for every microbatch."""
+    """A value that is the same for every microbatch."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Along `dim` lie runs of `inner` entries, each of which depends on one row. None: all rows are alike."""
+    """A tensor in which each entry depends on one row.
+
+    Along `dim`, a run of `inner` entries belongs to one row, and the next run to the next. If `inner` is None, all
+    rows are alike.
+    """
 
     dim: int
     inner: Any
@@ -37,40 +47,17 @@ class Rows:
 
 @dataclass(frozen=True)
 class Sum:
-    """The whole batch's value is the sum of the microbatches'."""
+    """A value whose sum over the microbatches is the whole batch's."""
 
 
 @dataclass(frozen=True)
 class Mixed:
+    """It depends on several rows, in a way that microbatches cannot reproduce."""
+
     culprit: fx.Node
 
 
 Form = Replicated | Rows | Sum | Mixed
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-LOSSES = words(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
-)
-COUNTING_LOSSES = words("nll_loss_forward nll_loss2d_forward")
-_RESHAPES = words("view _unsafe_view reshape view_copy")
-_LAYOUTS = words("t transpose permute unsqueeze squeeze expand repeat alias clone _to_copy")
-_FACTORIES = words("zeros ones full empty rand randn randint new_zeros new_ones new_full new_empty")
-_ELEMENTWISE = LOSSES | words(
-    "copy fill zero stack native_dropout bernoulli uniform normal_functional masked_fill where hardswish hardtanh "
-    "log_sigmoid_forward _prelu_kernel floor_divide view_as_real view_as_complex polar mm addmm bmm baddbmm mv"
-)
-_LINEAR = _RESHAPES | _LAYOUTS | words("neg sum mean select slice stack cat")
-#: These work along every dimension but the one that they name.
-_CROSSWISE = words("renorm _weight_norm_interface unique_dim unique_dim_consecutive")
-#: Prefixes of the ops that take their first dimension for a batch.
-BATCHED = (
-    *("convolution", "native_group_norm", "max_pool", "avg_pool", "adaptive_", "_adaptive_", "upsample_", "pixel_"),
-    *("reflection_pad", "replication_pad", "im2col", "grid_sampler", "nll_loss"),
-)
 
 
 def op_name(node: fx.Node) -> str:
@@ -160,30 +147,25 @@ class RowAnalysis:
             return Replicated()
         if Sum() in forms.values():
             return Sum() if set(forms.values()) == {Sum()} and self._is_linear(node, name, fake) else Mixed(node)
-        sized = name and any(map(self.counts_rows, _size_arguments(node)))
         if not forms:
+            sized = name and self._counting_sizes(node)
             return self._created(node, name, fake) if sized or self.dims(fake) else Replicated()
-        if any(form.counts for form in forms.values()) and name not in (*_LAYOUTS, *_RESHAPES, "slice", "index"):
+        if any(form.counts for form in forms.values()) and not (rule_for(node.target).layout or name == "index"):
             return Mixed(node)
-        if not self.dims(fake):
-            reduces = name in ("sum", "nansum", "mean") or (name in LOSSES | COUNTING_LOSSES and index == 0)
-            return Sum() if reduces and self._can_sum(node, name, forms) else Mixed(node)
-        result = self._along(node, fake, None)
-        if not isinstance(result, Rows):
-            return result
-        first = next(iter(forms))
-        if name in _RESHAPES:
-            return self._reshaped(node, first.meta["val"], forms[first], fake, result.dim)
-        size, inners = size_of(fake.shape[result.dim]), {form.inner for form in forms.values()} - {None}
-        aligned = all(size_of(source.meta["val"].shape[form.dim]) == size for source, form in forms.items())
-        if not aligned or len(inners) > 1 or not self._keeps_apart(node, name, forms, bool(sized)):
-            return Mixed(node)
-        return Rows(result.dim, next(iter(inners), None), name != "index" and forms[first].counts)
+        return self._by_special_case(node, name, forms, fake) or self._by_factors(node, forms, fake, index)
+
+    def _counting_sizes(self, node: fx.Node) -> set[str]:
+        """The arguments that take the number of rows as a size or a position, and not as a value."""
+        given, found = arguments(node), set()
+        for name in given.keys() - value_arguments(node):
+            if any(map(self.counts_rows, pytree.tree_leaves(given[name]))):
+                found.add(name)
+        return found
 
     def _created(self, node: fx.Node, name: str, fake: Any) -> Form:
-        """Rows that no operand brought."""
-        if name in _FACTORIES or name == "expand":
-            return self._along(node, fake, None)
+        """The form of rows that no operand brought."""
+        if reads_only_type(node.target) or name == "expand":
+            return Mixed(node) if self._counting_sizes(node) - {"size"} else self._along(node, fake, None)
         form = self._along(node, fake, 1)
         if name == "repeat" and isinstance(form, Rows):
             return replace(form, inner=size_of(fake.shape[form.dim]) / self.rows)
@@ -192,24 +174,69 @@ class RowAnalysis:
             return Rows(0, 1, True) if (given.get("start", 0), given.get("step", 1)) == (0, 1) else Mixed(node)
         return Mixed(node)
 
-    def _reshaped(self, node: fx.Node, old: Tensor, form: Rows, new: Tensor, dim: int) -> Form:
-        """A row's stride in the flattened tensor does not change, and must fall within the new dimension."""
-        if form.inner is None:
-            return replace(form, dim=dim)
-        before, after = (math.prod(map(size_of, t.shape[d + 1 :])) for t, d in ((old, form.dim), (new, dim)))
-        inner = sympy.sympify(form.inner) * before / after
-        outer = size_of(new.shape[dim]) / (self.rows * inner)
-        whole = all(sympy.denom(factor) == 1 for factor in (inner, outer))
-        return replace(form, dim=dim, inner=inner) if whole else Mixed(node)
+    def _by_special_case(self, node: fx.Node, name: str, forms: dict[fx.Node, Rows], fake: Any) -> Form | None:
+        """The form of a result that keeps rows apart for a reason that factors cannot express."""
+        first: Any = node.args[0]
+        if name == "as_strided":  # how a global pool keeps channels last
+            same = not arguments(node)["storage_offset"] and _steps(first.meta["val"]) == _steps(fake)
+            return forms[first] if same else Mixed(node)
+        if name == "index_put" and len(indices := arguments(node)["indices"]) == 1:
+            mask, values = indices[0].meta["val"], arguments(node)["values"].meta["val"]
+            if mask.dtype is torch.bool:  # right if every place that it picks gets the same values
+                fills = values.ndim <= fake.ndim - mask.ndim or all(size_of(size) == 1 for size in values.shape)
+                return _common(node, forms.values()) if fills and set(forms) == {first, indices[0]} else Mixed(node)
+        return None
 
-    def _can_sum(self, node: fx.Node, name: str, forms: dict[fx.Node, Rows]) -> bool:
-        if len({form.inner for form in forms.values()} - {None}) > 1:
-            return False
-        if name in COUNTING_LOSSES:  # the divisor is counted from the targets
+    def _by_factors(self, node: fx.Node, forms: dict[fx.Node, Rows], fake: Any, index: int) -> Form:
+        """Follow the rows from the operands' dimensions to one factor, and from there to a result."""
+        factors = factors_of(node)
+        if factors is None or (shape := factors.results[index]) is None:
+            return Mixed(node)
+        operands = {key: forms[operand] for key, operand in Signature(node).operands.items() if operand in forms}
+        if op_name(node) == "index":
+            factors = _with_own_rows(factors, operands, self.rows)
+        sources = {key: factors.operands[key][form.dim] for key, form in operands.items()}
+        located = [self._locate(factors, sources[key], form) for key, form in operands.items()]
+        holders, inners = {factor for factor, _ in located}, {inner for _, inner in located} - {None}
+        if len(holders) != 1 or len(inners) > 1:
+            return Mixed(node)
+        factor, inner = holders.pop(), next(iter(inners), None)
+        if factor is None or factor in factors.whole:
+            return Mixed(node)
+        for argument in self._counting_sizes(node):
+            if not any(factor in dim for dim in factors.size_arguments.get(argument, ())):
+                return Mixed(node)
+
+        dim = factors.dim_in(index, factor)
+        if dim is None:
+            sums = factor in factors.summed and not self.dims(fake) and self._can_sum(node, factors, index)
+            return Sum() if sums else Mixed(node)
+        if self._along(node, fake, None) != Rows(dim, None):
+            return Mixed(node)
+        counts = op_name(node) != "index" and any(form.counts for form in operands.values())
+        if inner is None and all(set(shape[dim]) <= set(source) for source in sources.values()):
+            return Rows(dim, None, counts)
+        # Rows that were alike have been merged with a dimension along which the values do differ.
+        inner = ratio(factors.sizes[factor], self.rows) if inner is None else inner
+        return Rows(dim, inner * _minor_size(factors, shape[dim], factor), counts)
+
+    def _locate(self, factors: Factors, dim: Sequence[Factor], form: Rows) -> tuple[Factor | None, Any]:
+        """The factor of a dimension in which all its rows lie, if there is one, and their `inner` within it."""
+        if len(dim) == 1:
+            return dim[0], form.inner
+        for factor in dim:
+            inner = None if form.inner is None else ratio(form.inner, _minor_size(factors, dim, factor))
+            outer = ratio(factors.sizes[factor], self.rows * (inner or 1))
+            if sympy.denom(inner or 1) == 1 and sympy.denom(outer) == 1:
+                return factor, inner
+        return None, None
+
+    def _can_sum(self, node: fx.Node, factors: Factors, index: int) -> bool:
+        """Whether `split_batches` can make the microbatches' results add up."""
+        if factors.divisor is not None:  # it counts the divisor from the whole batch's targets
             given = arguments(node)
-            counted = given["reduction"] != 1 or self.local.issuperset(filter(None, (given["target"], given["weight"])))
-            return counted and all(form.dim == 0 for form in forms.values()) and given["target"] in forms
-        return True
+            return index == 0 and self.local.issuperset(filter(None, (given["target"], given["weight"])))
+        return factors.addend is None
 
     def _is_linear(self, node: fx.Node, name: str, fake: Any) -> bool:
         """Whether an op on sums and constants commutes with the sum, once constant terms are shared out."""
@@ -221,53 +248,38 @@ class RowAnalysis:
             return exact and all(is_sum or arg not in self.learned for is_sum, arg in zip(sums, node.args))
         if name in ("mul", "div"):
             return sums == [True, False] or (name == "mul" and sums == [False, True])
-        narrows = name == "_to_copy" and not fake.is_floating_point()
-        return name in _LINEAR and not narrows and all(self.forms[source] == Sum() for source in node.all_input_nodes)
-
-    def _keeps_apart(self, node: fx.Node, name: str, forms: dict[fx.Node, Rows], sized: bool) -> bool:
-        """For an op whose operands and result have matching rows."""
-        given, target = arguments(node), node.target
-        first: Any = node.args[0]
-        if name == "slice" and first in forms and given["dim"] % first.meta["val"].ndim == forms[first].dim:
-            return not given["start"] and given["step"] == 1
-        if name == "as_strided":  # how a global pool keeps channels last
-            return not given["storage_offset"] and _steps(first.meta["val"]) == _steps(node.meta["val"])
-        if sized and name not in ("expand", "native_group_norm"):
+        if (name == "_to_copy" and not fake.is_floating_point()) or node.target is aten.view.dtype:
             return False
-        if name in _LAYOUTS | _ELEMENTWISE or name.endswith("_like") or torch.Tag.pointwise in target.tags:  # type: ignore[union-attr]
-            return True
-        if name in ("index", "index_put"):
-            return self._indexes_own_rows(first, given["indices"], forms)
-        if name == "embedding":
-            return first not in forms and not given["scale_grad_by_freq"]
-        if name.startswith(BATCHED) or ("batch_norm" in name and not given.get("training")):
-            return first in forms and all(form.dim == 0 for form in forms.values()) and given.get("weight") not in forms
-        if name == "constant_pad_nd":
-            place = 2 * (first.meta["val"].ndim - 1 - forms[first].dim)
-            return not any(given["pad"][place : place + 2])
-        inner = (
-            2 if name in ("tril", "triu") or "scaled_dot_product" in name else len(given.get("normalized_shape", ()))
-        )
-        if inner:
-            return all(form.dim < source.meta["val"].ndim - inner for source, form in forms.items())
-        dims = given.get("dim", given.get("dims", given.get("dimension")))
-        dims = [dims] if isinstance(dims, int) else dims
-        if not dims or name in _CROSSWISE:
-            return False
-        subjects = [source for source in (first if isinstance(first, list | tuple) else [first]) if source in forms]
-        if not subjects:  # a table, looked up for each row
-            return name == "index_select" or (name == "gather" and forms[given["index"]].dim == dims[0])
-        return all(forms[s].dim != dim % s.meta["val"].ndim for s in subjects for dim in dims)
+        linear = rule_for(node.target).layout or name in ("neg", "sum", "mean", "select", "stack", "cat")
+        return linear and all(self.forms[source] == Sum() for source in node.all_input_nodes)
 
-    def _indexes_own_rows(self, tensor: fx.Node, indices: list[Any], forms: dict[fx.Node, Rows]) -> bool:
-        """Each row is looked up by its own number or a mask of all rows, or not at all."""
-        dim = forms[tensor].dim if tensor in forms else None
-        if any(index is not None and index.meta["val"].dtype is torch.bool for index in indices):
-            return len(indices) == 1 and set(forms) == {tensor, indices[0]} and forms[indices[0]].dim == dim
-        counting = [place for place, index in enumerate(indices) if index in forms and forms[index].counts]
-        if dim is None or dim >= len(indices) or indices[dim] is None:
-            return not counting
-        return counting == [dim]
+
+def _common(node: fx.Node, forms: Collection[Rows]) -> Form:
+    """The form that several tensors share. One whose rows are all alike fits any `inner`."""
+    dims, inners = {form.dim for form in forms}, {form.inner for form in forms} - {None}
+    return Rows(dims.pop(), next(iter(inners), None)) if len(dims) == 1 and len(inners) <= 1 else Mixed(node)
+
+
+def _minor_size(factors: Factors, dim: Sequence[Factor], factor: Factor) -> Size:
+    """How many neighbouring entries of a dimension share one value of this factor."""
+    return math.prod(factors.sizes[minor] for minor in dim[dim.index(factor) + 1 :])
+
+
+def _with_own_rows(factors: Factors, operands: dict[OperandKey, Rows], rows: sympy.Symbol) -> Factors:
+    """Give `x[arange(rows), ...]` the factor of its index in place of the dimension that this indexes.
+
+    The rows' numbers are a microbatch's own. They mean nothing in any other dimension, or in a table.
+    """
+    table, counting = OperandKey("self"), [key for key, form in operands.items() if form.counts]
+    if not counting:
+        return factors
+    if table not in operands or counting != [OperandKey("indices", operands[table].dim)]:
+        return replace(factors, whole=frozenset(factors.sizes))
+    (index,), dims = counting, list(factors.operands[table])
+    (indexed,), (own,) = dims[index.item], factors.operands[index][operands[index].dim]
+    if factors.sizes[indexed] == factors.sizes[own] == rows:
+        dims[index.item] = (own,)
+    return replace(factors, operands={**factors.operands, table: tuple(dims)})
 
 
 def _steps(fake: Tensor) -> list[Any]:
@@ -275,15 +287,7 @@ def _steps(fake: Tensor) -> list[Any]:
     return [(size_of(size), size_of(size) != 1 and size_of(stride)) for size, stride in zip(fake.shape, fake.stride())]
 
 
-def _size_arguments(node: fx.Node) -> list[fx.Node]:
-    """The numbers that an op takes as sizes or positions, not as values."""
-    found: list[fx.Node] = []
-    given = arguments(node)
-    for name in given.keys() - value_arguments(node):
-        fx.map_arg(given[name], found.append)
-    return found
-
-
 def value_arguments(node: fx.Node) -> set[str]:
+    """The names of the arguments that an op computes with, as opposed to sizes and positions."""
     declared = () if op_name(node) == "arange" else schema_of(node.target).arguments
     return {argument.name for argument in declared if "int" not in str(argument.type)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,28 +13,20 @@ import torch
 from torch import fx
 from torch.utils import flop_counter
 
+from ..analysis import einsums
+from ..analysis.reuse import reusable
+from ..analysis.rules import OperandUse, rule_for
 from ..ir import Region, Role
 from ..ir.aten import arguments, aten, viewed, written
-from ..ir.reuse import reusable
 from ..ir.values import Size, Sizes, evaluate, size_of
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state, schema_of
 from .hardware import Hardware
 
 __all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "region_seconds", "region_work"]
 
-# These read no more of their operands than they write.
-_LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather, aten.nll_loss_backward}
-_FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
-_UNTOUCHED = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.nll_loss_forward}
-_EXPONENTIALS = {
-    *(aten._softmax, aten._log_softmax, aten._log_softmax_backward_data, aten.exp, aten.log, aten.erf, aten.sigmoid),
-    *(aten.silu, aten.silu_backward, aten.gelu, aten.gelu_backward, aten.sin, aten.cos),
-}
-_TANH = 3  # exponentials: what torch's CPU kernel costs
-
 
 class Work(NamedTuple):
-    """Each field is a number, or a sympy expression in the input's symbolic dimensions."""
+    """What some ops do. Each field is a number, or a sympy expression in the input's symbolic dimensions."""
 
     float32_flops: Size = 0
     half_flops: Size = 0
@@ -72,6 +64,8 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True)
 class RegionCost:
+    """The time and the memory that a region takes at one set of sizes."""
+
     seconds: float
     results: tuple[Footprint | None, ...]  # None for a gradient that is absent
     #: What the region has allocated when that is most: weights' gradients, and all else.
@@ -109,7 +103,7 @@ class _Body(NamedTuple):
 
 
 def region_work(region: Region) -> Work:
-    """Of an opaque region only operands and results are known: it counts as matrix products with its weights."""
+    """Add up a region's work. An opaque one, whose ops are unknown, counts as matrix products with its weights."""
     if isinstance(region.body, fx.Graph):
         return _work(_describe(region).ops)
     values = (*region.operands, *region.results)
@@ -135,7 +129,7 @@ class RegionCosts:
         self._bodies: dict[tuple[_Body, frozenset[int]], RegionCost] = {}
 
     def of(self, region: Region, absent: Collection[int] = ()) -> RegionCost:
-        """`absent` are the positions of the tangents that are None."""
+        """Return a region's cost. `absent` are the positions of the tangents that are None."""
         key = region, frozenset(absent)
         if key not in self._regions:
             self._regions[key] = self._traced(*key) if isinstance(region.body, fx.Graph) else self._opaque(region)
@@ -174,22 +168,16 @@ def _describe(region: Region) -> _Body:
         view = viewed(node) or next(iter(written(node) if len(results) == 1 else ()), None)
         item = node.args[1] if target is operator.getitem else None
         formula = None
-        if _is_attention(target):
+        if rule_for(target).flops:
             causal = target is node.target and bool(arguments(node).get("is_causal"))
             formula = *map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]), causal
         elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
             formula = _shapes(args)
         sources = tuple(position[source] for source in node.all_input_nodes)
-        exponentials = _exponentials(target, node.kwargs)
+        exponentials = rule_for(aten.tanh.default if node.kwargs.get("approximate") == "tanh" else target).exponentials
         ops.append(_Op(target, sources, results, position.get(view), item, formula, reused.get(node), exponentials))
     returned = tuple(None if node is None else position[node] for node in output.args[0])
     return _Body(tuple(ops), returned, tuple(value.role is Role.GRADIENT for value in region.results))
-
-
-def _exponentials(target: Any, kwargs: Mapping[str, Any]) -> int:
-    if target is aten.tanh.default or kwargs.get("approximate") == "tanh":
-        return _TANH
-    return int(getattr(target, "overloadpacket", None) in _EXPONENTIALS)
 
 
 def _tensor(fake: Any) -> _Tensor | None:
@@ -207,10 +195,6 @@ def _shapes(argument: Any) -> Any:
     return tuple(map(_shapes, argument)) if isinstance(argument, list | tuple) else argument
 
 
-def _is_attention(target: Any) -> bool:
-    return getattr(target, "__name__", "").startswith("_scaled_dot_product")
-
-
 @functools.lru_cache(maxsize=256)
 def _work(ops: tuple[_Op, ...]) -> Work:
     return Work(*map(sum, zip(Work(), *(_op_work(op, ops) for op in ops))))
@@ -220,30 +204,28 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     results = [tensor for tensor in op.results if tensor]
     if op.target is None or op.item is not None or not results:
         return Work()
-    packet = getattr(op.target, "overloadpacket", None)
-    if packet in _UNTOUCHED or (op.view_of is not None and not schema_of(op.target).is_mutable):
+    rule = rule_for(op.target)
+    if rule.reads is OperandUse.NOTHING or (op.view_of is not None and not schema_of(op.target).is_mutable):
         return Work(ops=1)
     operands = [tensor for source in op.sources for tensor in ops[source].results if tensor]
     wrote = sum(tensor.nbytes for tensor in results)
-    read = 0 if packet in _FILLS else wrote if packet in _LOOKUPS else sum(tensor.nbytes for tensor in operands)
+    read = sum(tensor.nbytes for tensor in operands)
+    if rule.reads is not OperandUse.ALL:
+        read = wrote if rule.reads is OperandUse.PICKED else 0
     work = Work(moved=read + wrote, exponentials=op.exponentials * math.prod(results[0].shape), ops=1)
     if op.arguments is None:
         return work
     precision = "half" if operands[0].dtype.itemsize <= 2 else "float32"
-    if _is_attention(op.target):
-        flops = _attention_flops(op)
-        return work._replace(**{f"{precision}_attention": flops}, masked=flops // 2 if op.arguments[-1] else 0)
-    shapes = tuple(tensor and tensor.shape for tensor in op.results)
-    flops = flop_counter.flop_registry[packet](*op.arguments, out_val=shapes if len(shapes) > 1 else shapes[0])
+    if rule.flops:
+        *shapes, causal = op.arguments
+        flops = rule.flops(*shapes)
+        if rule.einsum is einsums.attention:
+            return work._replace(**{f"{precision}_attention": flops}, masked=flops // 2 if causal else 0)
+    else:
+        made = tuple(tensor and tensor.shape for tensor in op.results)
+        formula = flop_counter.flop_registry[op.target.overloadpacket]
+        flops = formula(*op.arguments, out_val=made if len(made) > 1 else made[0])
     return work._replace(**{f"{precision}_flops": flops})
-
-
-def _attention_flops(op: _Op) -> Size:
-    """The flops of attention's products: two in forward, and five in backward."""
-    backward = "backward" in op.target.__name__
-    query, key, value = op.arguments[backward : backward + 3]
-    flops: Size = 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
-    return 5 * flops // 2 if backward else flops
 
 
 def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], int, int]:

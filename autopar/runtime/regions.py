@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
+from ..analysis.reuse import reuse_memory
 from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten, completed_output
 from ..ir.plan import copy_graph
-from ..ir.reuse import reuse_memory
 from .inductor import Fuser
 from .pipeline.accumulate import accumulate_in_place
 

@@ -77,6 +77,7 @@ def outcome(plan):
     return "kept" if given["attn_mask"] is not None else "causal" if given["is_causal"] else "open"
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_only_masks_that_change_nothing_are_dropped(rank):
     masks.BLOCK_ELEMENTS = 24  # in this rank's process; several blocks

@@ -1,5 +1,6 @@
 """In-place ops, on activations, views, buffers and tensors that share memory. The oracle is the plain model."""
 
+import pytest
 import torch
 from torch import Tensor, nn
 
@@ -118,6 +119,7 @@ def add_to_rows(tensor: Tensor, stride: int, other: Tensor) -> None:
     tensor.add_(other.sum())
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_a_custom_op_finds_a_view_s_strides_and_overlaps(rank):
     def writing(pick):

@@ -57,6 +57,7 @@ def test_training_in_evaluation_mode(rank):
     assert_equals_ddp(rank, Shifted, loop(_batch, before=edit), STAGES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [*STAGES, PIPELINE], ids=str)
 @on_ranks(2)
 def test_every_order_of_calls(rank, strategy):

@@ -27,6 +27,7 @@ def test_only_rank_1_gets_a_longer_sequence_once(rank):
     assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, length=12 if step == rank == 1 else 8)))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_rows_and_length_change_every_batch(rank):
     assert_equals_ddp(rank, TiedLM, loop(lambda step, rank: tokens(step, rank, 2 + step + rank, 9 - step - 2 * rank)))
@@ -63,6 +64,7 @@ class Reordered(nn.Module):
         return x.square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_ranks_call_layers_in_different_orders(rank):
     orders = [(0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 2)]
@@ -121,6 +123,7 @@ class DroppingLayers(Reordered):
         return (x * self.layers[0].bias).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Counting, DroppingLayers])
 @on_ranks(2)
 def test_python_counters_and_layer_drop(rank, make):
@@ -140,6 +143,7 @@ class Scaled(Net):
         return self.hidden(self.dropout(x) * SCALE + self.options["shift"][0]).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_script_changes_attributes_and_globals(rank):
     def change(module, step):
@@ -169,6 +173,7 @@ def test_hooks_added_and_removed_midway(rank):
     assert_equals_ddp(rank, Net, script, opaque=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_parameters_unfrozen_midway(rank):
     def freeze(module, step):

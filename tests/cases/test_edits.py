@@ -58,6 +58,7 @@ def test_a_term_that_a_rank_puts_in_grad_is_averaged_by_the_next_backward(rank):
     assert_equals_ddp(rank, Net, _editing(_assign, "between backwards"), [dict(zero=0), *SHARDED])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulates", [False, True])
 @on_ranks(2)
 def test_gradients_stay_views_of_the_scripts_flat_buffer(rank, accumulates):
@@ -144,6 +145,7 @@ ALIKE = [
 ]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_edits_that_differ_by_rounding_at_most_are_kept(rank):
     for edit, when in ALIKE:

@@ -47,6 +47,7 @@ def test_hooks_that_come_and_go_on_one_rank_see_its_whole_gradient_once(rank):
     assert_equals_ddp(rank, Net, script, STAGES)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_hooks_on_tied_weights_with_no_sync_and_a_regulariser(rank):
     def make():
@@ -100,6 +101,7 @@ class _Optional(Net):
         return super().forward(x) if deep else self.layers[0](x).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_hook_does_not_run_on_a_rank_that_skips_its_weight(rank):
     def script(model, module, rank):

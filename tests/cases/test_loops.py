@@ -81,6 +81,7 @@ def test_evaluation_between_steps(rank):
     assert_equals_ddp(rank, TiedLM, script)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_accumulating_two_lengths(rank):
     def script(model, module, rank):

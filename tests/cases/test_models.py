@@ -53,6 +53,7 @@ class TwoHeads(Net):
         return (self.rare(hidden) if use_rare else hidden).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_head_used_on_one_step_is_untouched_while_idle(rank):
     def idle(module, step):

@@ -77,6 +77,7 @@ def _ask(outputs, step, rank):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategies", [STAGES, EAGER], ids=["compiled", "eager"])
 @on_ranks(2)
 def test_autograd_grad_with_respect_to_outputs(rank, strategies):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 import autopar
@@ -13,6 +14,7 @@ from tests.oracle import STRATEGIES, assert_close, assert_equals_ddp, engine_of,
 from tests.ranks import on_ranks
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_all_ranks_skip_a_step_that_overflows_on_one(rank):
     class Spiked(Net):

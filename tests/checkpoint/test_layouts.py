@@ -57,6 +57,7 @@ def _load_each(rank, world_size, saved, layouts, optimizers):
             train(model, own, rank, [2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizers", [adamw, muon_and_adam, adafactor])
 def test_any_layout_loads_under_any_other_into_a_fresh_optimizer(tmp_path, optimizers):
     hybrid = [dict(zero=3, shard_degree=2), dict(zero=1, shard_degree=2, partition="use_order")]
@@ -105,6 +106,7 @@ def _resume(rank, world_size, path):
         assert_same(_run(rank, layout, optimizers, path, 6, resume=True), expected, (layout, optimizers))
 
 
+@pytest.mark.slow
 def test_resuming_midway_through_warm_up_is_bit_identical_with_dropout(tmp_path):
     ranks.run(2, _resume, tmp_path)
 

@@ -162,6 +162,7 @@ def script(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
 def test_mpirun_starts_ranks_that_exit_cleanly(script):
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", 2]
@@ -183,6 +184,7 @@ def test_two_torchrun_nodes_meet_again_after_a_rank_is_killed(script):
     assert (first.returncode, second.returncode, output.count("sum 2.0 of [0, 1]")) == (0, 0, 2), output
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_behind(script):
     with torchrun("--nproc-per-node=2", f"--master-port={free_port()}", script, "hang") as launcher:
         lines = (line for line in launcher.stdout if line.startswith("sum"))

@@ -149,6 +149,7 @@ def _footprints(rank, world_size, strategies):
     return figures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world_size", "strategies"),
     [

@@ -28,6 +28,7 @@ def assert_one_order(device):
         assert shared and shared == [call for call in theirs if dist.get_rank() in call[2]]
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_every_stage_and_partition_with_uneven_rows(rank):
     strategies = [
@@ -45,6 +46,7 @@ def test_every_stage_and_partition_with_uneven_rows(rank):
     assert_one_order(device)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_replicas_and_nodes(rank):
     strategies = [

@@ -115,6 +115,7 @@ def silence(network, odd):
     assert verdict.startswith(f"rank {odd} fell silent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", [agree, share, mismatch, death, silence])
 def test_work_on_the_busiest_rank_grows_at_most_about_linearly(event, monkeypatch):
     # Each rank words its verdict in linear time. Here one process plays them all, so equal ones are worded once.

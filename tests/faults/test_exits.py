@@ -37,6 +37,7 @@ for (strategy, destroy), port in zip(cases, sys.argv[1:], strict=True):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="with CUDA, a process cannot fork after a backward")
 def test_a_script_may_end_with_a_refresh_in_flight():
     with started("python", "-c", SCRIPT, free_port(), free_port(), free_port()) as process:

@@ -222,6 +222,7 @@ def _evaluate_alone(rank, strategy):
     return message if rank == 0 or strategy == LAYOUTS["zero2"] else refusal(job.train)
 
 
+@pytest.mark.slow
 @layouts("zero2", "zero3", "pipeline")
 def test_evaluation_on_rank_0_alone_is_right_or_names_the_missing_ranks(strategy):
     messages = launch(_evaluate_alone, strategy)
@@ -242,6 +243,7 @@ def _slow(rank, strategy):
     assert_close((train(model, batches, rank), whole_state(model)), (losses[rank], state))
 
 
+@pytest.mark.slow
 @layouts("zero3", "pipeline")
 def test_a_slow_rank_is_no_fault(strategy):
     assert launch(_slow, strategy) == [None, None]

@@ -108,6 +108,7 @@ def test_lora_equals_ddp_and_saves_only_its_adapter(rank, tmp_path):
     assert_equals_stock(tmp_path, [dict(zero=3)], make=lora, max_steps=2, max_grad_norm=0.01)
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_bf16_equals_ddp(rank, tmp_path):
     # One step: later, a weight that differs in its last bit may round to another bfloat16.
@@ -123,6 +124,7 @@ def test_bf16_equals_ddp(rank, tmp_path):
     assert history(runs[1])[0]["grad_norm"] != pytest.approx(history(runs[2])[0]["grad_norm"], abs=oracle.TOLERANCE)
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_resuming_repeats_the_uninterrupted_run(rank, tmp_path):
     arguments = dict(make=lambda: models.gpt2(resid_pdrop=0.1), save_strategy="steps", save_steps=1, save_total_limit=3)
@@ -145,6 +147,7 @@ def test_resuming_repeats_the_uninterrupted_run(rank, tmp_path):
         other.train(str(tmp_path))
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_the_best_model_comes_back_at_the_end(rank, tmp_path):
     def on_meta():

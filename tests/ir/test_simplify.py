@@ -8,9 +8,9 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from autopar.analysis.reuse import reusable, reuse_memory
 from autopar.ir.aten import aten
 from autopar.ir.plan import copy_graph
-from autopar.ir.reuse import reusable, reuse_memory
 from autopar.ir.simplify import simplify
 
 STEPS = {

@@ -86,6 +86,7 @@ def _unusual_models(rank, world_size, path):
         oracle.assert_equals_ddp(rank, zoo.Stack, _plain_loop, [dict(pipeline=2, schedule=path / name)])
 
 
+@pytest.mark.slow
 def test_buffers_opaque_layers_unused_and_frozen_weights_and_schedule_files(tmp_path):
     schedule = schedules.generate("DualPipeV", 2, 4)
     schedules.write(schedule, tmp_path / "compute.csv")

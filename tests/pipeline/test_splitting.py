@@ -25,6 +25,8 @@ def _every_kind_of_sum(model, hidden, y):
         (hidden - y.mean(0)).mean(1, keepdim=True).squeeze().square().mean(),
         hidden[torch.arange(hidden.shape[0]), y.argmin(1)].mean(),
         hidden.t().softmax(0)[0].sum(),
+        (hidden.t() @ y).mean(),
+        (hidden.reshape(-1) * model.layers[-1].linear.bias.expand_as(hidden).reshape(-1)).mean(),
         hidden.mean(0).mean() * model.layers[-1].linear.bias.sum(),
     ]
     return 0.1 * sum(terms) + 2 - y.std()
@@ -56,6 +58,11 @@ class _Tiny(nn.Module):
         return self.loss(self, self.last(self.middle(self.first(x))), y)
 
 
+def _zero_columns(hidden, columns):
+    hidden[:, columns] = 0
+    return hidden
+
+
 MIXING = [
     ("aten.mm", _contrastive),
     ("aten._softmax", lambda m, h, y: (h.softmax(0) * y).sum()),
@@ -72,6 +79,11 @@ MIXING = [
     ("aten.mul", lambda m, h, y: (h.sum(1) * torch.arange(h.shape[0])).sum()),
     ("aten.add", lambda m, h, y: h.mean() + m.last.weight.square().sum()),
     ("aten.index", lambda m, h, y: h[y.argmax(1) % 2].sum()),
+    ("aten.index_fill", lambda m, h, y: h.index_fill(1, y.argmax(1), 0).sum()),
+    ("aten.index_put", lambda m, h, y: _zero_columns(h.clone(), y.argmax(1)).sum()),
+    ("aten.gather", lambda m, h, y: h.gather(1, y.argmax(1)[None]).sum()),
+    ("aten.view", lambda m, h, y: (m.last.bias.expand(h.shape[0], 8).clone().view(8, -1).t() * h).sum()),
+    ("aten.randint", lambda m, h, y: (h.sum(1) * torch.randint(h.shape[0], h.shape[:1])).sum()),
     ("fixes the number of rows", lambda m, h, y: (h * torch.ones(5, 8)).sum()),
 ]
 

@@ -16,6 +16,7 @@ def _train(rank, world_size, make, batches, strategies, optimizer=oracle.sgd, st
     oracle.assert_equals_plain(rank, world_size, make, batches, strategies, optimizer, steps)
 
 
+@pytest.mark.slow
 def test_every_schedule_on_two_ranks_keeps_all_five_rows():
     strategies = [dict(pipeline=2, schedule=name, microbatches=4) for name in [*NAMES, "auto"]]
     strategies += [dict(pipeline=2), dict(pipeline=2, microbatches=2, overlap=False), dict(pipeline=2, microbatches=14)]
@@ -29,6 +30,7 @@ def test_every_schedule_on_four_ranks_and_nine_microbatches():
     ranks.run(4, _train, functools.partial(zoo.Tokens, 5), zoo.tokens, strategies)
 
 
+@pytest.mark.slow
 def test_two_pipelines_of_two_under_every_zero_stage():
     small = dict(pipeline=2, microbatches=2, grad_bucket_mb=0.002)
     strategies = [

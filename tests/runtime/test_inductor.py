@@ -30,6 +30,7 @@ def _train_at_depths(rank, world_size, depths):
     return counts, counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
 
 
+@pytest.mark.slow
 def test_compilation_grows_neither_with_depth_nor_with_processes():
     [((shallow,), _, _)] = run(1, _train_at_depths, [3])
     assert shallow > 0

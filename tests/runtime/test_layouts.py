@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 from torch import nn
 
@@ -30,6 +31,7 @@ def _live_bytes():
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_each_stage_holds_less(rank):
     model_bytes = 12 * 128 * 128 * 4
@@ -63,6 +65,7 @@ def test_overlap_streams_and_pieces_change_nothing(rank):
     assert_equals_plain(rank, 2, Deep, lambda step, rank: features(step, rank, 2, 128), strategies[-3:])
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_groups_of_shards_and_nodes_of_any_size(rank):
     strategies = [strategy | dict(shard_degree=2) for strategy in STRATEGIES[1::2]]

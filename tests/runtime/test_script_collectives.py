@@ -121,6 +121,7 @@ def _equals_ddp(rank, size, strategy):
         torch.testing.assert_close(found, (expected, plain.state_dict()), msg=lambda text, name=name: f"{name}: {text}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_what_leaves_the_same_on_all_ranks_equals_ddp(strategy):
     ranks.run(2, _equals_ddp, strategy)

@@ -33,6 +33,7 @@ def test_torchs_own_samples(rank, kind):
     _assert_right([result for name in list(names)[::14] for result in run(name, 1)], least=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *(pytest.param(6 * n, marks=pytest.mark.slow) for n in range(1, SLICES))])
 @on_ranks(2)
 def test_generated_programs(rank, first):

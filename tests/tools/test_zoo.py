@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_sample_of_architectures_trains_right(tmp_path):
     names, lines = ["resnet", "opt", "big_bird"], tmp_path / "zoo.jsonl"
     tool = Path(__file__).parents[2] / "tools/zoo.py"

@@ -6,6 +6,8 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 SCRIPT = """
 import copy, sysconfig, warnings, torch, transformers, autopar
 assert not torch.__file__.startswith(sysconfig.get_path("purelib"))
@@ -20,6 +22,7 @@ for plain, x in (
 """
 
 
+@pytest.mark.slow
 def test_libraries_on_pythonpath_are_not_taken_for_the_model(tmp_path):
     venv.create(tmp_path / "empty", symlinks=True)
     path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])

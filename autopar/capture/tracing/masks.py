@@ -13,6 +13,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from ...analysis import einsums
+from ...analysis.rules import OperandUse, rule_for
 from ...ir import aten as graphs
 from ...ir.aten import aten
 from ...ir.values import Size, Sizes, evaluate, size_of
@@ -24,10 +26,6 @@ BLOCK_ELEMENTS = 2**22
 WHOLE_ELEMENTS = 2**26
 #: Up to this size the host evaluates a mask itself. Beyond it, waiting for the device takes less time.
 HOST_ELEMENTS = 2**26
-
-#: These read only the type of their first operand.
-_LIKE = (aten.new_ones, aten.new_zeros, aten.new_full, aten.ones_like, aten.zeros_like, aten.full_like)
-_COPIES = (aten._to_copy.default, aten.alias.default, aten.detach.default)
 
 
 class Pattern(Enum):
@@ -142,12 +140,15 @@ def _is_overwritten(node: fx.Node, recipe: set[fx.Node]) -> bool:
 
 
 def _is_like(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _LIKE
+    """Whether the op fills a tensor of its first operand's type with one value."""
+    has_template = bool(node.args) and isinstance(node.args[0], fx.Node)
+    return has_template and rule_for(node.target).reads is OperandUse.TYPE and not graphs.is_random(node)
 
 
 def _is_rowwise(node: fx.Node) -> bool:
+    rule = rule_for(node.target)
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return not _is_like(node) and (pointwise or node.target in (*_COPIES, aten.expand.default))
+    return not _is_like(node) and (pointwise or (rule.layout and rule.einsum is einsums.elementwise))
 
 
 def _sizes(fake: Any) -> tuple[Size, ...]:

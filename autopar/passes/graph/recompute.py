@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...analysis.rules import rule_for
 from ...ir import Plan, Role
 from ...ir import aten as graphs
-from ...ir.aten import Origin, aten, origin_of
+from ...ir.aten import Origin, origin_of
 from ...ir.plan import copy_graph
 from ...torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from ...torch_compat.tracing import mode_of
 from ..registry import register_pass
 from ..stages.places import Place, inner_cuts
-
-_COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._scaled_mm, aten._grouped_mm)
 
 
 @register_pass("recompute")
@@ -67,9 +66,11 @@ class _Recomputer:
             return False
         if node.target is operator.getitem:
             return self.can_drop(node.args[0], group)  # type: ignore[arg-type]
-        if graphs.is_number(node) or getattr(node.target, "namespace", "aten") != "aten" or graphs.is_mutation(node):
+        is_product = rule_for(node.target).product
+        unknown = getattr(node.target, "namespace", "aten") != "aten" and not is_product
+        if graphs.is_number(node) or unknown or graphs.is_mutation(node):
             return False
-        if self.policy == "selective" and not origin_of(node).checkpoint and _is_costly(node):
+        if self.policy == "selective" and not origin_of(node).checkpoint and is_product:
             return False
         return graphs.updates_statistics(node) or self.overwritten.isdisjoint(map(graphs.owner, node.all_input_nodes))
 
@@ -122,7 +123,3 @@ class _Recomputer:
         replay.meta.update(copy.meta)
         copy.replace_all_uses_with(replay)
         graph.erase_node(copy)
-
-
-def _is_costly(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _COSTLY or "attention" in str(node.target)

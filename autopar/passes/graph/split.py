@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...analysis import einsums
 from ...analysis.backward_rows import JointRowAnalysis
 from ...analysis.linearity import backward_is_linear
 from ...analysis.rows import (
-    COUNTING_LOSSES,
-    LOSSES,
     Mixed,
     Replicated,
     RowAnalysis,
@@ -22,6 +21,7 @@ from ...analysis.rows import (
     op_name,
     value_arguments,
 )
+from ...analysis.rules import factors_of
 from ...errors import StrategyError, UsageError
 from ...ir import Plan, Role, value_of
 from ...ir import aten as graphs
@@ -36,11 +36,9 @@ from ..registry import register_pass
 from ..stages.request import microbatches_for
 from .writes import write_back_early
 
-_MEAN, _SUM = 1, 2  # values of a loss's `reduction`
-
 
 class CannotSplit(StrategyError):
-    """Microbatches would not add up to the batch."""
+    """Raised if microbatches would not add up to the batch."""
 
 
 @register_pass("split_batches")
@@ -87,6 +85,8 @@ def _keep_returned(trace: Trace, wanted: Any) -> None:
 
 
 class _Splitter:
+    """Proves that a batch can be split, and rewrites each divisor to be the whole batch's."""
+
     def __init__(self, trace: Trace, ranks: int) -> None:
         self.trace, self.graph, self.ranks = trace, trace.graph, ranks
         self.count = placeholders(self.graph)[Key(Role.SIZE, str(trace.rows))]
@@ -168,7 +168,7 @@ class _Splitter:
         return node
 
     def whole(self, node: fx.Node, reader: fx.Node) -> fx.Node:
-        """A value that comes from the inputs alone, as the whole batch gives it."""
+        """Compute a value that comes from the inputs alone on the whole batch."""
         if node in self.copies:
             return self.copies[node]
         copy, fake = node, node.meta["val"]
@@ -188,13 +188,13 @@ class _Splitter:
         return copy
 
     def op(self, target: Any, *args: Any, like: fx.Node, fake: Any = None) -> fx.Node:
-        """An op whose type is known. Working it out might tie the symbols to their examples."""
+        """Add an op whose type is known. Working it out might tie the symbols to their examples."""
         node = self.graph.call_function(target, args)
         node.meta.update(val=like.meta["val"] if fake is None else fake, origin=origin_of(like))
         return node
 
     def share(self, like: fx.Node) -> fx.Node:
-        """This microbatch's fraction of the rows."""
+        """Compute this microbatch's fraction of the rows."""
         return add_node(self.graph, operator.truediv, self.count, self.copies[self.count], like=like)
 
     def follow(self, node: fx.Node, target: Any, operand: fx.Node) -> None:
@@ -219,13 +219,14 @@ class _Splitter:
             dims = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
             node.target, node.args = aten.squeeze.dims, (source, [dim for dim in dims if size_of(shape[dim]) == 1])
             node.kwargs = {}
-        averages = given.get("reduction") == _MEAN and bool(analysis.dims(given["self"]))
-        if form == Sum() and ((name in LOSSES and averages) or (name == "mean" and analysis.dims(given["self"]))):
-            self.follow(node, aten.mul.Tensor, self.share(node))
-        elif name.removesuffix("_backward") in LOSSES and "grad_output" in given and averages:
+        reduces = (name == "mean" or "reduction" in given) and bool(analysis.dims(given["self"]))
+        factors = factors_of(node) if reduces else None
+        if factors and factors.averaged and "grad_output" in given:
             tangent = given["grad_output"]
             node.update_arg(0, self.op(aten.mul.Tensor, tangent, self.share(node), like=node, fake=tangent.meta["val"]))
-        elif name in COUNTING_LOSSES and averages and form[0] == Sum():
+        elif factors and factors.averaged and form == Sum():
+            self.follow(node, aten.mul.Tensor, self.share(node))
+        elif factors and factors.divisor is not None and form[0] == Sum():
             self.count_targets(node, given)
         elif form == Sum() and name in ("add", "sub", "rsub"):
             self.share_terms(node)
@@ -244,7 +245,7 @@ class _Splitter:
                 aten.mul.Tensor, add(aten.index.Tensor, self.whole(given["weight"], node), [classes]), counted
             )
         total = add(aten._to_copy.default, add(aten.sum.default, weights), dtype=given["self"].meta["val"].dtype)
-        _update(node, 3, "reduction", _SUM)
+        _update(node, 3, "reduction", einsums.SUM)
         for part in list(node.users):
             if part.args[1] == 0:
                 self.follow(part, aten.div.Tensor, total)
@@ -252,7 +253,7 @@ class _Splitter:
                 part.replace_all_uses_with(total)
 
     def share_terms(self, node: fx.Node) -> None:
-        """A constant that is added to a sum is added by each microbatch, in part."""
+        """Make each microbatch add only its share of a constant that is added to a sum."""
         forms = self.analysis.forms
         for place, term in enumerate(node.args[:2]):
             # A node that this pass made stands for a sum, unless it is a whole value.

@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...analysis import einsums
+from ...analysis.rules import reads_only_type, rule_for
 from ...torch_compat.collectives import is_collective
 from ...torch_compat.operators import schema_of
 
 
 class OperatorKind(Enum):
+    """How an operator can run on sharded tensors."""
+
     ALIAS = auto()
     VIEW = auto()
     RESHAPE_IN_PLACE = auto()
@@ -30,16 +34,14 @@ class OperatorKind(Enum):
     OTHER = auto()
 
 
-_UNTAGGED_POINTWISE = {"copy_", "fill_", "zero_", "masked_fill_", "_to_copy", "floor_divide", "floor_divide_"}
-_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
-_FACTORIES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
-_EDITS = {"index_put_", "_index_put_impl_", "index_fill_", "index_copy_", "index_add_", "scatter_", "tril_", "triu_"}
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
 
 
 @dataclass(frozen=True)
 class Operator:
+    """What an operator's schema, tags and rule say about it."""
+
     func: Any
     name: str
     kind: OperatorKind
@@ -73,17 +75,18 @@ def _kind(func: Any, name: str) -> OperatorKind:
         return OperatorKind.FOREIGN
     if any(argument.name == "running_mean" for argument in schema_of(func).arguments):  # the batch norms
         return OperatorKind.FOREIGN
-    if name in _LIKE or name in _FACTORIES:
+    if reads_only_type(func) and not schema_of(func).is_mutable:
         return OperatorKind.FACTORY
     if torch.Tag.nondeterministic_seeded in func.tags:
         return OperatorKind.EDIT if name.endswith("_") else OperatorKind.OTHER
     if name in _FUSED or (name.startswith("_foreach_") and name not in _FOREACH_REDUCTIONS):
         return OperatorKind.FOREACH
-    if torch.Tag.pointwise in func.tags or name in _UNTAGGED_POINTWISE:
+    rule = rule_for(func)
+    if torch.Tag.pointwise in func.tags or (rule.einsum is einsums.elementwise and len(schema_of(func).returns) == 1):
         return OperatorKind.POINTWISE
     if name.endswith("_") and _tagged_pointwise(name[:-1]):
         return OperatorKind.POINTWISE
-    return OperatorKind.EDIT if name in _EDITS else OperatorKind.OTHER
+    return OperatorKind.EDIT if rule.edits and name.endswith("_") else OperatorKind.OTHER
 
 
 @functools.cache
@@ -121,6 +124,8 @@ def replace(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class OperatorCall(NamedTuple):
+    """An operator with its arguments."""
+
     op: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
