@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import autopar
+from autopar.ir.aten import arguments
 from tests import models
 from tests.cuda.machines import on_devices
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
@@ -115,8 +116,12 @@ def test_a_rank_that_fails_in_mid_step_is_named(place):
 def test_a_causal_mask_does_not_cost_the_fused_attention_kernel(place):
     model = autopar.compile(models.llama(num_hidden_layers=1).to(place.device), dict(compute_dtype="bfloat16"))
     train(model, place.batches(models.tokens), place.rank, steps=1)
-    called = {str(node.target) for node in engine_of(model).latest.trace.graph.nodes}
-    assert any("flash_attention" in name or "cudnn_attention" in name for name in called)
+    calls = [node for node in engine_of(model).latest.trace.graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert len(calls) == 2  # forward and backward
+    for node in calls:
+        given = arguments(node)
+        assert "flash_attention" in str(node.target) or "cudnn_attention" in str(node.target)
+        assert given["is_causal"] and given.get("attn_mask") is None and given.get("attn_bias") is None
 
 
 @on_devices(2, imitated=False)

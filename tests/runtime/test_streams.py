@@ -4,6 +4,7 @@ import functools
 import multiprocessing.util
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -108,8 +109,13 @@ def test_a_pipeline_compares_its_scales_on_the_device(rank):
         assert not device.host_reads
         assert_close(found, expected)
 
+        streams = engine_of(model).comm_context.streams
+        with mock.patch.object(streams, "read_later") as read_later:  # the host learns of the difference late
+            found = gradients(model, 3 + rank)
+        assert found and all(gradient.isnan().all() for gradient in found)
+        dist.barrier()
         with pytest.raises(autopar.RankError, match=r"scales its loss by 3\.0 and rank 1 by 4\.0"):
-            assert all(gradient.isnan().all() for gradient in gradients(model, 3 + rank))
+            streams.read_later(*read_later.call_args.args)
             for _ in range(1000):
                 time.sleep(0.01)
                 engine_of(model).control.check()

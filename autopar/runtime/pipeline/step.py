@@ -72,8 +72,8 @@ class ScheduleRun:
         """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
         self._tangent = tangent
         self.batches, self._comm_context, self._executor, self._alike = batches, comm_context, executor, alike
-        self._position = comm_context.mesh.coordinate(comm_context.rank, Axis.PIPELINE)
-        self._ranks, self._plan = comm_context.group(Axis.PIPELINE), batches[self._position].plan
+        self._pp_rank = comm_context.mesh.coordinate(comm_context.rank, Axis.PIPELINE)
+        self._ranks, self._plan = comm_context.group(Axis.PIPELINE), batches[self._pp_rank].plan
         assert self._plan.staging
         self._staging, self._links = self._plan.staging, self._plan.staging.links()
         self._microbatches: dict[int, _Microbatch] = {}
@@ -110,7 +110,7 @@ class ScheduleRun:
             handed.clear()
         if task.verb in (Verb.BACKWARD, Verb.WEIGHT_GRAD):
             given |= {Key(Role.PENDING, name): self._sums.get(name) for name in stage.gradients}
-        body = plan.programs[self._position].bodies[body_name(task.stage, task.verb)]
+        body = plan.programs[self._pp_rank].bodies[body_name(task.stage, task.verb)]
         results = self._executor.run(body, Run(given, microbatch.frame))
         self.escaped |= bool(microbatch.frame.escapes)
         self.custom_backward |= bool(microbatch.frame.custom_backward)
@@ -131,7 +131,7 @@ class ScheduleRun:
             return Transfer([{}])
         sizes, (sender, receiver) = microbatch.frame.sizes, self._staging.ends(message)
         pair = min(sender, receiver), max(sender, receiver)
-        ranks, peer = [self._ranks[pp_rank] for pp_rank in pair], int(self._position == pair[0])
+        ranks, peer = [self._ranks[pp_rank] for pp_rank in pair], int(self._pp_rank == pair[0])
         orders = microbatch.batch.plan.stages[message.stage].orders
         if sent is None:
             held = {value.key: self._empty(value, sizes, orders.get(value.key)) for value in values}
@@ -168,7 +168,7 @@ class ScheduleRun:
         return Transfer(results, comm_context, event, doing, (outgoing, incoming))
 
     def _others(self) -> list[tuple[int, Batch]]:
-        return [(pp_rank, batch) for pp_rank, batch in enumerate(self.batches) if pp_rank != self._position]
+        return [(pp_rank, batch) for pp_rank, batch in enumerate(self.batches) if pp_rank != self._pp_rank]
 
     def _fed(self, batch: Batch, pp_rank: int) -> dict[Key, Tensor]:
         """What a pipeline rank needs from a batch's rank. On other ranks, these tensors have only the right types."""
@@ -177,7 +177,7 @@ class ScheduleRun:
         return inputs | {Key(Role.STATE, name): batch.capture.state[name].get() for name in names}
 
     def _feed(self) -> None:
-        here, own, device = self._position, self.batches[self._position], self._comm_context.device
+        here, own, device = self._pp_rank, self.batches[self._pp_rank], self._comm_context.device
         fed = [self._fed(batch, here) for batch in self.batches]
         sends = {other: list(self._fed(own, other).values()) for other, _ in self._others()}
         receives = {
@@ -200,7 +200,7 @@ class ScheduleRun:
         assert trace
         shared = batch.capture.operands(call, batch.sizes) | state
         shared |= {Key(Role.INPUT, f"whole_{index}"): tensor for index, tensor in inputs.items()}
-        for value in (value for stage in batch.stages_at(self._position) for value in stage.writes):
+        for value in (value for stage in batch.stages_at(self._pp_rank) for value in stage.writes):
             shared[value.key] = batch.pieces[value.key][0] = shared[value.key].clone()
         values = {value.key: value for value in trace.operands}
         for value in values.values():
@@ -222,7 +222,7 @@ class ScheduleRun:
             first += count
 
     def _collect(self) -> None:
-        here, own = self._position, self.batches[self._position]
+        here, own = self._pp_rank, self.batches[self._pp_rank]
         joined = {
             pp_rank: [_join(batch, value) for value in batch.returned_from(here)]
             for pp_rank, batch in enumerate(self.batches)
