@@ -11,6 +11,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
+from ..ir.boxes import whole_box
 from ..runtime.sharded import ShardedTensor
 from . import pretrained, tensorfile
 from .directory import make_directory, sync_directory, write_synced
@@ -73,7 +74,7 @@ def export_checkpoint(source: Checkpoint, path: Path, advance: Callable[[int], o
 
     def chunks() -> Iterator[memoryview]:
         for name in specs:
-            for block in source.blocks(keys[name]):
+            for block in source.chunks(keys[name], whole_box(specs[name].shape)):
                 yield block
                 advance(len(block))
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import CheckpointError
+from ..ir.boxes import Box, whole_box
 from ..runtime.engine import Engine
 from ..runtime.model import forward_of
 from ..runtime.sharded import ShardedTensor
@@ -57,12 +58,11 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, stri
     return job.extra
 
 
-def _held(tensor: Tensor) -> slice:
-    return (
-        tensor.placed.elements(tensor.shard_group.rank)
-        if isinstance(tensor, ShardedTensor)
-        else slice(0, tensor.numel())
-    )
+def _held(tensor: Tensor) -> Box:
+    """The box of a tensor that this rank reads. Every rank reads a scalar."""
+    if isinstance(tensor, ShardedTensor) and tensor.dim():
+        return tensor.placed.box(tensor.shard_group.rank)
+    return whole_box(tensor.shape)
 
 
 class _Load:
@@ -98,8 +98,7 @@ class _Load:
             if len(keys) > 1 and len({self._crc(key, tensor) for key in keys}) > 1:
                 self._report([f"The model ties {listed(keys)}, but their stored values differ."], strict)
             elif isinstance(source, Checkpoint):
-                for _ in source.blocks(keys[0], _held(tensor)):
-                    pass
+                source.check(keys[0], _held(tensor))
         for name in self.state.others.keys() & source.weights.keys():
             self._others[name] = source.tensor(source.weights[name])
         if isinstance(source, Checkpoint):
@@ -144,7 +143,7 @@ class _Load:
 
     def _crc(self, key: str, tensor: Tensor) -> int:
         crc = 0
-        for block in self.source.blocks(key, _held(tensor)):
+        for block in self.source.chunks(key, _held(tensor)):
             crc = zlib.crc32(block, crc)
         return crc
 
@@ -205,7 +204,8 @@ class _Load:
             tensor.shard_group.ledger.overwrite(tensor)
             if tensor.unsharded_copy:
                 tensor.unsharded_copy.record()
-            self.source.fill(key, _held(tensor).start, local)
+            if local.numel():
+                self.source.fill(key, _held(tensor), local if tensor.dim() else local[0])
         else:
-            self.source.fill(key, 0, tensor)
+            self.source.fill(key, _held(tensor), tensor)
         torch.autograd.graph.increment_version(tensor)

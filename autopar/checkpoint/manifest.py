@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import zlib
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
+from .grid import Grid
 from .tensorfile import FileChecksum, Spec, damaged, natural, parsing
 
-FORMAT, VERSION = "autopar-checkpoint", 1
+FORMAT, VERSION = "autopar-checkpoint", 2
 MANIFEST = "autopar-checkpoint.json"
 SHARDS = re.compile(r"shards-[0-9a-f]{16}")
 CONFIGS = ("config.json", "generation_config.json")
@@ -35,19 +37,11 @@ class Section(StrEnum):
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that is cut into runs of `rows` rows, which lie in the files of `rank` and the ranks after it."""
+    """A tensor whose cells lie in the files of `rank` and the ranks after it."""
 
     spec: Spec
     rank: int
-    rows: int
-
-    def runs(self, elements: slice) -> Iterator[tuple[int, slice]]:
-        """Each rank whose run meets these elements of the flattened tensor, and that run."""
-        if elements.start < elements.stop:
-            total = self.spec.numel
-            size = self.rows * (total // self.spec.shape[0]) if self.spec.shape else 1
-            for index in range(elements.start // size, -(-elements.stop // size)):
-                yield self.rank + index, slice(index * size, min((index + 1) * size, total))
+    grid: Grid
 
 
 @dataclass(frozen=True)
@@ -74,12 +68,20 @@ class Manifest:
     owners: dict[Section, list[int]]  # for each rank, whose file holds its section
     configs: dict[str, str]  # the files that an export puts beside the weights
     retied: list[str]  # the names that an export leaves out
+    version: int = VERSION  # of the file that it was read from
 
     def to_bytes(self) -> bytes:
+        numbers: dict[Grid, int] = {}
+        tensors = {
+            key: stored.spec.to_json() | {"rank": stored.rank, "grid": numbers.setdefault(stored.grid, len(numbers))}
+            for key, stored in self.tensors.items()
+        }
         body = vars(self) | {
-            "tensors": {key: t.spec.to_json() | {"rank": t.rank, "rows": t.rows} for key, t in self.tensors.items()},
+            "tensors": tensors,
+            "grids": [{"cuts": grid.cuts, "ranks": grid.ranks} for grid in numbers],
             "optimizers": [vars(optimizer) for optimizer in self.optimizers],
         }
+        del body["version"]
         return _compact({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(_compact(body)), "body": body})
 
     @staticmethod
@@ -97,19 +99,37 @@ class Manifest:
                 )
             if zlib.crc32(_compact(outer["body"])) != outer["crc32"]:
                 raise damaged(path, "its checksum fails")
-            return _parse(outer["body"])
+            return _parse(outer["body"], outer["version"])
 
 
 def _compact(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _parse(body: dict[str, Any]) -> Manifest:
+def _tensors(body: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
+    grids = [Grid.parse(grid) for grid in body["grids"]]
+    for key, entry in body["tensors"].items():
+        yield key, Stored(Spec.parse(entry), natural(entry["rank"]), grids[natural(entry["grid"])])
+
+
+def _tensors_of_version_1(body: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
+    """Version 1 has no grids. It cuts each tensor into runs of `rows` rows, on consecutive ranks."""
+    chunked = functools.cache(Grid.chunked)
+    for key, entry in body["tensors"].items():
+        spec, rows = Spec.parse(entry), natural(entry["rows"])
+        if not spec.numel:
+            rows = max(spec.shape[0], 1)
+        elif spec.shape and spec.shape[0] > rows * len(body["files"]):
+            raise ValueError(f"a part of {key!r} has no file")
+        yield key, Stored(spec, natural(entry["rank"]), chunked(spec.shape, 0, rows))
+
+
+def _parse(body: dict[str, Any], version: int) -> Manifest:
     manifest = Manifest(
         shards=body["shards"],
         files=[FileChecksum(*map(natural, seal)) for seal in body["files"]],
         strategy=body["strategy"] and dict(body["strategy"]),
-        tensors={k: Stored(Spec.parse(t), natural(t["rank"]), natural(t["rows"])) for k, t in body["tensors"].items()},
+        tensors=dict(_tensors_of_version_1(body) if version == 1 else _tensors(body)),
         weights=dict(body["weights"]),
         module_state=dict(body["module_state"]),
         optimizers=[
@@ -119,6 +139,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
         owners={section: list(map(natural, body["owners"][section])) for section in Section},
         configs={name: str(text) for name, text in body["configs"].items()},
         retied=list(body["retied"]),
+        version=version,
     )
     ranks = len(manifest.files)
     if not SHARDS.fullmatch(manifest.shards) or not set(manifest.configs) <= set(CONFIGS):
@@ -128,6 +149,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
     if any(len(owners) != ranks or max(owners) >= ranks for owners in manifest.owners.values()):
         raise ValueError("a rank has no file")
     for key, tensor in manifest.tensors.items():
-        if tensor.spec.numel and tensor.rank + -(-(tensor.spec.shape or (1,))[0] // tensor.rows) > ranks:
+        if tensor.grid.shape != tensor.spec.shape:
+            raise ValueError(f"the grid of {key!r} does not fit its shape")
+        if tensor.spec.numel and tensor.rank + max(tensor.grid.ranks) >= ranks:
             raise ValueError(f"a part of {key!r} has no file")
     return manifest

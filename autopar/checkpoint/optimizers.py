@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..ir.boxes import whole_box
 from ..runtime.sharded import ShardedTensor
 from .group import listed
 from .manifest import SavedOptimizer
@@ -40,9 +41,10 @@ def read_state_dict(source: Checkpoint, saved: SavedOptimizer, optimizer: Optimi
             return whole(key, kind)
         if isinstance(parameter, ShardedTensor):
             local = torch.empty_like(parameter.local, dtype=spec.dtype)
-            source.fill(key, parameter.placed.elements(parameter.shard_group.rank).start, local)
+            source.fill(key, parameter.placed.box(parameter.shard_group.rank), local)
             return parameter.like(local)
-        source.fill(key, 0, tensor := torch.empty_like(parameter, dtype=spec.dtype))  # fused kernels need its strides
+        tensor = torch.empty_like(parameter, dtype=spec.dtype)  # fused kernels need its strides
+        source.fill(key, whole_box(spec.shape), tensor)
         return tensor
 
     result = source.value(saved.rest, whole) | {"param_groups": []}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..ir.boxes import Box, boxes_of_run, volume, whole_box
 from ..torch_compat.tensors import base_of
 from .sources import Piece, TensorSource
 from .tensorfile import MAX_HEADER, Spec, TensorFile, damaged, parsing
@@ -88,13 +89,13 @@ class Pretrained(TensorSource):
         for name, parts in split.items():
             dtypes = {specs[n].dtype if n in found and specs[n].shape == v.shape else None for n, v in parts.items()}
             if name not in found and len(dtypes) == 1 and (dtype := dtypes.pop()):
-                self._pieces[name] = [Piece(*found.pop(n), _elements(view)) for n, view in parts.items()]
+                self._pieces[name] = [piece for n, view in parts.items() for piece in _pieces(*found.pop(n), view)]
                 self.specs[name] = Spec(dtype, tuple(weights[name].shape))
         for name, place in found.items():
-            self._pieces[name], self.specs[name] = [Piece(*place, slice(0, specs[name].numel))], specs[name]
+            self._pieces[name], self.specs[name] = [Piece(*place, whole_box(specs[name].shape))], specs[name]
         self.weights = {name: name for name in self.specs}
 
-    def pieces(self, key: str, elements: slice) -> Iterable[Piece]:
+    def pieces(self, key: str, box: Box) -> Iterable[Piece]:
         return self._pieces[key]
 
 
@@ -103,8 +104,12 @@ class _KeepViews(TorchFunctionMode):
         return args[0] if func is Tensor.contiguous else func(*args, **(kwargs or {}))
 
 
-def _elements(view: Tensor) -> slice:
-    return slice(view.storage_offset(), view.storage_offset() + view.numel())
+def _pieces(file: TensorFile, name: str, view: Tensor) -> Iterator[Piece]:
+    """Yield the pieces of a weight that a file's tensor holds, given as a contiguous view of that weight."""
+    whole, start, offset = base_of(view), int(view.storage_offset()), 0
+    for box in boxes_of_run(whole.shape, start, start + view.numel()):
+        yield Piece(file, name, box, offset)
+        offset += volume(box)
 
 
 def _as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

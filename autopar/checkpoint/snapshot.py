@@ -21,6 +21,7 @@ from ..ir.placement import Axis, Layout, Mesh, Placements, Shard
 from ..runtime.engine import Engine
 from ..runtime.sharded import ShardedTensor
 from . import pretrained
+from .grid import Grid
 from .manifest import Manifest, SavedOptimizer, Section, Stored
 from .state import ModelState, Optimizers, as_list, innermost, random_state
 from .tensorfile import DTYPE_NAMES, Spec, chunks_of, tensor_of
@@ -88,7 +89,10 @@ class SavePlan:
             configs=pretrained.configs(model),
             retied=pretrained.retied(model, state.weights),
         )
-        facts = [f"{k} {t.spec.shape} {t.spec.dtype} from rank {t.rank} by {t.rows} rows" for k, t in stored.items()]
+        facts = [
+            f"{key} {t.spec.shape} {t.spec.dtype} from rank {t.rank} in parts of {layouts[key].local_shape(t.rank)}"
+            for key, t in stored.items()
+        ]
         return SavePlan(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
 
     def detach(self) -> None:
@@ -154,18 +158,18 @@ def _assign(tensors: _Tensors, layouts: dict[str, Layout], buffers: set[str]) ->
         step = mesh.size(Axis.SHARD) if isinstance(placements.shard, Shard) else 1
         return [(0, rank) for rank in range(0, mesh.world_size, step) if Layout(mesh, placements, ()).holds(rank)]
 
-    stored = {}
+    stored, chunked = {}, functools.cache(Grid.chunked)
     for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
         spec, layout, rank = Spec.of(tensors[key]), layouts[key], 0
         if key not in buffers:  # those may differ, and rank 0's are the model's
             load, rank = (heap := writers(layout.mesh, layout.placements))[0]
             heapq.heapreplace(heap, (load + spec.nbytes, rank))
-        stored[key] = Stored(spec, rank, len(layout.rows(rank)))
+        stored[key] = Stored(spec, rank, chunked(spec.shape, layout.dim, max(1, len(layout.indices(rank)))))
     return {key: stored[key] for key in tensors}
 
 
 def _parts(tensors: _Tensors, stored: dict[str, Stored], rank: int) -> Iterator[tuple[str, Tensor]]:
     for key, tensor in tensors.items():
         entry = stored[key]
-        if entry.spec.numel and 0 <= (rank - entry.rank) * entry.rows < (entry.spec.shape or (1,))[0]:
+        if rank - entry.rank in entry.grid.elements:
             yield key, tensor.settled() if isinstance(tensor, ShardedTensor) else tensor

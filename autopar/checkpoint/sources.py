@@ -1,8 +1,9 @@
-"""Reads any range of a stored tensor, from whichever files hold it."""
+"""Reads any box of a stored tensor, from whichever files hold it."""
 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..ir.boxes import Box, halves, intersection, shape_of, slices, volume, whole_box
 from .directory import shard_folders
 from .manifest import MANIFEST, Manifest, Section, rank_file
 from .tensorfile import BLOCK, CHUNK, FileChecksum, Spec, TensorFile, damaged, memory_of, parsing
@@ -21,11 +23,22 @@ _OPEN_FILES = 256
 
 
 class Piece(NamedTuple):
-    """A tensor in a file, and the elements of a flattened whole that it holds."""
+    """A box of a stored tensor. It lies in row-major order in a file's tensor, from the element `offset` on."""
 
     file: TensorFile
     name: str
-    elements: slice
+    box: Box
+    offset: int = 0
+
+    @property
+    def strides(self) -> list[int]:
+        return [math.prod(shape_of(self.box[dim + 1 :])) for dim in range(len(self.box))]
+
+    def span(self, box: Box) -> range:
+        """The elements of the file's tensor, from the first of a box within this piece to its last."""
+        strides = self.strides
+        first = self.offset + sum((inner.start - outer.start) * n for inner, outer, n in zip(box, self.box, strides))
+        return range(first, first + 1 + sum((len(indices) - 1) * n for indices, n in zip(box, strides)))
 
 
 class TensorSource:
@@ -39,8 +52,8 @@ class TensorSource:
         self._files: dict[Path, TensorFile] = {}
         self._open: dict[TensorFile, None] = {}
 
-    def pieces(self, key: str, elements: slice) -> Iterable[Piece]:
-        """The pieces of a stored tensor, in order: at least those that overlap `elements`."""
+    def pieces(self, key: str, box: Box) -> Iterable[Piece]:
+        """The pieces of a stored tensor: at least those that overlap `box`."""
         raise NotImplementedError
 
     def may_read(self, target: Path) -> bool:
@@ -70,48 +83,59 @@ class TensorSource:
         for file in self._files.values():
             file.close()
 
-    def _spans(self, key: str, elements: slice) -> Iterator[tuple[Piece, int, int]]:
-        for piece in self.pieces(key, elements):
-            start, stop = max(elements.start, piece.elements.start), min(elements.stop, piece.elements.stop)
-            if start < stop:
-                yield piece, start, stop
+    def _reads(self, key: str, box: Box, is_direct: Callable[[Box], bool]) -> Iterator[tuple[Piece, Box]]:
+        """Cut a box into parts that each take one read. A read is at most a chunk, unless it needs no scratch memory.
 
-    def _read(self, key: str, start: int, into: memoryview) -> None:
-        size = self.specs[key].dtype.itemsize
-        for piece, low, high in self._spans(key, slice(start, start + len(into) // size)):
-            part = into[(low - start) * size : (high - start) * size]
-            self._use(piece.file).read(piece.name, (low - piece.elements.start) * size, part)
+        Columns are read with all that lies between them, since many small reads would be slower.
+        """
+        most = CHUNK // self.specs[key].dtype.itemsize
+        for piece in self.pieces(key, box):
 
-    def blocks(self, key: str, elements: slice | None = None) -> Iterator[memoryview]:
-        """Yield the bytes of these elements. Each block overwrites the one before."""
-        spec = self.specs[key]
-        size, scratch = spec.dtype.itemsize, memory_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
-        for piece, low, high in self._spans(key, elements or slice(0, spec.numel)):
-            start, stop = (low - piece.elements.start) * size, (high - piece.elements.start) * size
+            def is_one_read(part: Box, piece: Piece = piece) -> bool:
+                length = len(piece.span(part))
+                return length <= most or (length == volume(part) and is_direct(part))
+
+            if volume(overlap := intersection(box, piece.box)):
+                yield from ((piece, part) for part in halves(overlap, is_one_read))
+
+    def fill(self, key: str, box: Box, target: Tensor) -> None:
+        """Copy a box into a plain tensor of its shape, of any dtype and device."""
+        dtype, target = self.specs[key].dtype, target.detach()
+
+        def is_direct(part: Box) -> bool:
+            return target.is_cpu and target.dtype == dtype and target[slices(part, box)].is_contiguous()
+
+        for piece, part in self._reads(key, box, is_direct):
+            into, span = target[slices(part, box)], piece.span(part)
+            direct = len(span) == into.numel() and is_direct(part)
+            buffer = into if direct else torch.empty(len(span), dtype=dtype, device="cpu")
+            self._use(piece.file).read(piece.name, span.start * dtype.itemsize, memory_of(buffer))
+            if not direct:
+                into.copy_(buffer.as_strided(into.shape, piece.strides))
+
+    def check(self, key: str, box: Box) -> None:
+        """Read what `fill` would read, so that a damaged file raises before anything has changed."""
+        size, scratch = self.specs[key].dtype.itemsize, memory_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
+        for piece, part in self._reads(key, box, lambda part: True):
+            span = piece.span(part)
+            start, stop = span.start * size, span.stop * size
             while start < stop:
                 block = scratch[: min(BLOCK - start % BLOCK, stop - start)]
                 self._use(piece.file).read(piece.name, start, block)
                 start += len(block)
-                yield block
 
-    def fill(self, key: str, start: int, target: Tensor) -> None:
-        """Copy elements from `start` on into a plain tensor, of any dtype and device."""
-        dtype, target = self.specs[key].dtype, target.detach()
-        if not target.is_contiguous():
-            self.fill(key, start, dense := torch.empty(target.shape, dtype=dtype, device="cpu"))
-            target.copy_(dense)
-        elif target.is_cpu and target.dtype == dtype:
-            self._read(key, start, memory_of(target))
-        else:
-            for part in target.view(-1).split(CHUNK // dtype.itemsize):
-                self.fill(key, start, dense := torch.empty(len(part), dtype=dtype, device="cpu"))
-                part.copy_(dense)
-                start += len(part)
+    def chunks(self, key: str, box: Box) -> Iterator[memoryview]:
+        """Yield the bytes of a box in row-major order, at most a chunk at a time."""
+        dtype = self.specs[key].dtype
+        for part in halves(box, lambda part: volume(part) * dtype.itemsize <= CHUNK) if volume(box) else ():
+            self.fill(key, part, chunk := torch.empty(shape_of(part), dtype=dtype, device="cpu"))
+            yield memory_of(chunk)
 
     def tensor(self, key: str) -> Tensor:
         spec = self.specs[key]
-        list(self.pieces(key, slice(0, spec.numel)))  # no memory for a shape that the files do not bear out
-        self.fill(key, 0, whole := torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
+        box = whole_box(spec.shape)
+        list(self.pieces(key, box))  # no memory for a shape that the files do not bear out
+        self.fill(key, box, whole := torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
         return whole
 
 
@@ -129,14 +153,14 @@ class Checkpoint(TensorSource):
     def file_of(self, rank: int) -> TensorFile:
         return self.file(self.path / self.manifest.shards / rank_file(rank), self.manifest.files[rank])
 
-    def pieces(self, key: str, elements: slice) -> Iterator[Piece]:
+    def pieces(self, key: str, box: Box) -> Iterator[Piece]:
         stored = self.manifest.tensors[key]
-        for rank, run in stored.runs(elements):
-            file = self.file_of(rank)
+        for cell in stored.grid.cells_meeting(box):
+            file = self.file_of(stored.rank + cell.rank)
             spec = file.entries[key].spec if key in file.entries else None
-            if not spec or (spec.dtype, spec.numel) != (stored.spec.dtype, run.stop - run.start):
+            if not spec or (spec.dtype, spec.numel) != (stored.spec.dtype, stored.grid.elements[cell.rank]):
                 raise damaged(file.path, f"it lacks the part of {key!r} that the manifest describes")
-            yield Piece(file, key, run)
+            yield Piece(file, key, cell.box, cell.offset)
 
     def value(self, tree: Any, fetch: Callable[[str, str], Tensor]) -> Any:
         with parsing(self.path / MANIFEST):
@@ -167,7 +191,7 @@ class Checkpoint(TensorSource):
                     advance(len(block))
             advance(seal.size - sum(entry.spec.nbytes for entry in file.entries.values()))
         for key, spec in self.specs.items():
-            list(self.pieces(key, slice(0, spec.numel)))
+            list(self.pieces(key, whole_box(spec.shape)))
 
 
 def _why_absent(path: Path) -> str:

@@ -13,7 +13,7 @@ import torch
 import torch.hub
 
 from ..checkpoint.exporting import export_checkpoint, exported
-from ..checkpoint.manifest import VERSION, Section
+from ..checkpoint.manifest import Section
 from ..checkpoint.sources import Checkpoint
 from ..strategy.units import format_bytes
 
@@ -59,7 +59,7 @@ def _inspect(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     weights = [checkpoint.specs[key] for key in set(manifest.weights.values())]
     extra = checkpoint.section(Section.EXTRA, 0, torch.device("cpu"))
     facts: dict[str, Any] = {
-        "version": VERSION,
+        "version": manifest.version,
         "ranks": len(manifest.files),
         "bytes": sum(seal.size for seal in manifest.files),
         "strategy": manifest.strategy,
@@ -78,7 +78,7 @@ def _inspect(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     layout = ", ".join(f"{key}={value}" for key, value in (manifest.strategy or {}).items()) or "default strategy"
     size = format_bytes(sum(spec.nbytes for spec in weights))
     rows = [
-        ("format", f"version {VERSION}, {format_bytes(facts['bytes'])}"),
+        ("format", f"version {manifest.version}, {format_bytes(facts['bytes'])}"),
         ("ranks", f"{facts['ranks']} ({'not compiled' if manifest.strategy is None else layout})"),
         ("model", f"{len(weights)} tensors, {facts['elements']:,} elements, {size}"),
         *(("optimizer", f"{o.kind}, state for {len(o.state)} parameters") for o in manifest.optimizers),

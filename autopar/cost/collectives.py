@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..distributed.transport.gloo import PACKED_BYTES
 from ..ir import Axis, Collective, Kind, Mesh, Owned, Shard, Step, Value
+from ..ir.placement import Layout
 from .hardware import Hardware, Link
 
 __all__ = ["Leg", "Traffic", "local_elements", "traffic"]
@@ -37,19 +38,27 @@ class Traffic:
     sent: int = 0
     owners_sent: Counter[int] = field(default_factory=Counter)
     scratch: int = 0  # bytes
-    casts: list[int] = field(default_factory=list)  # the part of it that holds tensors in the wire's dtype
+    casts: list[int] = field(default_factory=list)  # the part of it that holds tensors packed, or in the wire's dtype
     host_seconds: float = 0  # taken from computation
 
 
 def local_elements(value: Value, mesh: Mesh, member: int) -> int:
     """How many of a value's elements the rank at index `member` of the shard axis holds.
 
-    Where rows are sharded, the first rank's part stands for all.
+    Where a dimension is cut, the first rank's part stands for all.
     """
     placement = value.placements.shard if value.placements else None
     if isinstance(placement, Shard) and value.shape:
-        return int(-(-value.shape[0] // mesh.shard) * math.prod(value.shape[1:]))
+        shape, dim = value.shape, _cut_dim(value, mesh)
+        return int(-(-shape[dim] // mesh.shard) * math.prod(shape[:dim] + shape[dim + 1 :]))
     return 0 if isinstance(placement, Owned) and member not in placement.indices else int(math.prod(value.shape))
+
+
+def _cut_dim(value: Value, mesh: Mesh) -> int:
+    placements = value.placements
+    if placements is None or not isinstance(placements.shard, Shard) or not placements.shard.dim:
+        return 0
+    return Layout(mesh, placements, value.shape).dim
 
 
 def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int = 0) -> Traffic:
@@ -58,8 +67,13 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
     values = collective.results if collective.reduces else collective.operands
     wholes = [int(math.prod(value.shape)) * size for value in values]
     parts = [local_elements(value, mesh, member) * size for value in values]
-    ends = zip(wholes, collective.operands if collective.reduces else collective.results)
-    result.casts = [whole for whole, value in ends if value.dtype != collective.dtype]
+    ends = collective.operands if collective.reduces else collective.results
+    for whole, value, end in zip(wholes, values, ends):
+        is_cast, is_packed = end.dtype != collective.dtype, _cut_dim(value, mesh) > 0
+        if is_packed and collective.reduces:  # a gather packs and casts into one buffer
+            result.casts += [int(end.nbytes), local_elements(value, mesh, member) * size]
+        if is_cast or (is_packed and not collective.reduces):
+            result.casts.append(whole)
     cast = sum(result.casts)
     result.host_seconds = len(values) * _OPS_PER_TENSOR * hardware.op_seconds
     # A gather first copies the rank's own part into the whole, unless it lies there already.

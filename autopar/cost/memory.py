@@ -76,6 +76,7 @@ def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer:
     for parameter in parameters:
         part = updated_bytes(parameter, plan, member)
         within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and plan.mesh.pipeline == 1
+        within_copy = within_copy and not parameter.layout(plan.mesh).dim
         weights += parameter.nbytes * parameter.mirrored + part * (not within_copy)
         updated += part * parameter.trainable
     buffers = sum(int(value.nbytes) for value in plan.buffers.values())

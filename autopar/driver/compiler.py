@@ -165,6 +165,8 @@ class Compiler:
             front = self._through_regions(capture)
             self._blank.staging = front.staging
             self._fronts = WeakKeyDictionary({capture: front})
+            if self._placed and front.strategy.passes:  # plugins are held to the placement, which the cut has changed
+                self.placement()
 
     def assign_owners_in(self, names: Sequence[str]) -> None:
         """Owners are assigned to these parameters first, in this order. Call it before `placement`."""

@@ -5,7 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
+
+from torch import Tensor
+
+from .boxes import Box, shape_of, whole_box
 
 
 class Axis(StrEnum):
@@ -50,7 +55,10 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Shard:
-    """Each rank of the axis holds a run of rows, cut as `torch.chunk` cuts."""
+    """Each rank of the axis holds a run of indices of `dim`, cut as `torch.chunk` cuts.
+
+    A tensor that lacks this dimension, such as a bias under `Shard(1)`, is cut along its first.
+    """
 
     dim: int = 0
 
@@ -87,48 +95,71 @@ class Placements(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Which rows of a tensor each rank holds. A scalar counts as one row."""
+    """Which box of a tensor each rank holds. A scalar counts as one row.
+
+    A tensor travels *packed*: flattened with the cut dimension first, so that each rank's part is one run of elements.
+    If rows are cut, that is its own order.
+    """
 
     mesh: Mesh
     placements: Placements
     shape: tuple[int, ...]
 
-    @property
-    def row_count(self) -> int:
-        return self.shape[0] if self.shape else 1
-
-    @property
-    def row_size(self) -> int:
-        return math.prod(self.shape[1:])
+    @cached_property
+    def dim(self) -> int:
+        """The dimension that is cut, or else the first."""
+        placement, rank = self.placements.shard, len(self.shape)
+        return placement.dim % rank if isinstance(placement, Shard) and -rank <= placement.dim < rank else 0
 
     def holds(self, rank: int) -> bool:
-        """Whether no `Owned` placement leaves this rank out. Its run of rows may still be empty."""
+        """Whether no `Owned` placement leaves this rank out. Its part may still be empty."""
         return all(
             self.mesh.coordinate(rank, axis) in placement.indices
             for axis, placement in zip(Axis, self.placements)
             if isinstance(placement, Owned)
         )
 
-    def rows(self, rank: int) -> range:
+    def indices(self, rank: int) -> range:
+        """The indices of `dim` that this rank holds."""
+        size = self.shape[self.dim] if self.shape else 1
         if not self.holds(rank):
             return range(0)
         if not isinstance(self.placements.shard, Shard):
-            return range(self.row_count)
-        chunk = -(-self.row_count // self.mesh.shard)
+            return range(size)
+        chunk = -(-size // self.mesh.shard)
         first = self.mesh.coordinate(rank, Axis.SHARD) * chunk
-        return range(min(first, self.row_count), min(first + chunk, self.row_count))
+        return range(min(first, size), min(first + chunk, size))
 
-    def elements(self, rank: int) -> slice:
-        """This rank's part, as a slice of the flattened tensor."""
-        rows = self.rows(rank)
-        return slice(rows.start * self.row_size, rows.stop * self.row_size)
+    def box(self, rank: int) -> Box:
+        """This rank's part. A scalar's has one dimension."""
+        whole = whole_box(self.shape)
+        return (*whole[: self.dim], self.indices(rank), *whole[self.dim + 1 :])
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
-        """The shape of this rank's part. A scalar's is `(1,)` or `(0,)`."""
-        return (len(self.rows(rank)), *self.shape[1:])
+        return shape_of(self.box(rank))
+
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        """Return this rank's part, as a view of a tensor that broadcasts to the whole shape."""
+        indices = self.indices(rank)
+        return whole.expand(self.shape or (1,)).narrow(self.dim, indices.start, len(indices))
+
+    def elements(self, rank: int) -> slice:
+        """This rank's part, as a slice of the packed tensor."""
+        indices, others = self.indices(rank), math.prod(self.shape[: self.dim] + self.shape[self.dim + 1 :])
+        return slice(indices.start * others, indices.stop * others)
+
+    def packed(self, tensor: Tensor) -> Tensor:
+        """Pack the whole tensor or a part of it. That copies it, unless rows are cut and it is contiguous."""
+        return (tensor.movedim(self.dim, 0) if self.dim else tensor).contiguous().view(-1)
+
+    def unpacked(self, flat: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """View packed elements in the shape of the whole tensor, or of a part."""
+        if not self.dim:
+            return flat.view(shape)
+        return flat.view(shape[self.dim], *shape[: self.dim], *shape[self.dim + 1 :]).movedim(0, self.dim)
 
     def is_primary(self, rank: int) -> bool:
-        """Whether this rank is the first, in its replica, of those that hold the same rows."""
+        """Whether this rank is the first, in its replica, of those that hold the same part."""
         for axis in (Axis.PIPELINE, Axis.SHARD):
             placement = self.placements.on(axis)
             first = placement.indices[0] if isinstance(placement, Owned) else 0

@@ -47,6 +47,10 @@ class Parameter:
         """The size of the whole weight, as regions read it."""
         return int(self.value(Role.WEIGHT, self.compute_dtype, self.weight).nbytes)
 
+    def layout(self, mesh: Mesh) -> Layout:
+        """Which part of it each rank updates."""
+        return Layout(mesh, self.state, self.shape)
+
     @property
     def mirrored(self) -> bool:
         """Whether ranks keep an unsharded copy, which they refresh from each other's parts after an update."""

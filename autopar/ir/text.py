@@ -231,6 +231,8 @@ def _placements(placements: Placements) -> str:
     for axis, placement in zip(Axis, placements):
         if isinstance(placement, Owned):
             words.append(f"{axis}:owned{list(placement.indices)}")
-        elif isinstance(placement, Shard | Partial):
-            words.append(f"{axis}:{'rows' if isinstance(placement, Shard) else 'partial'}")
+        elif isinstance(placement, Shard):
+            words.append(f"{axis}:dim{placement.dim}" if placement.dim else f"{axis}:rows")
+        elif isinstance(placement, Partial):
+            words.append(f"{axis}:partial")
     return "+".join(words)

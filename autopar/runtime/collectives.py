@@ -52,6 +52,8 @@ class Bucket:
         self._layouts = [Layout(comm_context.mesh, value.placements or Placements(), _shape(value)) for value in spread]
         self._mine = [layout.elements(comm_context.rank) for layout in self._layouts]
         self._local_shapes = [layout.local_shape(comm_context.rank) for layout in self._layouts]
+        #: The tensors that are cut along a later dimension than the first, and so are copied to be packed.
+        self._packed = {index: layout for index, layout in enumerate(self._layouts) if layout.dim}
         self.doing = f"{collective!r} of {collective.names[0]}"
 
     def gather(self, parts: Sequence[Tensor], into: Sequence[Tensor] | None) -> Transfer:
@@ -60,12 +62,19 @@ class Bucket:
 
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
             flats = [result.view(-1) for result in results]
-            wire = [flat if flat.dtype == dtype else torch.empty_like(flat, dtype=dtype) for flat in flats]
-            for flat, part, mine in zip(wire, parts, self._mine):
-                if flat[mine].data_ptr() != part.data_ptr():
+            wire = [
+                flat if flat.dtype == dtype and index not in self._packed else torch.empty_like(flat, dtype=dtype)
+                for index, flat in enumerate(flats)
+            ]
+            for layout, flat, part, mine in zip(self._layouts, wire, parts, self._mine):
+                if layout.dim:
+                    layout.unpacked(flat[mine], part.shape).copy_(part)
+                elif flat[mine].data_ptr() != part.data_ptr():
                     flat[mine] = part.view(-1)
             for step, channel, ranks in zip(self.collective.steps, channels, self._groups):
                 yield from channel.gather(self._spread(wire, step, len(ranks)), rows=step.kind is Kind.ALL_GATHER)
+            for index, layout in self._packed.items():
+                flats[index], wire[index] = results[index], layout.unpacked(wire[index], layout.shape)
             _copy_back(flats, wire)
 
         return self._launch(job, results, parts)
@@ -73,13 +82,16 @@ class Bucket:
     def reduce(self, gradients: Sequence[Tensor | None]) -> Transfer:
         collective, device = self.collective, self._comm_context.device
         wholes = [
-            torch.zeros(_shape(value), dtype=value.dtype, device=device).view(-1) if g is None else g.reshape(-1)
-            for g, value in zip(gradients, collective.operands)
+            torch.zeros(_shape(value), dtype=value.dtype, device=device).view(-1) if g is None else layout.packed(g)
+            for g, value, layout in zip(gradients, collective.operands, self._layouts)
         ]
-        wholes = [whole.contiguous() for whole in wholes]
         results = [
             whole[mine] if collective.in_place else whole.new_empty(mine.stop - mine.start, dtype=value.dtype)
             for whole, mine, value in zip(wholes, self._mine, collective.results)
+        ]
+        parts = [
+            result.new_empty(shape) if index in self._packed else result.view(shape)
+            for index, (result, shape) in enumerate(zip(results, self._local_shapes))
         ]
 
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
@@ -95,8 +107,10 @@ class Bucket:
                     spread = self._spread(wire, step, len(ranks))
                     yield from channel.reduce(spread, results, divisor, rows=step.kind is Kind.REDUCE_SCATTER)
                 current = results
+            for index, layout in self._packed.items():
+                parts[index].copy_(layout.unpacked(results[index], parts[index].shape))
 
-        return self._launch(job, [result.view(shape) for result, shape in zip(results, self._local_shapes)], wholes)
+        return self._launch(job, parts, (wholes, results))
 
     def _spread(self, flats: Sequence[Tensor], step: Step, members: int) -> list[FlatBuffer]:
         return [

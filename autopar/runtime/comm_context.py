@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -135,8 +136,8 @@ class CommContext:
         self._in_place("a reduction over sharded tensors (such as clipping)", "all_reduce", self.ranks, tensor, job)
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
-        whole = local.new_empty(layout.shape)
-        whole.view(-1)[layout.elements(self.rank)] = local.detach().reshape(-1)
+        packed = local.new_empty(math.prod(layout.shape))
+        packed[layout.elements(self.rank)] = layout.packed(local.detach())
         spans = [layout.elements(rank) if layout.is_primary(rank) else slice(0, 0) for rank in self.ranks]
         rows = self.mesh.pipeline == 1 and isinstance(layout.placements.shard, Shard)
 
@@ -144,8 +145,8 @@ class CommContext:
             return channel.gather([FlatBuffer(flat, spans)], rows=rows)
 
         subject = self.ledger.identify(layout, local)
-        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, whole, job, subject)
-        return whole
+        self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, packed, job, subject)
+        return layout.unpacked(packed, layout.shape).contiguous().detach()  # the script may get it, and no view
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a tensor on all ranks with rank 0's."""

@@ -48,16 +48,16 @@ class Weights:
         self._specs[name] = spec
         if spec.state == Placements():
             return
-        layout = Layout(comm_context.mesh, spec.state, spec.shape)
+        layout = spec.layout(comm_context.mesh)
         whole, unsharded_copy = whole.contiguous(), UnshardedCopy()
-        local = whole.view(-1)[layout.elements(comm_context.rank)].view(layout.local_shape(comm_context.rank))
+        local = layout.part(whole.view(-1).view(spec.shape or (1,)), comm_context.rank)  # with the usual strides
         if spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
             self._copies[name] = whole.to(spec.compute_dtype)
         # An unsharded copy spares a collective, so either all ranks have one or none has.
         if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1:
             unsharded_copy.whole = whole
-        else:
-            local = local.clone()
+        if unsharded_copy.whole is None or layout.dim:
+            local = local.clone(memory_format=torch.contiguous_format)
         self._unsharded_copies[name] = unsharded_copy
         comm_context.ledger.register(layout)
         convert(self.parameters[name], ShardedTensor(local, layout, comm_context, unsharded_copy))

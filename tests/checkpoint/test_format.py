@@ -68,8 +68,8 @@ def test_a_flipped_bit_or_a_cut_anywhere_names_the_file(saved):
 
 
 def test_a_newer_version_is_refused(saved):
-    (saved / MANIFEST).write_text(json.dumps({"format": "autopar-checkpoint", "version": 2}))
-    assert_refused(saved, "version 2, .* up to version 1.\nUpgrade")
+    (saved / MANIFEST).write_text(json.dumps({"format": "autopar-checkpoint", "version": 3}))
+    assert_refused(saved, "version 3, .* up to version 2.\nUpgrade")
 
 
 def test_nothing_outside_the_directory_is_read(saved):
@@ -85,7 +85,11 @@ def test_nothing_outside_the_directory_is_read(saved):
     [
         lambda body: body["configs"].update({"../config.json": ""}),
         lambda body: body["tensors"]["optimizer/0/scale/step"].update(shape=[1, 2**50]),
-        lambda body: body["tensors"]["model/embed.weight"].update(rows=0),
+        lambda body: body["tensors"]["model/embed.weight"].update(grid=len(body["grids"])),
+        lambda body: body["tensors"]["model/embed.weight"].update(grid=body["tensors"]["model/scale"]["grid"]),
+        lambda body: body["grids"][0].update(cuts=[[0, 3, 3]], ranks=[0, 0]),
+        lambda body: body["grids"][body["tensors"]["model/embed.weight"]["grid"]].update(ranks=[1]),
+        lambda body: body["grids"][body["tensors"]["model/embed.weight"]["grid"]].update(ranks=[]),
         lambda body: body["tensors"]["model/embed.weight"].update(rank=-1),
         lambda body: body["tensors"]["model/embed.weight"].update(dtype="F64"),
         lambda body: body["optimizers"][0]["state"].update(scale={"dtype": "load"}),

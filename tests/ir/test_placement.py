@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopar.ir import Axis, Mesh, Owned, Placements, Replicate, Shard
+from autopar.ir.boxes import boxes_of_run, slices, whole_box
 from autopar.ir.placement import Layout
 
 meshes = st.builds(Mesh, st.integers(1, 3), st.integers(1, 3), st.integers(1, 5))
@@ -16,7 +17,10 @@ def layouts(draw):
     mesh = draw(meshes)
     stages = st.sets(st.integers(0, mesh.pipeline - 1), min_size=1).map(lambda held: Owned(tuple(sorted(held))))
     owners = st.integers(0, mesh.shard - 1).map(lambda owner: Owned((owner,)))
-    pipeline, shard = draw(st.just(Replicate()) | stages), draw(st.sampled_from([Replicate(), Shard()]) | owners)
+    pipeline, shard = (
+        draw(st.just(Replicate()) | stages),
+        draw(st.sampled_from([Replicate(), Shard(), Shard(1), Shard(-1)]) | owners),
+    )
     return Layout(mesh, Placements(pipeline=pipeline, shard=shard), draw(shapes))
 
 
@@ -29,11 +33,31 @@ def test_the_primary_ranks_of_each_replica_hold_every_element_once(layout):
         assert all(math.prod(layout.local_shape(rank)) == len(elements[layout.elements(rank)]) for rank in ranks)
 
 
+@given(layouts())
+def test_a_ranks_part_is_one_run_of_the_packed_tensor(layout):
+    whole = torch.arange(math.prod(layout.shape)).view(layout.shape)
+    packed = layout.packed(whole)
+    assert torch.equal(layout.unpacked(packed, layout.shape), whole)
+    for rank in range(layout.mesh.world_size):
+        run = packed[layout.elements(rank)]
+        assert torch.equal(layout.unpacked(run, layout.local_shape(rank)), layout.part(whole, rank))
+
+
+@given(shapes, st.data())
+def test_any_run_of_elements_is_a_few_boxes(shape, data):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    start, stop = sorted(data.draw(st.integers(0, whole.numel())) for _ in range(2))
+    boxes = list(boxes_of_run(shape, start, stop))
+    picked = [whole[slices(box, whole_box(shape))].flatten().tolist() for box in boxes]
+    assert [element for part in picked for element in part] == list(range(start, stop))
+    assert len(boxes) <= max(1, 2 * len(shape) - 1)
+
+
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_rows_are_cut_as_torch_chunk_cuts(rows, ranks):
     layout = Layout(Mesh(shard=ranks), Placements(shard=Shard()), (rows, 2))
     chunks = [chunk.tolist() for chunk in torch.arange(rows).chunk(ranks)]
-    assert [list(layout.rows(rank)) for rank in range(ranks)] == chunks + [[]] * (ranks - len(chunks))
+    assert [list(layout.indices(rank)) for rank in range(ranks)] == chunks + [[]] * (ranks - len(chunks))
 
 
 @given(meshes)

@@ -9,6 +9,7 @@ from autopar import schedules
 from tests import models
 from tests.null_gpu import log
 from tests.null_gpu.training import SMALL, compiled, nccl_calls, train
+from tests.passes.support import columns_plugin
 from tests.runtime.stack import WIDTH, Stack
 
 pytestmark = pytest.mark.null_gpu
@@ -85,6 +86,15 @@ def train_each(rank, cases, make):
 )
 def test_a_stack_trains(gpus, world_size, cases, make):
     gpus.run(world_size, train_each, cases, make)
+
+
+def train_by_columns(rank):
+    with columns_plugin():
+        train_each(rank, [(dict(zero=zero, passes=["columns"], **SMALL), ROWS) for zero in (1, 3)], stack(2))
+
+
+def test_weights_that_are_cut_by_columns_train(gpus):
+    gpus.run(2, train_by_columns)
 
 
 def train_llama(rank, strategy, calls):

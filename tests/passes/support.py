@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import torch
 from torch import nn
 
 import autopar
+from autopar import ir
 from autopar.capture import Call, capture
 from autopar.driver.compiler import Compiler, mesh_for, node_size_for, settings_for
 from autopar.passes import registry
@@ -61,3 +63,14 @@ def plugin(rewrite, name="plugin", **order):
     with scratch_registry():
         autopar.register_pass(name, **order)(rewrite)
         yield
+
+
+def by_columns(plan):
+    """Cut along the second dimension whatever would be cut into rows."""
+    for name, parameter in plan.parameters.items():
+        if isinstance(parameter.state.shard, ir.Shard):
+            plan.parameters[name] = replace(parameter, state=parameter.state.having(ir.Axis.SHARD, ir.Shard(1)))
+
+
+def columns_plugin():
+    return plugin(by_columns, "columns", after="shard_optimizer_states")

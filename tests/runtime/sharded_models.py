@@ -11,6 +11,7 @@ from tests.ranks import run
 
 PLACEMENTS = {
     "rows": (Mesh(shard=3), lambda i: Placements(shard=Shard())),
+    "columns": (Mesh(shard=3), lambda i: Placements(shard=Shard(-1 if i % 2 else 1))),
     "owners": (Mesh(shard=3), lambda i: Placements(shard=Owned((i % 2,)))),
     "stages": (Mesh(pipeline=3), lambda i: Placements(pipeline=Owned((0, 2) if i == 0 else (i % 3,)))),
     "stages of rows": (
@@ -50,7 +51,7 @@ class WorldShardGroup:
         assert local.shape == layout.local_shape(self.rank)
         whole = local.new_zeros(layout.shape)
         if layout.is_primary(self.rank):
-            whole.view(-1)[layout.elements(self.rank)] = local.view(-1)
+            part_of(whole, layout, self.rank).copy_(local)
         self.all_reduce(whole.view(-1).view(torch.uint8), "sum")
         return whole
 
@@ -64,8 +65,8 @@ class Weights(nn.Module):
             self.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
 
 
-def rows_of(whole, layout, rank):
-    return whole.view(-1)[layout.elements(rank)].view(layout.local_shape(rank))
+def part_of(whole, layout, rank):
+    return torch.atleast_1d(whole)[tuple(slice(indices.start, indices.stop) for indices in layout.box(rank))]
 
 
 def shard(model, placement, *, replica=False):
@@ -77,9 +78,12 @@ def shard(model, placement, *, replica=False):
         whole = torch.zeros(layout.shape) if parameter.is_meta else parameter.detach().clone()
         if replica:  # at an offset, as in a flat buffer
             whole = torch.cat([whole.new_zeros(3), whole.view(-1)])[3:].view(layout.shape)
-        local = rows_of(whole, layout, shard_group.rank)
+        local = part_of(whole, layout, shard_group.rank)
         sharded = ShardedTensor(
-            local if replica else local.clone(), layout, shard_group, UnshardedCopy(whole if replica else None)
+            local if replica and not layout.dim else local.clone(memory_format=torch.contiguous_format),
+            layout,
+            shard_group,
+            UnshardedCopy(whole if replica else None),
         )
         convert(parameter, sharded)
     return model
@@ -94,7 +98,7 @@ def give_gradients(model, seed, scale=1.0):
     for parameter in model.parameters():
         gradient = torch.randn(parameter.shape, generator=generator) * scale
         if isinstance(parameter, ShardedTensor):
-            local = rows_of(gradient, parameter.placed, parameter.shard_group.rank).clone()
+            local = part_of(gradient, parameter.placed, parameter.shard_group.rank).clone()
             gradient = ShardedTensor(local, parameter.placed, parameter.shard_group)
         parameter.grad = gradient
 
@@ -102,7 +106,7 @@ def give_gradients(model, seed, scale=1.0):
 def assert_part(sharded, plain, note=""):
     """Each rank checks its own rows, so tied copies are all checked, and no operator under test is used."""
     assert type(sharded) is ShardedTensor, note
-    expected = rows_of(plain.detach().contiguous(), sharded.placed, sharded.shard_group.rank)
+    expected = part_of(plain.detach().contiguous(), sharded.placed, sharded.shard_group.rank)
     torch.testing.assert_close(sharded.local, expected, equal_nan=True, msg=lambda text: f"{note}: {text}")
     if (
         sharded.unsharded_copy is not None

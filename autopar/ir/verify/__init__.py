@@ -8,7 +8,7 @@ from ...errors import VerificationError
 from ..plan import Plan, Progress
 from .graph import Broken, check_graph, check_trace
 from .pipeline import PipelineCheck
-from .program import check_program
+from .program import check_parameters, check_program
 
 
 def verify(plan: Plan, pass_name: str = "(none)") -> None:
@@ -34,6 +34,8 @@ class Verifier:
                 if plan.trace:
                     check_trace(plan.trace.graph)
                 return
+            where = "parameters"
+            check_parameters(plan)
             read: list[object] = [plan.staging, tuple(plan.stages), plan.mesh, len(plan.programs)]
             for pp_rank, program in enumerate(plan.programs):
                 prefix = f"pipeline rank {pp_rank}, " if len(plan.programs) > 1 else ""

@@ -16,6 +16,18 @@ from ..values import Key, Role
 from .graph import Broken
 
 
+def check_parameters(plan: Plan) -> None:
+    """Raise `Broken` if a parameter is cut in a way that the runtime would not follow."""
+    for parameter in plan.parameters.values():
+        state = parameter.state
+        if isinstance(state.replica, Shard) or isinstance(state.pipeline, Shard):
+            raise Broken(parameter.name, "placements agree", "only the shard axis can cut a parameter")
+        for what, placements in (("weight", parameter.weight), ("gradient", parameter.gradient)):
+            if isinstance(placements.shard, Shard) and placements.shard != state.shard:
+                detail = f"its {what} is placed as {placements.shard}, and its state as {state.shard}"
+                raise Broken(parameter.name, "placements agree", detail)
+
+
 def check_program(plan: Plan, program: Program) -> None:
     """Raise `Broken` if a program's graphs disagree with each other or with the plan.
 

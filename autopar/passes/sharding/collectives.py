@@ -186,5 +186,5 @@ def reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collect
     value = value_of(gradient)
     result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
     stays_whole = plan.mesh.shard == 1 or parameter.tied or parameter.gradient != parameter.state
-    in_place = stays_whole and value.dtype == parameter.dtype
+    in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(plan.mesh).dim
     return Collective(tuple(steps), (value,), (result,), parameter.reduce_dtype, in_place=in_place)

@@ -11,6 +11,10 @@ from ...ir import Axis, Owned, Parameter, Partial, Plan, Shard
 from ...ir.placement import Placement
 from ..registry import register_pass
 
+#: Rows are cut unless another dimension spares the fullest rank this share of its part, and this many elements. Cutting
+#: another one costs a copy in each collective.
+_SPARED_SHARE, _SPARED_ELEMENTS = 0.2, 2**18
+
 
 @register_pass("shard_optimizer_states")
 def shard_optimizer_states(plan: Plan) -> None:
@@ -63,13 +67,23 @@ def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[
     A parameter larger than one rank's fair share would unbalance any owner, so it is cut into rows after all.
     """
     sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
-    placements: dict[str, Placement] = dict.fromkeys(sizes, Shard())
+    placements: dict[str, Placement] = {parameter.name: _even_shard(parameter.shape, ranks) for parameter in parameters}
     if partition != "rows":
         total = sum(sizes.values())
         owned = {name: size for name, size in sizes.items() if 0 < size * ranks <= total}
         owners = _OWNERS[partition](list(owned.values()), ranks)
         placements |= {name: Owned((owner,)) for name, owner in zip(owned, owners)}
     return placements
+
+
+def _even_shard(shape: tuple[int, ...], ranks: int) -> Shard:
+    """Choose the dimension to cut: the first, unless it is too short to share out, as that of stacked experts is."""
+    elements = math.prod(shape)
+    if elements < _SPARED_ELEMENTS:
+        return Shard()
+    fullest = [-(-size // ranks) * (elements // size) for size in shape]
+    worthwhile = fullest[0] - min(fullest) >= max(_SPARED_SHARE * fullest[0], _SPARED_ELEMENTS)
+    return Shard(fullest.index(min(fullest))) if worthwhile else Shard()
 
 
 def greedy_even(sizes: list[int], ranks: int) -> Iterable[int]:

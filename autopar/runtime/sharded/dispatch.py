@@ -156,9 +156,9 @@ def _on_wholes(call: OperatorCall) -> Any:
     for tensor, key in zip(written, targets):
         source, whole = tensor.source, wholes[key]
         mirrored = key in replicas
-        if not mirrored:
-            if call.op.draws and not draws_freely:
-                source.shard_group.ledger.witness(source, tensor.within(whole))
+        if not mirrored and call.op.draws and not draws_freely:
+            source.shard_group.ledger.witness(source, tensor.within(whole))
+        if not mirrored or source.placed.dim:  # only rows are a view of the unsharded copy
             source.local.copy_(source.part_of(whole))
         if source.unsharded_copy is not None:
             source.unsharded_copy.record(zeroed=call.op.zeroes and tensor is source, mirrored=mirrored)
@@ -166,7 +166,7 @@ def _on_wholes(call: OperatorCall) -> Any:
 
 
 def _padded(tensor: ShardedTensor) -> Tensor:
-    """This rank's rows in a tensor of the whole shape. The other rows are ones, and edits of them are dropped."""
+    """This rank's part in a tensor of the whole shape. The other elements are ones, and edits of them are dropped."""
     whole = tensor.local.new_ones(tensor.shape)
-    whole.view(-1)[tensor.placed.elements(tensor.shard_group.rank)] = tensor.local.view(-1)
+    tensor.part_of(whole).copy_(tensor.local)
     return whole

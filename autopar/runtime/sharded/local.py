@@ -164,7 +164,8 @@ def _alike(tensors: list[Any]) -> bool:
 def _owned_with(model: ShardedTensor, tensor: ShardedBase) -> bool:
     """Whether the ranks that hold any of the one hold all of both."""
     ours, theirs = model.placed, tensor.source.placed
-    return ours.placements == theirs.placements and ours.mesh == theirs.mesh and ours.placements.shard != Shard()
+    is_cut = isinstance(ours.placements.shard, Shard)
+    return ours.placements == theirs.placements and ours.mesh == theirs.mesh and not is_cut
 
 
 def _part(model: ShardedTensor, tensor: Any) -> Tensor:

@@ -48,7 +48,7 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
 
 
 def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Keep only this rank's rows of state that is whole: made before conversion, or loaded from a plain process.
+    """Keep only this rank's part of state that is whole: made before conversion, or loaded from a plain process.
 
     Whole state gives the same steps, but costs its memory and a gather for each use. Needs no communication.
     """
@@ -112,6 +112,5 @@ class ShardGradient:
                 )
             whole = (whole / len(self.shard_group.ranks)).contiguous()
             self.shard_group.all_reduce(whole, "sum")
-        rows = self.placed.rows(self.shard_group.rank)
-        part = torch.atleast_1d(whole)[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
+        part = self.placed.part(whole, self.shard_group.rank).clone(memory_format=torch.contiguous_format)
         return ShardedTensor(part, self.placed, self.shard_group)

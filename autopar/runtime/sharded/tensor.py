@@ -44,7 +44,7 @@ class ShardGroup(Protocol):
 class UnshardedCopy:
     """A weight's unsharded copy, if any, and its record of writes. Its aliases, views and the runtime share this."""
 
-    whole: Tensor | None = None  # a replica of which the local part is a view
+    whole: Tensor | None = None  # if rows are cut, the local part is a view of it
     stale: bool = False  # a write has not reached `whole`; the runtime clears it
     writes: int = 0
     zeroed: bool = False  # the last write zeroed the entire tensor
@@ -100,10 +100,10 @@ class ShardedBase(Wrapper):
 
     def __repr__(self) -> str:  # type: ignore[override]
         source = self.source
-        rows = source.placed.rows(source.shard_group.rank)
+        dim, held = source.placed.dim, source.placed.indices(source.shard_group.rank)
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
-            f"local_rows={rows.start}:{rows.stop}, requires_grad={self.requires_grad})"
+            f"local_{f'dim{dim}' if dim else 'rows'}={held.start}:{held.stop}, requires_grad={self.requires_grad})"
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -135,7 +135,7 @@ def _refuse(action: str) -> NoReturn:
 
 
 class ShardedTensor(ShardedBase):
-    """A contiguous tensor, whole in shape, of which this rank holds the rows in `local`.
+    """A contiguous tensor, whole in shape, of which this rank holds the part in `local`.
 
     It has no slots, or an existing `Parameter` could not become one.
     """
@@ -169,9 +169,8 @@ class ShardedTensor(ShardedBase):
         return None if self.unsharded_copy is None or self.unsharded_copy.stale else self.unsharded_copy.whole
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """This rank's rows of a plain tensor that broadcasts to this one's shape."""
-        rows = self.placed.rows(self.shard_group.rank)
-        return whole.expand(self.placed.shape or (1,))[rows.start : rows.stop]
+        """This rank's part of a plain tensor that broadcasts to this one's shape."""
+        return self.placed.part(whole, self.shard_group.rank)
 
     def like(self, local: Tensor) -> ShardedTensor:
         return ShardedTensor(local.contiguous(), self.placed, self.shard_group)
@@ -212,7 +211,7 @@ class ShardedTensor(ShardedBase):
 
 
 class ShardedView(ShardedBase):
-    """A view that cuts across the rows, such as `p[i]` or `p.T`. Nothing moves until it is read or written."""
+    """A view that cuts across the parts, such as `p[i]` or `p.T`. Nothing moves until it is read or written."""
 
     _source: ShardedTensor
 

@@ -1,9 +1,11 @@
-"""Every release must open the checkpoint in `version_1`. Never write it again: a new version gets a new folder.
+"""Every release must open the checkpoints in `version_*`. Never write one again: a new version gets a new folder.
 
-Two ranks saved it under ZeRO-3, each with the model, the optimizer and the extra that are made below.
+Two ranks saved each under ZeRO-3, with the model, the optimizer and the extra that are made below. In version 2 the
+matrices are cut by columns.
 """
 
 import collections
+import json
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,7 @@ import autopar
 from autopar.cli import main
 from tests import ranks
 from tests.checkpoint.support import assert_same, contents
-
-PATH = Path(__file__).parent / "version_1"
+from tests.passes.support import columns_plugin
 
 
 def fresh(strategy=None):
@@ -45,16 +46,22 @@ def extra_of(rank):
     return {"step": 3, "best": float("inf"), "milestones": collections.Counter([5]), 1: (rank, torch.arange(rank + 1))}
 
 
-def _open(rank, world_size, strategy):
-    model, optimizers = fresh(strategy)
-    extra = autopar.load(PATH, model, optimizers)
+def _open(rank, world_size, path, strategy):
+    with columns_plugin():
+        model, optimizers = fresh(strategy)
+    extra = autopar.load(path, model, optimizers)
     assert repr(extra) == repr(extra_of(rank))
     assert_same(contents(model, optimizers), contents(*as_saved()))
     return torch.initial_seed()
 
 
-def test_version_1_opens():
-    assert main(["checkpoint", "verify", str(PATH)]) == 0
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens(version, capsys):
+    path = Path(__file__).with_name(f"version_{version}")
+    assert main(["checkpoint", "inspect", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["version"] == version
+    assert main(["checkpoint", "verify", str(path)]) == 0
     with pytest.warns(UserWarning, match="different values of extra"):
-        _open(0, 1, None)
-    assert ranks.run(2, _open, dict(zero=1, partition="greedy_even")) == [11, 11]
+        _open(0, 1, path, None)
+    for strategy in (dict(zero=1, partition="greedy_even"), dict(zero=3), dict(zero=3, passes=["columns"])):
+        assert ranks.run(2, _open, path, strategy) == [11, 11]
