@@ -41,7 +41,8 @@ class JointRowAnalysis(RowAnalysis):
         ignored = [given[key] for key in given.keys() & _BOOKKEEPING if self._is_bookkeeping(given[key])]
         sources = [source for source in sources if source not in ignored]
         forms = {source: self.forms[source] for source in sources if self.forms[source] != Replicated()}
-        if set(forms.values()) == {Sum()} and not self.dims(fake) and is_linear_in(node, forms, self.zeros):
+        of_sums = set(forms.values()) == {Sum()} and not self.dims(fake) and not self._counting_sizes(node)
+        if of_sums and is_linear_in(node, forms, self.zeros):
             return Sum()
         return super()._result(node, name, sources, fake, index)
 

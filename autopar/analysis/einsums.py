@@ -13,9 +13,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
-from ..ir.values import Size
-from .factors import Dims, Factor, Factors, Labels, OperandKey, Signature
+from ..ir.values import Size, size_of
+from .factors import Factor, Factors, Labels, OperandKey, Signature
 
 Einsum = Callable[[Signature], Factors | None]
 
@@ -123,8 +124,10 @@ def sliced(call: Signature) -> Factors | None:
     if call.given["start"] or call.given["step"] != 1 or shape != call.result:
         return along(call)
     factors = call.einsum({call.first: range(len(shape))}, [range(len(shape))])
-    end: Dims = ((call.given["dim"] % len(shape),),)
-    return replace(factors, size_arguments={**factors.size_arguments, "end": end})
+    dim, end = call.given["dim"] % len(shape), call.given["end"]
+    if isinstance(end, fx.Node) and size_of(end.meta["val"]) == shape[dim]:
+        return replace(factors, size_arguments={**factors.size_arguments, "end": ((dim,),)})
+    return factors
 
 
 def windows(call: Signature) -> Factors | None:

@@ -146,12 +146,15 @@ class RowAnalysis:
         if name.endswith("_like") and not self.dims(fake):
             return Replicated()
         if Sum() in forms.values():
-            return Sum() if set(forms.values()) == {Sum()} and self._is_linear(node, name, fake) else Mixed(node)
+            linear = set(forms.values()) == {Sum()} and self._is_linear(node, name, fake)
+            return Sum() if linear and _holds_sums(fake) else Mixed(node)
         if not forms:
             sized = name and self._counting_sizes(node)
             return self._created(node, name, fake) if sized or self.dims(fake) else Replicated()
-        if any(form.counts for form in forms.values()) and not (rule_for(node.target).layout or name == "index"):
-            return Mixed(node)
+        if any(form.counts for form in forms.values()) and name != "index":
+            keeps_numbers = rule_for(node.target).layout and fake.dtype in (torch.int32, torch.int64)
+            if not keeps_numbers:
+                return Mixed(node)
         return self._by_special_case(node, name, forms, fake) or self._by_factors(node, forms, fake, index)
 
     def _counting_sizes(self, node: fx.Node) -> set[str]:
@@ -178,7 +181,7 @@ class RowAnalysis:
         """The form of a result that keeps rows apart for a reason that factors cannot express."""
         first: Any = node.args[0]
         if name == "as_strided":  # how a global pool keeps channels last
-            same = not arguments(node)["storage_offset"] and _steps(first.meta["val"]) == _steps(fake)
+            same = arguments(node)["storage_offset"] is None and _steps(first.meta["val"]) == _steps(fake)
             return forms[first] if same else Mixed(node)
         if name == "index_put" and len(indices := arguments(node)["indices"]) == 1:
             mask, values = indices[0].meta["val"], arguments(node)["values"].meta["val"]
@@ -210,7 +213,7 @@ class RowAnalysis:
         dim = factors.dim_in(index, factor)
         if dim is None:
             sums = factor in factors.summed and not self.dims(fake) and self._can_sum(node, factors, index)
-            return Sum() if sums else Mixed(node)
+            return Sum() if sums and _holds_sums(fake) else Mixed(node)
         if self._along(node, fake, None) != Rows(dim, None):
             return Mixed(node)
         counts = op_name(node) != "index" and any(form.counts for form in operands.values())
@@ -248,10 +251,19 @@ class RowAnalysis:
             return exact and all(is_sum or arg not in self.learned for is_sum, arg in zip(sums, node.args))
         if name in ("mul", "div"):
             return sums == [True, False] or (name == "mul" and sums == [False, True])
-        if (name == "_to_copy" and not fake.is_floating_point()) or node.target is aten.view.dtype:
+        rounds = not fake.is_floating_point() and any(
+            isinstance(value := source.meta["val"], Tensor) and value.is_floating_point()
+            for source in node.all_input_nodes
+        )
+        if rounds or node.target is aten.view.dtype:
             return False
         linear = rule_for(node.target).layout or name in ("neg", "sum", "mean", "select", "stack", "cat")
         return linear and all(self.forms[source] == Sum() for source in node.all_input_nodes)
+
+
+def _holds_sums(fake: Tensor) -> bool:
+    """Whether a tensor's type adds up as numbers do. Booleans saturate, and short integers soon wrap around."""
+    return fake.is_floating_point() or fake.itemsize >= 4
 
 
 def _common(node: fx.Node, forms: Collection[Rows]) -> Form:

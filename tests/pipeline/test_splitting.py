@@ -29,7 +29,7 @@ def _every_kind_of_sum(model, hidden, y):
         (hidden.reshape(-1) * model.layers[-1].linear.bias.expand_as(hidden).reshape(-1)).mean(),
         hidden.mean(0).mean() * model.layers[-1].linear.bias.sum(),
     ]
-    return 0.1 * sum(terms) + 2 - y.std()
+    return 0.1 * sum(terms) + 2 - y.std() - functional.cross_entropy(y, y.argmin(1))
 
 
 def _contrastive(model, hidden, y):
@@ -63,6 +63,11 @@ def _zero_columns(hidden, columns):
     return hidden
 
 
+def _roll_the_gradient_by_the_rows(model, hidden, y):
+    (scale := model.last.bias * 1).register_hook(lambda gradient: gradient.roll(hidden.shape[0]))
+    return (hidden * scale).sum()
+
+
 MIXING = [
     ("aten.mm", _contrastive),
     ("aten._softmax", lambda m, h, y: (h.softmax(0) * y).sum()),
@@ -84,6 +89,12 @@ MIXING = [
     ("aten.gather", lambda m, h, y: h.gather(1, y.argmax(1)[None]).sum()),
     ("aten.view", lambda m, h, y: (m.last.bias.expand(h.shape[0], 8).clone().view(8, -1).t() * h).sum()),
     ("aten.randint", lambda m, h, y: (h.sum(1) * torch.randint(h.shape[0], h.shape[:1])).sum()),
+    ("aten.slice", lambda m, h, y: h[: 2 * h.shape[0] - 3].sum()),
+    ("aten.as_strided", lambda m, h, y: (h * y.as_strided(y.shape, (8, 1), 0)).sum()),
+    ("aten.sum", lambda m, h, y: h.sum() + h.detach().sum(0).sum(dtype=torch.long)),
+    ("aten.sum", lambda m, h, y: h.sum() + (h > 0).sum(dtype=torch.bool).float()),
+    ("aten._to_copy", lambda m, h, y: (h[torch.arange(h.shape[0]).bool().long()] * y).sum()),
+    ("aten.roll", _roll_the_gradient_by_the_rows),
     ("fixes the number of rows", lambda m, h, y: (h * torch.ones(5, 8)).sum()),
 ]
 
@@ -100,3 +111,10 @@ def test_batch_statistics_refuse_a_split_and_running_ones_do_not():
     with pytest.raises(autopar.StrategyError, match="middle computes batch statistics"):
         autopar.plan(model, strategy, zoo.pairs(0, 0), 2)
     assert autopar.plan(model.eval(), strategy, zoo.pairs(0, 0), 2).microbatches == 4
+
+
+def test_a_global_pool_with_channels_last_is_split():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    images = torch.ones(5, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+    strategy = dict(pipeline=2, microbatches=4)
+    assert autopar.plan(model, strategy, images, 2, loss_fn=lambda output, _: output.mean()).microbatches == 4

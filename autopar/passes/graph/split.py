@@ -226,7 +226,7 @@ class _Splitter:
             node.update_arg(0, self.op(aten.mul.Tensor, tangent, self.share(node), like=node, fake=tangent.meta["val"]))
         elif factors and factors.averaged and form == Sum():
             self.follow(node, aten.mul.Tensor, self.share(node))
-        elif factors and factors.divisor is not None and form[0] == Sum():
+        elif factors and factors.divisor is not None and node not in analysis.local and form[0] == Sum():
             self.count_targets(node, given)
         elif form == Sum() and name in ("add", "sub", "rsub"):
             self.share_terms(node)
