@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .capture import Call, Captures, capture
+from .capture import Call, Captures, Settings, capture
 from .capture.collector import collecting_rarely
 from .capture.ties import find_ties
 from .comm.launch import init_distributed, local_device
-from .cost.hardware import HardwareLike, as_hardware, default_hardware
+from .cost.hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .distributed.control.plane import ControlPlane
 from .distributed.signals import refuse_in_signal_handler
 from .driver.compiler import Compiler, mesh_for, node_size_for, settings_for
@@ -38,7 +38,7 @@ from .runtime.initialise import Initialiser, meta_tensors
 from .runtime.pipeline.engine import PipelineEngine, cut_for
 from .runtime.weights import Weights
 from .search.auto import choose, choose_together, largest_example
-from .strategy import StrategyLike, as_strategy
+from .strategy import Strategy, StrategyLike, as_strategy
 from .strategy.options import AutoStrategy
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,15 +63,56 @@ def compile(
     The strategy `"auto"` needs an example. It measures the machine, unless `hardware` names a preset or a file.
     """
     strategy, machine, choice = as_strategy(strategy), None if hardware is None else as_hardware(hardware), None
+    settings = _settings_to_compile(model, strategy, example, loss_fn)
+    control = _meet_the_other_ranks(settings, strategy, machine)
+    hosts = control.all_gather_object("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
+    initialiser, captures = Initialiser(model, settings.device, control), Captures(settings)
+    try:
+        if isinstance(strategy, AutoStrategy):
+            choice, machine = choose_together(strategy, captures, example, machine, control)
+            strategy = choice.strategy
+        if strategy.backend == "inductor":
+            require_compiler(settings.device)
+        mesh = mesh_for(strategy, dist.get_world_size())
+        node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
+        compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
+        compiler.instruments += dumps_to(dump, dist.get_rank())
+        _warn_of_ties(compiler)
+        stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
+        placed, expected = _decide_placement(compiler, strategy, captures, stager, example, control)
+
+        # Up to here the model's parameters are as they were.
+        comm_context = CommContext(mesh, settings.device, control, strategy.timeout)
+        weights = Weights(settings.parameters, comm_context)
+        weights.place(placed)
+        initialiser.run()
+        comm_context.ledger.initialising = initialiser.had_meta_tensors
+        parts = compiler, comm_context, weights, placed
+        engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
+        engine.latest = expected
+        compiled.install(model, engine, initialiser)
+    except BaseException as error:
+        control.fail(error)
+        raise
+    return model
+
+
+def _settings_to_compile(model: nn.Module, strategy: Strategy, example: Any, loss_fn: LossFunction | None) -> Settings:
+    """Check what this rank alone can check, and choose its device."""
     if isinstance(strategy, AutoStrategy) and example is None:
         raise UsageError("An automatic strategy needs example=, the largest batch that a rank will be given.")
     if compiled.find_forward(model):
         raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
     settings = settings_for(model, strategy, loss_fn)
     if all(parameter.is_meta for parameter in settings.parameters.values()):
-        settings = dataclasses.replace(settings, device=local_device())
+        return dataclasses.replace(settings, device=local_device())
+    return settings
+
+
+def _meet_the_other_ranks(settings: Settings, strategy: Strategy, machine: Hardware | None) -> ControlPlane:
+    """Start the process group and the control plane, and check that all ranks compile the same thing."""
     init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
-    control = ControlPlane(strategy.timeout)
+    control, model = ControlPlane(strategy.timeout), settings.model
     ties = find_ties(model)
     described = {
         "strategy": strategy.to_dict(),
@@ -89,58 +130,48 @@ def compile(
                 f"{tie} on the meta device, and would each get their own. Keep one Parameter, and transpose or "
                 f"detach it in forward; or build the model on a real device."
             )
-    hosts = control.all_gather_object("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
-    initialiser = Initialiser(model, settings.device, control)
-    captures = Captures(settings)
-    try:
-        if isinstance(strategy, AutoStrategy):
-            choice, machine = choose_together(strategy, captures, example, machine, control)
-            strategy = choice.strategy
-        if strategy.backend == "inductor":
-            require_compiler(settings.device)
-        mesh = mesh_for(strategy, dist.get_world_size())
-        node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
-        compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
-        compiler.instruments += dumps_to(dump, dist.get_rank())
-        if ties and mesh.shard > 1:
-            others = f", as do {len(ties) - 1} more pairs" if ties[1:] else ""
-            warnings.warn(
-                f"{ties[0]}{others}. Such parameters stay whole on every rank. To shard them, keep one Parameter, and "
-                f"transpose or detach it in forward.",
-                stacklevel=2,
-            )
-        stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
-        if stager and example is not None:
-            call = Call.of_example(example, settings.parameters, settings.device.type)
-            cut_for(
-                call, stager, control, settings.device, largest_example(call, control) if strategy.memory_limit else 0
-            )
-        elif stager and meta_tensors(model):
-            raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
-        elif example is not None and strategy.partition != "rows":
-            first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
-            used = [name for group in compiler.own_order(first).forward for name in group]
-            compiler.assign_owners_in(control.all_gather_object("compile", None if dist.get_rank() else used, [0])[0])
-        placed = compiler.placement()
-        agree_on_placement(placed, control)
-        expected = placed
-        # A step that cannot fit is refused before anything changes.
-        if example is not None and strategy.memory_limit and not stager:
-            first, _ = captures.get(Call.of_example(example, settings.parameters, settings.device.type))
-            expected = compiler.plan(first, compiler.own_order(first))
-        comm_context = CommContext(mesh, settings.device, control, strategy.timeout)
-        weights = Weights(settings.parameters, comm_context)
-        weights.place(placed)
-        initialiser.run()
-        comm_context.ledger.initialising = initialiser.had_meta_tensors
-        parts = compiler, comm_context, weights, placed
-        engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
-        engine.latest = expected
-        compiled.install(model, engine, initialiser)
-    except BaseException as error:
-        control.fail(error)
-        raise
-    return model
+    return control
+
+
+def _warn_of_ties(compiler: Compiler) -> None:
+    if (ties := compiler.ties) and compiler.mesh.shard > 1:
+        others = f", as do {len(ties) - 1} more pairs" if ties[1:] else ""
+        warnings.warn(
+            f"{ties[0]}{others}. Such parameters stay whole on every rank. To shard them, keep one Parameter, and "
+            f"transpose or detach it in forward.",
+            stacklevel=3,
+        )
+
+
+def _decide_placement(
+    compiler: Compiler,
+    strategy: Strategy,
+    captures: Captures,
+    stager: Stager | None,
+    example: Any,
+    control: ControlPlane,
+) -> tuple[Plan, Plan]:
+    """Collective: return the plan that places the parameters, and the one that `explain` shows until the first call."""
+    settings = captures.settings
+
+    def example_call() -> Call:
+        return Call.of_example(example, settings.parameters, settings.device.type)
+
+    if stager and example is not None:
+        call = example_call()
+        cut_for(call, stager, control, settings.device, largest_example(call, control) if strategy.memory_limit else 0)
+    elif stager and meta_tensors(settings.model):
+        raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
+    elif example is not None and strategy.partition != "rows":
+        first, _ = captures.get(example_call())
+        used = [name for group in compiler.own_order(first).forward for name in group]
+        compiler.assign_owners_in(control.all_gather_object("compile", None if dist.get_rank() else used, [0])[0])
+    placed = compiler.placement()
+    agree_on_placement(placed, control)
+    if example is None or not strategy.memory_limit or stager:
+        return placed, placed
+    first, _ = captures.get(example_call())  # a step that cannot fit is refused before anything changes
+    return placed, compiler.plan(first, compiler.own_order(first))
 
 
 @collecting_rarely()
