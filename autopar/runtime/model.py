@@ -100,7 +100,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         weights.edits.compare("unsharded")
         engine.refresh()
         wholes = {
-            name: nn.Parameter(parameter.whole(), parameter.requires_grad)
+            name: nn.Parameter(weights.lend(name), parameter.requires_grad)
             for name, parameter in weights.parameters.items()
             if isinstance(parameter, ShardedTensor)
         }

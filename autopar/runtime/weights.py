@@ -137,10 +137,18 @@ class Weights:
             if settle := self._unsharded_copies[name].settle:
                 settle()
 
+    def lend(self, name: str) -> Tensor:
+        """Collective: return a whole weight, which has the parameter's values until `restore`."""
+        parameter = self.parameters[name]
+        assert isinstance(parameter, ShardedTensor)
+        whole = self._unsharded_copies[name].lent = parameter.whole()
+        return whole
+
     def restore(self, name: str, whole: Tensor) -> None:
         """Keep this rank's part of a whole weight that the script may have edited."""
         parameter = self.parameters[name]
         if isinstance(parameter, ShardedTensor):
+            self._unsharded_copies[name].lent = None
             self._comm_context.ledger.witness(parameter, whole)
             with torch.no_grad():
                 parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the unsharded copy itself

@@ -85,7 +85,7 @@ def _may_fit(trials: Trials, strategy: Strategy) -> bool:
         whole = parameter.nbytes / parameter.compute_dtype.itemsize * parameter.dtype.itemsize
         copy = parameter.nbytes if strategy.zero < 3 and shards > 1 else 0
         state += max(copy, whole / shards) + whole / shards * trials.optimizer.state * parameter.trainable
-    for name in (name for turn in front.order.backward for name in turn.completes):
+    for name in (name for access in front.order.backward for name in access.completes):
         gradients += front.parameters[name].nbytes / (shards if strategy.zero >= 2 or strategy.compute_dtype else 1)
     if state + gradients > trials.limit:
         return False

@@ -1,5 +1,6 @@
 """Parameters that are cut along another dimension than their first train, clip, save and load as rows do."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from autopar.runtime.sharded import ShardedTensor
 from tests import models, oracle
 from tests.cases.scripts import Net
 from tests.checkpoint.support import assert_same, build, contents, train
-from tests.passes.support import columns_plugin, plugin, tiny_plan
+from tests.passes.support import captured, columns_plugin, compiler_for, plugin, tiny_plan
 from tests.ranks import on_ranks
 from tests.runtime.fake_device import fake_device
 from tests.runtime.stack import Stack, batches
@@ -138,3 +139,33 @@ def test_a_state_that_is_cut_otherwise_than_its_weight_is_refused():
 
     with plugin(late, after="shard_parameters"), pytest.raises(autopar.VerificationError, match="placements agree"):
         tiny_plan(zero=3, passes=["plugin"])
+
+
+@pytest.mark.parametrize("fields", [dict(zero=0), dict(zero=1, pipeline=2)])
+def test_a_plugin_that_cuts_what_must_stay_whole_is_named(fields):
+    def everything(plan):
+        for name, parameter in plan.parameters.items():
+            plan.parameters[name] = replace(parameter, state=parameter.state.having(ir.Axis.SHARD, ir.Shard(1)))
+
+    with plugin(everything, after="shard_optimizer_states"), pytest.raises(autopar.VerificationError) as caught:
+        compiler_for(captured()[0], passes=["plugin"], **fields).placement()
+    assert (caught.value.pass_name, caught.value.rule) == ("plugin", "placements agree")
+
+
+@on_ranks(2)
+def test_parameters_kept_from_before_an_unsharded_block_are_the_models_within_it(rank):
+    def script(model, module, rank):
+        kept, optimizer, seen = list(module.parameters()), oracle.sgd(module.parameters()), []
+        for step in range(2):
+            model(**models.features(step, rank)).backward()
+            optimizer.step()
+            with autopar.unsharded(model) if model is module else contextlib.nullcontext(), torch.no_grad():
+                torch._foreach_mul_(kept, 0.9)
+                kept[0][0].add_(0.1)
+                next(module.parameters()).sub_(0.05)
+                seen += [kept[0].clone(), kept[0].norm(), next(module.parameters()).clone()]
+        return seen
+
+    with columns_plugin():
+        strategies = [dict(zero=1), COLUMNS | dict(zero=1), dict(zero=3), dict(pipeline=2)]
+        oracle.assert_equals_ddp(rank, Net, script, strategies)

@@ -22,6 +22,9 @@ def check_parameters(plan: Plan) -> None:
         state = parameter.state
         if isinstance(state.replica, Shard) or isinstance(state.pipeline, Shard):
             raise Broken(parameter.name, "placements agree", "only the shard axis can cut a parameter")
+        if isinstance(state.shard, Shard) and (plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement)):
+            detail = "it is cut, but stays whole without a shard axis, and in a pipeline until the stages are known"
+            raise Broken(parameter.name, "placements agree", detail)
         for what, placements in (("weight", parameter.weight), ("gradient", parameter.gradient)):
             if isinstance(placements.shard, Shard) and placements.shard != state.shard:
                 detail = f"its {what} is placed as {placements.shard}, and its state as {state.shard}"

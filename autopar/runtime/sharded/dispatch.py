@@ -13,15 +13,21 @@ from torch import Tensor
 
 from ...errors import UsageError
 from . import foreign, local, reductions
-from .calls import OperatorCall, OperatorKind, describe, replace
+from .calls import OperatorCall, OperatorKind, describe, replace, tensors_in
 from .tensor import ShardedBase, ShardedTensor, ShardedView
 
 _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_same_size"}
 
 
+#: The kinds of operator that read or write values themselves. The others make views, or call these.
+_USE_VALUES = (OperatorKind.POINTWISE, OperatorKind.FOREACH, OperatorKind.EDIT, OperatorKind.OTHER)
+
+
 def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = describe(func)
     kind = op.kind
+    if kind in _USE_VALUES and any(map(_is_lent, tensors_in((args, *kwargs.values())))):
+        return _on_lent(OperatorCall(op, args, kwargs))
     if kind is OperatorKind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
         return result
     call = OperatorCall(op, args, kwargs)
@@ -45,6 +51,17 @@ def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[
         result = NotImplemented if ShardedView in types else local.foreach(call)
         return _item_by_item(call) if result is NotImplemented else result
     return _single(call)
+
+
+def _is_lent(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedBase) and tensor.source.lent is not None
+
+
+def _on_lent(call: OperatorCall) -> Any:
+    """Run an operator on the plain weights of an `unsharded` block, for a script that kept the sharded ones."""
+    if torch.is_grad_enabled():
+        _refuse_local_data(call)
+    return call.run(lambda t: t.whole() if _is_lent(t) else t)
 
 
 def _single(call: OperatorCall) -> Any:
@@ -123,7 +140,7 @@ def _item_by_item(call: OperatorCall) -> list[Tensor] | None:
 
 
 def _on_wholes(call: OperatorCall) -> Any:
-    """Run on whole tensors, then keep this rank's rows of those that were written."""
+    """Run on whole tensors, then keep this rank's part of those that were written."""
     written = [t for t in call.written() if isinstance(t, ShardedBase)]
     spread = [t for t in call.tensors() if isinstance(t, ShardedBase)]
     if call.op.name == "_to_copy" and call.get("device") == torch.device("meta"):
@@ -131,7 +148,7 @@ def _on_wholes(call: OperatorCall) -> Any:
     # Aliases share their local part, so each is gathered once, and sees the others' writes.
     sources = {id(t.source.local): t.source for t in spread}
     targets = [id(t.source.local) for t in written]
-    # With a second written tensor, such as whole optimizer state, the rows that other ranks hold would matter.
+    # With a second written tensor, such as whole optimizer state, the parts that other ranks hold would matter.
     elementwise = (
         call.op.kind in (OperatorKind.POINTWISE, OperatorKind.FOREACH, OperatorKind.EDIT) and len(call.written()) == 1
     )

@@ -49,6 +49,8 @@ class UnshardedCopy:
     writes: int = 0
     zeroed: bool = False  # the last write zeroed the entire tensor
     settle: Callable[[], None] | None = None  # waits for a transfer in flight; the runtime clears it
+    #: Inside `autopar.unsharded`, the plain weight that the model holds in place of the sharded one. It has the values.
+    lent: Tensor | None = None
     _aliases: WeakValueDictionary[int, ShardedTensor] | None = field(default=None, init=False, repr=False)
 
     def record(self, *, zeroed: bool = False, mirrored: bool = False) -> None:
@@ -89,7 +91,7 @@ class ShardedBase(Wrapper):
     def whole(self) -> Tensor:
         """Return all values as a plain tensor, to read only. Collective, unless the unsharded copy is fresh."""
         source = self.source
-        whole = source.fresh()
+        whole = source.fresh() if source.lent is None else source.lent
         return self.within(source.shard_group.gather(source.local, source.placed) if whole is None else whole)
 
     def tolist(self) -> Any:
@@ -157,6 +159,10 @@ class ShardedTensor(ShardedBase):
     def source(self) -> ShardedTensor:
         return self
 
+    @property
+    def lent(self) -> Tensor | None:
+        return None if self.unsharded_copy is None else self.unsharded_copy.lent
+
     def settled(self) -> Tensor:
         """The local part, once no transfer is in flight."""
         if self.unsharded_copy is not None and self.unsharded_copy.settle is not None:
@@ -202,7 +208,8 @@ class ShardedTensor(ShardedBase):
         # The runtime owns the memory, so the values are copied in. Torch would rebind instead, and
         # `kept = p.data; p.data = other; p.data = kept` relies on earlier aliases keeping the old values.
         if self.unsharded_copy is not None and self.unsharded_copy._aliases:
-            old = self.settled().clone()
+            part = self.settled() if self.lent is None else self.part_of(self.lent)
+            old = part.clone(memory_format=torch.contiguous_format)
             for alias in list(self.unsharded_copy._aliases.values()):
                 if alias is not self:
                     alias.local, alias.unsharded_copy = old, None
