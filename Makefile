@@ -26,26 +26,26 @@ demo: $(VENV)/.installed-hf
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 -m 'not slow and not null_gpu' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow and not null_gpu' $(ARGS)
 
 test-all: install
-	$(BIN)/python -m pytest -n 2 -m 'not null_gpu' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not null_gpu' $(ARGS)
 
 test-cuda:
 	$(PYTHON) -m pytest tests/cuda -m cuda $(ARGS)
 
 test-null-gpu: .venvs/torch-$(NULL_GPU_TORCH)/.installed
-	$(<D)/bin/python -m pytest -n 2 -m null_gpu tests/null_gpu $(ARGS)
+	$(<D)/bin/python -m pytest -n 2 --dist worksteal -m null_gpu tests/null_gpu $(ARGS)
 
 test-torches: $(TORCHES:%=test-torch-%) test-newest-python
 
 test-newest-torch: test-torch-$(NEWEST_TORCH)
 
 test-torch-%: .venvs/torch-%/.installed
-	$(<D)/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+	$(<D)/bin/python -m pytest -n 2 --dist worksteal $(QUICK) $(ARGS)
 
 test-newest-python: .venvs/python-$(NEWEST_PYTHON)/.installed
-	$(<D)/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+	$(<D)/bin/python -m pytest -n 2 --dist worksteal $(QUICK) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from ..ir.boxes import Box, volume
 from .tensorfile import natural
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     """One box of a grid. A rank's cells follow each other in its file, each in row-major order."""
 
     box: Box
@@ -51,13 +51,13 @@ class Grid:
         return tuple(edges[-1] for edges in self.cuts)
 
     @functools.cached_property
-    def cells(self) -> dict[tuple[int, ...], Cell]:
+    def cells(self) -> dict[tuple[int, ...], GridCell]:
         """The cells, by their index along each dimension."""
         cells, filled = {}, Counter[int]()
         indices = itertools.product(*(range(len(edges) - 1) for edges in self.cuts))
         for index, rank in zip(indices, self.ranks):
             box = tuple(range(edges[place], edges[place + 1]) for edges, place in zip(self.cuts, index))
-            cells[index] = Cell(box, rank, filled[rank])
+            cells[index] = GridCell(box, rank, filled[rank])
             filled[rank] += volume(box)
         return cells
 
@@ -66,7 +66,7 @@ class Grid:
         """How many elements each rank holds."""
         return {cell.rank: cell.offset + volume(cell.box) for cell in self.cells.values()}
 
-    def cells_meeting(self, box: Box) -> Iterator[Cell]:
+    def cells_meeting(self, box: Box) -> Iterator[GridCell]:
         if volume(box):
             spans = (
                 range(bisect.bisect_right(edges, wanted.start) - 1, bisect.bisect_left(edges, wanted.stop))

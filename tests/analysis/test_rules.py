@@ -82,7 +82,8 @@ def _samples():
 
     for op in op_db:
         if torch.float64 in op.supported_dtypes("cpu") and not op.name.startswith(("jiterator", "empty")):
-            samples = list(itertools.islice(op.sample_inputs("cpu", torch.float64, op.supports_autograd), 64))
+            # `op.sample_inputs` would inspect the whole call stack for each sample.
+            samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", torch.float64, op.supports_autograd), 64))
             for sample in random.Random(0).sample(samples, min(len(samples), 3 if _is_compound(op) else 16)):
                 yield _calls(op.op, sample.input, *sample.args, **sample.kwargs)
 
@@ -100,7 +101,9 @@ def _more_samples():
         yield _calls(functional.interpolate, normal(3, 2, 6, 6), size=4, mode=name, antialias=True)
     yield _calls(functional.grid_sample, normal(3, 2, 3, 3, 3), normal(3, 2, 2, 2, 3))
     yield _calls(functional.fold, normal(3, 8, 4), 3, 2)
-    yield _calls(functional.avg_pool3d, normal(3, 2, 4, 4, 4), 2)
+    for pool in (functional.avg_pool3d, functional.max_pool3d):
+        yield _calls(pool, normal(3, 2, 4, 4, 4), 2)
+    yield _calls(functional.max_pool2d, normal(3, 2, 4, 4), 2)
     yield _calls(functional.pixel_shuffle, normal(3, 4, 2, 2), 2)
     yield _calls(functional.pixel_unshuffle, normal(3, 1, 4, 4), 2)
     yield _calls(functional.channel_shuffle, normal(3, 4, 2, 2), 2)
@@ -136,7 +139,7 @@ def test_parts_of_torchs_operator_samples_recombine_to_the_whole():
     cuts, faults = collections.Counter(), {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for nodes in (*_more_samples(), *_samples()):
+        for nodes in itertools.chain(_more_samples(), _samples()):
             for node in nodes:
                 try:
                     cuts[node.target.overloadpacket.__name__] += check_cuts(node)

@@ -127,7 +127,7 @@ def test_a_checkpoint_replaces_edits_that_nothing_has_read(rank, tmp_path):
     model = autopar.compile(Net(), dict(zero=1))
     saved = whole_state(model)
     autopar.save(tmp_path, model)
-    model.layers[1].weight.data.add_(_noise(model.layers[1].weight, rank))
+    model.layers[1].weight.data.add_(_noise(model.layers[1].weight, 0, rank))
     autopar.load(tmp_path, model)
     torch.testing.assert_close(whole_state(model), saved, rtol=0, atol=0)
 

@@ -142,7 +142,7 @@ from autopar import comm
 from autopar.distributed.control.plane import ControlPlane
 
 comm.init_distributed(device="cpu")
-rank, total, watch = comm.get_rank(), torch.ones(1), ControlPlane(60)
+rank, total, control = comm.get_rank(), torch.ones(1), ControlPlane(60)
 comm.all_reduce(total)
 crashed = pathlib.Path(__file__).with_name("crashed")
 if "crash" in sys.argv and rank == 1 and not crashed.exists():
