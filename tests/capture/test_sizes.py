@@ -30,6 +30,7 @@ SIZES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SIZES)
 @on_ranks(1)
 def test_a_computed_size_is_the_eager_one(rank, name):

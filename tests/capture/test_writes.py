@@ -103,6 +103,7 @@ class Attention(torch.autograd.Function):
         return gradient + total.mul_(0.1)
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_custom_ops_that_write_are_compiled(rank):
     def function(self, x):

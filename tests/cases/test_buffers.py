@@ -38,6 +38,7 @@ def _batch(step, rank):
     return features(step, rank, rows=3 + step % 3)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_edits_through_data_on_either_rank(rank):
     def edit(module, step):

@@ -47,6 +47,7 @@ def test_200_random_shapes_need_three_captures(rank):
     assert engine_of(model).agreement.negotiations == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caller", [0, 1])
 @on_ranks(2)
 def test_only_one_rank_calls_an_optional_layer(rank, caller):
@@ -95,6 +96,7 @@ class BranchingRoot(Branching):
         return self.hidden(self.branch.left(x) if flag.item() > 0 else self.branch.right(x)).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make, opaque", [(Branching, ["branch"]), (BranchingRoot, [""])])
 @on_ranks(2)
 def test_forward_branches_on_data_and_ranks_disagree(rank, make, opaque):
@@ -154,6 +156,7 @@ def test_the_script_changes_attributes_and_globals(rank):
     assert_equals_ddp(rank, Scaled, loop(before=change, steps=4))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_hooks_added_and_removed_midway(rank):
     def script(model, module, rank):

@@ -26,6 +26,7 @@ def _clamping(seen):
     return hook
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_hooks_that_come_and_go_on_one_rank_see_its_whole_gradient_once(rank):
     def script(model, module, rank):

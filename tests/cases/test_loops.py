@@ -48,11 +48,13 @@ def test_muon(rank):
     assert_equals_ddp(rank, Net, loop(optimizer=lambda ps: torch.optim.Muon([p for p in ps if p.ndim == 2], lr=0.002)))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_adafactor(rank):
     assert_equals_ddp(rank, Net, loop(optimizer=torch.optim.Adafactor))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_optimizer_built_before_compile(rank):
     for make in (adamw, torch.optim.Adagrad):

@@ -85,6 +85,7 @@ class Checkpointed(Net):
         return x.square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_gradient_checkpointing_with_dropout(rank):
     assert_equals_ddp(rank, Checkpointed, loop(before=lambda module, step: torch.manual_seed(10 * step + rank)))

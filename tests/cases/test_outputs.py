@@ -61,6 +61,7 @@ def _hook_and_retain(outputs, step, rank):
     return seen, first.grad, second.grad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategies", [STAGES, EAGER], ids=["compiled", "eager"])
 @on_ranks(2)
 def test_hooks_and_retain_grad_see_the_gradient_from_inside_the_model(rank, strategies):

@@ -20,6 +20,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_module_prints_json():
     command = [
         sys.executable,

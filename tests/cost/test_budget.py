@@ -46,6 +46,7 @@ def _every_layout(rank, world_size):
         _larger_batches(rank, world_size, fields)
 
 
+@pytest.mark.slow
 def test_a_later_larger_batch_trains_within_the_limit_or_is_refused():
     ranks.run(2, _every_layout)
 

@@ -143,6 +143,7 @@ def raise_in_a_transfer(control):
     time.sleep(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "culprit, fault, timeout, expected",
     [
@@ -225,6 +226,7 @@ except autopar.RankError as error:
 """
 
 
+@pytest.mark.slow
 def test_interpreters_exit_with_their_own_codes_after_an_uncaught_error():
     port = free_port()
     with (

@@ -105,6 +105,7 @@ def _rank_0_differs(rank, strategy, oddities):
     return messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "size", "oddities"),
     [
@@ -165,6 +166,7 @@ def _struck(rank, strategy, culprit, fault):
     return refusal(job.train, within=(TIMEOUT, TIMEOUT + 10) if fault is stop else (0, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "size", "culprit", "fault"),
     [

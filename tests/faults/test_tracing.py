@@ -17,6 +17,7 @@ from tests.ranks import on_ranks
 DELAY = 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zero2", "zero3", "pipeline"])
 @on_ranks(2)
 def test_a_trace_shows_every_ranks_regions_and_buckets_and_who_waited(rank, layout, tmp_path):
@@ -71,6 +72,7 @@ def test_a_trace_that_cannot_be_made_is_refused_on_every_rank_and_training_goes_
     job.step()
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_the_log_names_a_rank_that_is_slowed_on_purpose(rank):
     comm.configure(enabled=True)

@@ -14,6 +14,7 @@ def lora():
     return peft.get_peft_model(models.llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=2))
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_lora_equals_ddp_and_frozen_weights_get_no_gradient_traffic(rank):
     def script(model, module, rank):
@@ -36,6 +37,7 @@ def test_lora_on_a_meta_model_starts_as_the_identity(rank):
         assert {not tensor.any() for name, tensor in state.items() if kind in name} == {zero}
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_generate_and_save_pretrained_work_inside_unsharded(rank, tmp_path):
     for make in (models.gpt2, models.llama):

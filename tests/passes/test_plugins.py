@@ -258,6 +258,7 @@ def _train_compressed(rank, world_size, target):
     return errors
 
 
+@pytest.mark.slow
 def test_the_example_plugin_installs_and_trains(tmp_path):
     source = shutil.copytree(ROOT / "examples" / "compress_gradients", tmp_path / "source")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]

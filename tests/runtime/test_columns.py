@@ -60,6 +60,7 @@ def test_replicas_nodes_pipelines_and_the_transport_for_gpus(rank):
             oracle.assert_equals_plain(rank, 4, Stack, batches, [strategies[0], COLUMNS | dict(zero=1)])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_narrow_dtypes_give_the_numbers_of_rows(rank):
     def trained(strategy):
@@ -72,6 +73,7 @@ def test_narrow_dtypes_give_the_numbers_of_rows(rank):
             assert_same(trained(COLUMNS | strategy), trained(strategy))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_checkpoints_pass_between_columns_rows_and_one_process(rank, tmp_path):
     layouts = [COLUMNS | dict(zero=3), dict(zero=3), COLUMNS | dict(zero=1, shard_degree=3)]

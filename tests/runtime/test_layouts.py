@@ -52,6 +52,7 @@ def test_each_stage_holds_less(rank):
         del model, optimizer, gradients
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_overlap_streams_and_pieces_change_nothing(rank):
     pieces.PIECE_BYTES = 512  # so that a tiny model is cut, and its weight gradients are deferred
@@ -74,6 +75,7 @@ def test_groups_of_shards_and_nodes_of_any_size(rank):
     assert_equals_plain(rank, 4, Net, features, strategies)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_bytes_that_cross_between_two_nodes(rank):
     crossing, exchange = [0], gloo._Channel.exchange
