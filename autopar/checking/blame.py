@@ -19,7 +19,7 @@ from ..ir import Plan, calls, collective_of, ops, value_of
 from ..passes.registry import BUILT_IN, Pass, adopt, pass_order
 from ..runtime.model import find_forward
 from ..strategy import Strategy, StrategyLike, as_strategy
-from .processes import without_gpus
+from .processes import forks_can_differentiate, without_gpus
 from .subject import Batch, are_alike, batch_for, cpu_copy, turn_off_dropout
 from .trial import Difference, Trial
 
@@ -88,7 +88,7 @@ def check(
         with torch.random.fork_rng(devices=()), torch.inference_mode(False), torch.enable_grad():
             return _check(subject, strategy, batch, world_size, loss_fn, plugins)
 
-    return without_gpus(work) if _has_gpu() else work()
+    return without_gpus(work) if _has_gpu() or not forks_can_differentiate() else work()
 
 
 def _has_gpu() -> bool:

@@ -69,6 +69,28 @@ def on_ranks(world_size: int, work: Callable[[int], T]) -> list[T]:
     return [results[rank] for rank in range(world_size)]
 
 
+def forks_can_differentiate() -> bool:
+    """Whether a fork of this process can use autograd. It cannot once autograd has started a thread for a device.
+
+    A CUDA build starts one even with no GPU, if it has made fake tensors before.
+    """
+
+    def differentiate() -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+
+    if torch.version.cuda is None or not hasattr(os, "fork"):
+        return True
+    differentiate()
+    if (child := os.fork()) == 0:
+        try:
+            differentiate()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def _rank(
     rank: int, world_size: int, folder: str, pipe: Connection, inherited: list[Connection], work: Callable[[int], Any]
 ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,9 @@ def undoing(optimizer: Optimizer) -> Callable[[], None]:
 
 
 def install(source: Checkpoint, state_dict: Any, optimizer: Optimizer, model: ModelState) -> None:
-    optimizer.load_state_dict(state_dict)
+    with warnings.catch_warnings():  # the lines below choose the dtypes that torch warns of
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts", FutureWarning)
+        optimizer.load_state_dict(state_dict)
     # Torch has cast the state to its parameter's dtype, which is right only if that has changed since the save.
     for number, (name, parameter) in enumerate(item for group in model.groups_of(optimizer) for item in group.items()):
         if name in source.weights and source.specs[source.weights[name]].dtype == parameter.dtype:

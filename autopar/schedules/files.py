@@ -15,6 +15,8 @@ MAX_FILE_BYTES = 32 * 2**20
 # same rule finds the cells, and there is no dialect to guess. It may even have split a pair at its semicolon.
 _FIELD = re.compile(r"(?:\([^()]*\)|[^,;\t])++")
 _ACTION = re.compile(rf"([0-9]{{1,9}})({'|'.join(ActionKind)})([0-9]{{1,9}})?")
+# Torch 2.16 writes where it waits for a transfer. autopar places its own waits.
+_WAIT = re.compile(r"[0-9]{1,9}WAIT_(SEND_[FB]|REDUCE_GRAD)[0-9]{0,9}", re.IGNORECASE)
 _OVERLAP = re.compile(r"\(([^,;\t]*)[,;\t]([^,;\t]*)\)\s*OVERLAP_F_B")
 
 
@@ -45,6 +47,7 @@ def _parse_rows(text: str) -> list[list[Cell]]:
     rows: list[list[Cell]] = []
     for number, line in enumerate(text.splitlines(), 1):
         fields = [field for raw in _FIELD.findall(line.replace('"', "")) if (field := raw.strip())]
+        fields = [field for field in fields if not _WAIT.fullmatch(field)]
         cells = [_parse_cell(field.upper()) for field in fields]
         if not fields or (not rows and not any(cells)):
             continue

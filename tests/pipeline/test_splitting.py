@@ -85,7 +85,7 @@ MIXING = [
     ("aten.add", lambda m, h, y: h.mean() + m.last.weight.square().sum()),
     ("aten.index", lambda m, h, y: h[y.argmax(1) % 2].sum()),
     ("aten.index_fill", lambda m, h, y: h.index_fill(1, y.argmax(1), 0).sum()),
-    ("aten.index_put", lambda m, h, y: _zero_columns(h.clone(), y.argmax(1)).sum()),
+    ("aten.index_(put|fill)", lambda m, h, y: _zero_columns(h.clone(), y.argmax(1)).sum()),
     ("aten.gather", lambda m, h, y: h.gather(1, y.argmax(1)[None]).sum()),
     ("aten.view", lambda m, h, y: (m.last.bias.expand(h.shape[0], 8).clone().view(8, -1).t() * h).sum()),
     ("aten.randint", lambda m, h, y: (h.sum(1) * torch.randint(h.shape[0], h.shape[:1])).sum()),

@@ -71,7 +71,7 @@ class ShapeGuard:
 
 
 def deep_copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """`copy.deepcopy` of a fake tensor, as a clone where that is the same. Otherwise the original raises.
+    """`copy.deepcopy` of a fake tensor, as a clone where that is the same. Otherwise it raises, and runs eagerly.
 
     A deep copy also makes a new leaf, copies attributes, and keeps the memory that copied tensors share.
     """
@@ -80,6 +80,8 @@ def deep_copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[Any, A
         if memory not in memo and vars(tensor).keys() <= vars(clone).keys():
             memo[memory] = tensor
             return clone
+    if is_fake(tensor):  # some releases of torch would copy its storage, which no graph records
+        raise RuntimeError("a deep copy of this tensor cannot be traced")
     return original(tensor, memo)
 
 
