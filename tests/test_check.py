@@ -89,7 +89,9 @@ def test_a_wrong_refresh_of_weights_is_found():
         autopar.check(Tiny(), dict(zero=1, passes=["plugin"]), batch(), 2)
 
 
-def test_a_built_in_pass_at_fault_is_named_too():
+@ranks.on_ranks(1)
+def test_a_built_in_pass_at_fault_is_named_too(rank):
+    """It runs in a new process: the patch reaches only forked ranks, and earlier tests may have ruled those out."""
     sound = registry._registry["overlap"].rewrite
 
     def faulty(plan):
