@@ -22,8 +22,8 @@ from .comm.launch import init_distributed, local_device
 from .cost.hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .distributed.control.plane import ControlPlane
 from .distributed.signals import refuse_in_signal_handler
-from .driver.compiler import Compiler, mesh_for, node_size_for, settings_for
-from .driver.stager import Stager
+from .driver.compiler import Compiler
+from .driver.settings import mesh_for, node_size_for, settings_for
 from .errors import UsageError
 from .ir import Plan
 from .report.dump import dumps_to
@@ -35,7 +35,7 @@ from .runtime.comm_context import CommContext
 from .runtime.engine import Engine
 from .runtime.inductor import require_compiler
 from .runtime.initialise import Initialiser, meta_tensors
-from .runtime.pipeline.engine import PipelineEngine, cut_for
+from .runtime.pipeline.peers import cut_for
 from .runtime.weights import Weights
 from .search.auto import choose, choose_together, largest_example
 from .strategy import Strategy, StrategyLike, as_strategy
@@ -75,11 +75,10 @@ def compile(
             require_compiler(settings.device)
         mesh = mesh_for(strategy, dist.get_world_size())
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
-        compiler = Compiler(settings, strategy, mesh, node_size, machine, choice)
+        compiler = Compiler(captures, strategy, mesh, node_size, machine, choice)
         compiler.instruments += dumps_to(dump, dist.get_rank())
         _warn_of_ties(compiler)
-        stager = Stager(settings, compiler) if mesh.pipeline > 1 else None
-        placed, expected = _decide_placement(compiler, strategy, captures, stager, example, control)
+        placed, expected = _decide_placement(compiler, strategy, example, control)
 
         # Up to here the model's parameters are as they were.
         comm_context = CommContext(mesh, settings.device, control, strategy.timeout)
@@ -87,8 +86,7 @@ def compile(
         weights.place(placed)
         initialiser.run()
         comm_context.ledger.initialising = initialiser.had_meta_tensors
-        parts = compiler, comm_context, weights, placed
-        engine = PipelineEngine(stager, *parts) if stager else Engine(captures, *parts)
+        engine = Engine(compiler, comm_context, weights, placed)
         engine.latest = expected
         compiled.install(model, engine, initialiser)
     except BaseException as error:
@@ -143,24 +141,17 @@ def _warn_of_ties(compiler: Compiler) -> None:
         )
 
 
-def _decide_placement(
-    compiler: Compiler,
-    strategy: Strategy,
-    captures: Captures,
-    stager: Stager | None,
-    example: Any,
-    control: ControlPlane,
-) -> tuple[Plan, Plan]:
+def _decide_placement(compiler: Compiler, strategy: Strategy, example: Any, control: ControlPlane) -> tuple[Plan, Plan]:
     """Collective: return the plan that places the parameters, and the one that `explain` shows until the first call."""
-    settings = captures.settings
+    captures, settings = compiler.captures, compiler.captures.settings
 
     def example_call() -> Call:
         return Call.of_example(example, settings.parameters, settings.device.type)
 
-    if stager and example is not None:
+    if not compiler.is_cut and example is not None:
         call = example_call()
-        cut_for(call, stager, control, settings.device, largest_example(call, control) if strategy.memory_limit else 0)
-    elif stager and meta_tensors(settings.model):
+        cut_for(call, compiler, control, largest_example(call, control) if strategy.memory_limit else 0)
+    elif not compiler.is_cut and meta_tensors(settings.model):
         raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
     elif example is not None and strategy.partition != "rows":
         first, _ = captures.get(example_call())
@@ -168,7 +159,7 @@ def _decide_placement(
         compiler.assign_owners_in(control.all_gather_object("compile", None if dist.get_rank() else used, [0])[0])
     placed = compiler.placement()
     agree_on_placement(placed, control)
-    if example is None or not strategy.memory_limit or stager:
+    if example is None or not strategy.memory_limit or compiler.staging:
         return placed, placed
     first, _ = captures.get(example_call())  # a step that cannot fit is refused before anything changes
     return placed, compiler.plan(first, compiler.own_order(first))
@@ -203,10 +194,11 @@ def plan(
         choice = choose(strategy, settings, call, traced(), world_size, machine)
         strategy = choice.strategy
     mesh = mesh_for(strategy, world_size)
-    compiler = Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, machine.node_size), machine, choice)
+    node_size = node_size_for(strategy, mesh, machine.node_size)
+    compiler = Compiler(Captures(settings, symbolic), strategy, mesh, node_size, machine, choice)
     with contextlib.ExitStack() as stack:
         compiler.instruments += [stack.enter_context(contextlib.closing(each)) for each in dumps_to(dump)]
-        captured = Stager(settings, compiler, symbolic).capture(call)[0] if mesh.pipeline > 1 else traced()
+        captured = compiler.capture(call)[0] if mesh.pipeline > 1 else traced()
         if strategy.partition != "rows" and mesh.pipeline == 1:
             compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
         return compiler.plan(captured, compiler.own_order(captured))

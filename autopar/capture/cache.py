@@ -40,6 +40,13 @@ class Captures:
         self._argument_changes = self._shape_changes = 0
         self._restless_sizes: set[str] = set()
         self._warned: set[str] = set()
+        self._variants: dict[tuple[tuple[str, bool], ...], Captures] = {}
+
+    def variant(self, **changes: bool) -> Captures:
+        """Return the cache for the same model under other `Settings`."""
+        if (key := tuple(changes.items())) not in self._variants:
+            self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic)  # type: ignore[arg-type]
+        return self._variants[key]
 
     def __iter__(self) -> Iterator[Capture]:
         return iter(self._captures)

@@ -73,6 +73,11 @@ class Call:
             return Call.of(args, dict(example) if hasattr(example, "keys") else {}, parameters, device)
 
     @property
+    def trains(self) -> bool:
+        """Whether autograd records this call for some parameter."""
+        return self.mode.grad and any(self.trainable)
+
+    @property
     def kinds(self) -> tuple[TensorKind, ...]:
         return tuple(map(TensorKind.of, self.tensors))
 

@@ -97,6 +97,7 @@ def _capture(
             tracer.fields,
             fakes.rows,
             custom_backward=tracer.custom_backward,
+            withheld=tracer.withheld,
         ),
         output=traced.output,
         differentiable=traced.differentiable,

@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import api
 from ..capture import Call
-from ..driver.compiler import mesh_for, settings_for
+from ..driver.settings import mesh_for, settings_for
 from ..errors import CheckError, Error, UsageError
 from ..ir import Plan, calls, collective_of, ops, value_of
 from ..passes.registry import BUILT_IN, Pass, adopt, pass_order
@@ -31,7 +31,8 @@ MAX_ELEMENTS = 2**32
 _SWITCHES: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("recompute", ("recompute",)),
     ("split_hierarchical", ("hierarchical",)),
-    ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts", "outputs")),
+    ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts")),
+    ("prune_outputs", ("outputs",)),
     ("cast", ("reduce_dtype",)),
 )
 

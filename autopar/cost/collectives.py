@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..distributed.transport.gloo import PACKED_BYTES
-from ..ir import Axis, Collective, Kind, Mesh, Owned, Shard, Step, Value
+from ..ir import Axis, Collective, Kind, Mesh, Owned, Placements, Replicate, Step, Value
 from ..ir.placement import Layout
 from .hardware import Hardware, Link
 
-__all__ = ["Leg", "Traffic", "local_elements", "traffic"]
+__all__ = ["Leg", "Traffic", "link_along", "local_elements", "traffic"]
 
 #: Slicing, copying and summing a tensor of a bucket takes about this many ops.
 _OPS_PER_TENSOR = 8
@@ -47,18 +47,22 @@ def local_elements(value: Value, mesh: Mesh, member: int) -> int:
 
     Where a dimension is cut, the first rank's part stands for all.
     """
-    placement = value.placements.shard if value.placements else None
-    if isinstance(placement, Shard) and value.shape:
-        shape, dim = value.shape, _cut_dim(value, mesh)
-        return int(-(-shape[dim] // mesh.shard) * math.prod(shape[:dim] + shape[dim + 1 :]))
-    return 0 if isinstance(placement, Owned) and member not in placement.indices else int(math.prod(value.shape))
+    if value.placements is None:
+        return int(math.prod(value.shape))
+    if isinstance(placement := value.placements.shard, Owned):
+        return int(math.prod(value.shape)) if member in placement.indices else 0
+    return math.prod(_layout(value, mesh).local_shape(0))
 
 
-def _cut_dim(value: Value, mesh: Mesh) -> int:
-    placements = value.placements
-    if placements is None or not isinstance(placements.shard, Shard) or not placements.shard.dim:
-        return 0
-    return Layout(mesh, placements, value.shape).dim
+def _layout(value: Value, mesh: Mesh) -> Layout:
+    """A value's layout along the shard axis alone."""
+    placement = value.placements.shard if value.placements else Replicate()
+    return Layout(Mesh(shard=mesh.shard), Placements(shard=placement), value.shape)
+
+
+def link_along(mesh: Mesh, axis: Axis, hardware: Hardware) -> Link:
+    """The slowest link between two ranks of an axis, which sets the pace."""
+    return hardware.intra if mesh.size(axis) * mesh.stride(axis) <= hardware.node_size else hardware.inter
 
 
 def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int = 0) -> Traffic:
@@ -69,7 +73,7 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
     parts = [local_elements(value, mesh, member) * size for value in values]
     ends = collective.operands if collective.reduces else collective.results
     for whole, value, end in zip(wholes, values, ends):
-        is_cast, is_packed = end.dtype != collective.dtype, _cut_dim(value, mesh) > 0
+        is_cast, is_packed = end.dtype != collective.dtype, _layout(value, mesh).dim > 0
         if is_packed and collective.reduces:  # a gather packs and casts into one buffer
             result.casts += [int(end.nbytes), local_elements(value, mesh, member) * size]
         if is_cast or (is_packed and not collective.reduces):

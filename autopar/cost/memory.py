@@ -1,9 +1,13 @@
-"""Counts a rank's live tensor bytes through a step."""
+"""The one model of memory: what a rank keeps for its parameters, and its live tensor bytes through a step.
+
+Whatever estimates memory before a plan is finished takes `resting` and `gradient_bytes` from here.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -13,8 +17,6 @@ from ..ir import Owned, Parameter, Plan, Role
 from ..strategy.options import suggest
 from .collectives import local_elements
 from .simulator import Timeline
-
-__all__ = ["OPTIMIZERS", "Allocation", "Memory", "MemoryTracker", "Optimizer", "Use", "fullest_member", "resting"]
 
 
 class Memory(NamedTuple):
@@ -70,9 +72,9 @@ def fullest_member(parameters: Iterable[Parameter]) -> int:
     return max(owned, key=owned.__getitem__)
 
 
-def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer: Optimizer) -> Memory:
-    """The memory that a rank with these parameters keeps between steps."""
-    weights = updated = 0
+def resting(plan: Plan, parameters: Collection[Parameter], optimizer: Optimizer) -> Memory:
+    """The memory that the fullest rank with these parameters keeps between steps."""
+    member, weights, updated = fullest_member(parameters), 0, 0
     for parameter in parameters:
         part = updated_bytes(parameter, plan, member)
         within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and plan.mesh.pipeline == 1
@@ -81,6 +83,16 @@ def resting(plan: Plan, parameters: Iterable[Parameter], member: int, optimizer:
         updated += part * parameter.trainable
     buffers = sum(int(value.nbytes) for value in plan.buffers.values())
     return Memory(weights, optimizer=updated * optimizer.state, buffers=buffers)
+
+
+def gradient_bytes(plan: Plan, parameters: Collection[Parameter], reduced: bool) -> int:
+    """The bytes of the fullest rank's gradients: whole, as it adds them up, or once they are reduced."""
+    member, total = fullest_member(parameters), 0
+    for parameter in (parameter for parameter in parameters if parameter.trainable):
+        in_place = parameter.gradient != parameter.state and parameter.dtype == parameter.compute_dtype
+        whole = math.prod(parameter.shape) * parameter.dtype.itemsize
+        total += whole if not reduced or in_place else updated_bytes(parameter, plan, member)
+    return total
 
 
 @dataclass(eq=False)

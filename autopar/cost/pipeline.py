@@ -5,70 +5,65 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import accumulate
 
 from ..errors import ScheduleError
-from ..ir import Plan, Value, calls, ops
-from ..ir.pipeline import PHASES, body_name
+from ..ir import Axis, Plan, Value, calls, ops
+from ..ir.bundles import Phase
+from ..ir.pipeline import body_name
 from ..ir.values import Sizes, evaluate
 from ..schedules import NAMES, Action, Schedule, generate
-from .hardware import Hardware, Link
+from .collectives import link_along
+from .hardware import Hardware
+from .memory import OPTIMIZERS, gradient_bytes, resting
 from .regions import RegionCosts
-from .schedule import StageCost, time_schedule
+from .schedule import StageCost, peak_activations, time_schedule
 from .schedule_search import search
-
-#: Adam's two moments.
-OPTIMIZER_STATES = 2
 
 
 class StageModel:
-    """The stages' times and memory, for choosing a schedule. It needs their bodies, and nothing of later passes."""
+    """The stages' times and memory, for choosing a schedule. It needs their bodies, and placed parameters."""
 
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         assert plan.trace and plan.staging
         self.plan, self.staging, sizes = plan, plan.staging, plan.trace.example_sizes
         regions, self.costs = RegionCosts(sizes, hardware), []
         for index, (stage, pp_rank) in enumerate(zip(plan.stages, self.staging.placement)):
-            bodies = [plan.programs[pp_rank].bodies.get(body_name(index, verb)) for verb in PHASES]
+            bodies = [plan.programs[pp_rank].bodies.get(body_name(index, phase)) for phase in Phase]
             forward, backward, input_grad, weight_grad = (
                 sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type, misc]
                 for body in bodies
             )
-            link = link_of(plan, hardware)
+            link = link_along(plan.mesh, Axis.PIPELINE, hardware)
             sent = sum(evaluate(value.nbytes, sizes) for value in stage.forward_sends)
             seconds = link.latency + sent / link.bandwidth
             self.costs.append(StageCost(forward or 0, input_grad or 0, weight_grad or 0, backward, seconds))
         #: The bytes that one microbatch leaves on each stage: after its forward, and after its input gradient.
         self.saved = [held_bytes(stage.saved, sizes) for stage in plan.stages]
         self.deferred = [held_bytes(stage.deferred, sizes) for stage in plan.stages]
+        self._static = []
+        for pp_rank in range(plan.mesh.pipeline):
+            own = plan.at(pp_rank).parameters.values()
+            self._static.append(sum(resting(plan, own, OPTIMIZERS["adamw"])) + gradient_bytes(plan, own, reduced=False))
 
     def seconds(self, action: Action) -> float:
         return self.costs[action.stage].seconds(action.kind)
 
     def lasting(self, pp_rank: int, resident: int) -> int:
-        """The bytes of weights, summed gradients and optimizer state, with this many stages' weights whole."""
-        plan, shard = self.plan, self.plan.mesh.shard
-        total = 0
-        for parameter in plan.at(pp_rank).parameters.values():
-            whole = math.prod(parameter.shape) * parameter.dtype.itemsize
-            total += whole // shard + parameter.trainable * (whole + OPTIMIZER_STATES * whole // shard)
-            if plan.strategy.zero < 3 or shard == 1:
-                total += parameter.nbytes - (whole // shard if parameter.dtype == parameter.compute_dtype else 0)
-        if plan.strategy.zero == 3 and shard > 1:
-            stages = [self.staging.weights_of(stage) for stage in self.staging.stages_at(pp_rank)]
-            total += sum(sorted(sum(plan.parameters[name].nbytes for name in names) for names in stages)[-resident:])
-        return total
+        """The bytes of weights, summed gradients and optimizer state, with this many stages' weights gathered.
+
+        With none, they are gathered layer by layer.
+        """
+        parameters, stages = self.plan.parameters, self.staging.stages_at(pp_rank)
+        if resident:
+            groups = [self.staging.weights_of(stage) for stage in stages]
+        else:
+            groups = [group for stage in stages for group in self.staging.weights[stage]]
+        sizes = sorted(sum(parameters[name].nbytes for name in names if parameters[name].sharded) for names in groups)
+        return self._static[pp_rank] + sum(sizes[-(resident or 1 + self.plan.strategy.prefetch) :])
 
     def peak(self, schedule: Schedule, resident: int) -> int:
-        def change(action: Action) -> int:
-            saved, deferred = self.saved[action.stage], self.deferred[action.stage]
-            changes = {"F": saved, "B": -saved, "I": deferred - saved, "W": -deferred}
-            return changes.get(action.kind, 0)
-
-        return max(
-            self.lasting(pp_rank, resident) + max(accumulate(map(change, schedule.actions(pp_rank))))
-            for pp_rank in range(schedule.ranks)
-        )
+        activations = peak_activations(schedule, self.saved, self.deferred)
+        return max(self.lasting(pp_rank, resident) + int(held) for pp_rank, held in enumerate(activations))
 
     def fastest(self, limit: float, resident: int) -> Schedule:
         """The fastest schedule found whose peak is within the limit, or else the one that needs least."""
@@ -83,11 +78,6 @@ class StageModel:
         found = [schedule for schedule in found if schedule.trains and schedule.placement == placement]
         found.append(search(self.costs, sizes, room, ranks, count, chunks, placement=placement))
         return min(found, key=lambda s: (max(self.peak(s, resident), limit), time_schedule(s, self.costs).makespan))
-
-
-def link_of(plan: Plan, hardware: Hardware) -> Link:
-    """The slowest link between two pipeline ranks, which sets the pace."""
-    return hardware.intra if plan.mesh.pipeline * plan.mesh.shard <= hardware.node_size else hardware.inter
 
 
 def held_bytes(values: Iterable[Value], sizes: Sizes) -> int:

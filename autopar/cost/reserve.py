@@ -66,9 +66,6 @@ def communicators(plan: Plan, pp_rank: int) -> int:
     mesh, rank = plan.mesh, pp_rank * plan.mesh.stride(Axis.PIPELINE)
     collectives = [ops.collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
     streams = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}
-    if plan.staging:
-        streams |= {(ops.COMPUTE, Axis.PIPELINE, None)}
-        streams |= {(stream, Axis.PIPELINE, pair) for pair, stream in plan.staging.links().items()}
     # What runs outside a graph involves all ranks, or those of one replica.
     groups = {(ops.COMPUTE, tuple(range(size))) for size in (mesh.world_size, mesh.pipeline * mesh.shard)}
     for stream, axis, members in streams:

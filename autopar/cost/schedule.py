@@ -69,22 +69,30 @@ def time_schedule(
     return Timing(timeline, bubble, peak_activations(schedule, activation_bytes))
 
 
-def peak_activations(schedule: Schedule, activation_bytes: Sequence[float] | None = None) -> tuple[float, ...]:
+def peak_activations(
+    schedule: Schedule, activation_bytes: Sequence[float] | None = None, deferred_bytes: Sequence[float] | None = None
+) -> tuple[float, ...]:
     """The most activations that each rank holds at once: bytes, given each stage's for one microbatch, or else a count.
 
-    A forward's activations live until its B or its W.
+    A forward's activations live until its B or its W. From its I on they are `deferred_bytes`, if those are given.
     """
-    sizes = [1] * schedule.stages if activation_bytes is None else activation_bytes
-    _check_length(schedule, "activation_bytes", sizes)
+    saved = [1] * schedule.stages if activation_bytes is None else activation_bytes
+    _check_length(schedule, "activation_bytes", saved)
+    deferred = saved if deferred_bytes is None else deferred_bytes
     peaks = []
     for rank in range(schedule.ranks):
-        held = peak = 0 * sizes[0]
+        held = peak = 0 * saved[0]
         for stage, kind, _ in schedule.actions(rank):
             if kind is ActionKind.FORWARD:
-                peak = max(peak, held + sizes[stage])
-                held += sizes[stage] if schedule.trains else 0
-            elif kind is ActionKind.BACKWARD or kind is ActionKind.WEIGHT_GRAD:
-                held -= sizes[stage]
+                peak = max(peak, held + saved[stage])
+                held += saved[stage] if schedule.trains else 0
+            elif kind is ActionKind.BACKWARD:
+                held -= saved[stage]
+            elif kind is ActionKind.INPUT_GRAD:
+                held += deferred[stage] - saved[stage]
+                peak = max(peak, held)
+            elif kind is ActionKind.WEIGHT_GRAD:
+                held -= deferred[stage]
         peaks.append(peak)
     return tuple(peaks)
 

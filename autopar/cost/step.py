@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
 
 from ..errors import UsageError
-from ..ir import Plan, Role, Value, value_of
-from ..ir.rewrite import placeholders
-from ..ir.values import Key, Sizes, evaluate
+from ..ir import Plan
+from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
-from .memory import Memory, Optimizer, Use, optimizer_named
-from .pipeline_walk import walk_pipeline
+from .memory import Memory, Optimizer, optimizer_named
 from .regions import RegionCosts
 from .reserve import Reserve
 from .simulator import simulate
@@ -67,28 +64,24 @@ def predict(
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
     """`predict` with given region costs, so that the plans of a search can share them."""
-    if plan.staging:
-        walks, idle = walk_pipeline(plan, costs, optimizer)
-        prediction = conclude(walks)
-        return replace(prediction, bubble=idle / prediction.step_seconds if idle else 0.0)
-    return conclude([_walk_program(plan, costs, optimizer)])
-
-
-def conclude(walks: Sequence[Walk]) -> Prediction:
-    """Simulate the walks of a plan's programs together."""
-    timeline = simulate(task for walk in walks for task in walk.tasks)
+    walks = [Walk(plan, costs, optimizer, pp_rank) for pp_rank in range(len(plan.programs))]
+    for walk in walks:
+        walk.step()
+    timeline = simulate(task for walk in walks for task in walk.track.tasks)
     memory, curve = max((walk.ledger.replay(timeline) for walk in walks), key=lambda replayed: sum(replayed[0]))
     bound, reserve = max(((walk.ledger.bound, walk.reserve) for walk in walks), key=lambda b: b[0] + sum(b[1]))
+    calls = simulate(call for walk in walks for call in walk.calls)
+    idle = calls.makespan - sum(calls.busy.values()) / len(walks)
     return Prediction(
-        hardware=walks[0].hardware,
+        hardware=costs.hardware,
         step_seconds=timeline.makespan,
-        computation_seconds=sum(walk.computation_seconds for walk in walks) / len(walks),
-        bubble=0.0,
-        wire_bytes=max(walk.wire_bytes for walk in walks),
+        computation_seconds=sum(walk.track.computation_seconds for walk in walks) / len(walks),
+        bubble=idle / timeline.makespan if idle else 0.0,
+        wire_bytes=max(walk.transfers.wire_bytes for walk in walks),
         memory=memory,
         peak_bound=bound + sum(reserve),
         reserve=reserve,
-        spans=[span for walk in walks for span in walk.spans(timeline)],
+        spans=[span for walk in walks for span in walk.track.spans(timeline)],
         memory_curve=curve,
     )
 
@@ -118,42 +111,3 @@ def sizes_for(plan: Plan, given: Mapping[Any, int] | None = None) -> Sizes:
             if dimension is named[0] or (twin and dimension.name not in (given or {})):
                 sizes[symbol] = size
     return sizes
-
-
-def present_tangents(backward: fx.Graph) -> list[Value]:
-    """The outputs that a loss is taken to use: the scalars, or else the first."""
-    tangents = [value_of(node) for node in placeholders(backward, Role.TANGENT).values()]
-    return [value for value in tangents if not value.shape] or sorted(tangents, key=lambda value: int(value.name))[:1]
-
-
-def _walk_program(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Walk:
-    (program,) = plan.programs
-    walk = Walk(plan, costs, optimizer, plan.parameters.values())
-    given: dict[Key, Any] = walk.graph(program.refresh, {}) if program.refresh and program.backward else {}
-    if program.forward is None:
-        return walk
-    for key, node in placeholders(program.forward).items():
-        if key.role is Role.INPUT:  # the script holds its batch through the step
-            walk.new(Use.ACTIVATIONS, evaluate(value_of(node).nbytes, costs.sizes))
-        elif key.role is Role.HANDLE and key not in given:
-            given[key] = walk.settled(node)
-    given = walk.graph(program.forward, given)
-    if program.backward is None:
-        return walk
-
-    tangents = present_tangents(program.backward)
-    used = {value.name for value in tangents}
-    unused = [given.pop(key) for key in list(given) if key.role is Role.OUTPUT and key.name not in used]
-    for block in unused:
-        walk.ledger.release(block)
-    droppable = sum(block.nbytes for block in set(unused) if not block.holders)
-    given |= dict.fromkeys(placeholders(program.backward, Role.TANGENT))
-    given |= {value.key: walk.new(Use.ACTIVATIONS, evaluate(value.nbytes, costs.sizes)) for value in tangents}
-    for key, node in placeholders(program.backward, Role.PENDING).items():
-        given[key] = walk.new(Use.GRADIENTS, int(value_of(node).nbytes))
-    results = walk.graph(program.backward, given)
-    walk.update()
-    for block in (*results.values(), *given.values()):
-        walk.ledger.release(block)
-    walk.ledger.bound += droppable  # a script may as well hold its outputs until the next call returns
-    return walk

@@ -1,91 +1,106 @@
-"""Follows one rank through a program's graphs as the executor would, and notes tasks and allocations."""
+"""Follows one rank through a step as the executor would, and notes tasks and allocations."""
 
 from __future__ import annotations
 
 import operator
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from torch import fx
 
-from ..ir import Collective, Parameter, Plan, Region, Role, ops, value_of
+from ..ir import Plan, Region, Role, ops, value_of
 from ..ir.aten import results_of
+from ..ir.bundles import OWN_INPUTS, BodyCall, Contents, Signature
+from ..ir.pipeline import body_name
+from ..ir.rewrite import placeholders
 from ..ir.values import Key, Value, evaluate
-from .collectives import local_elements, traffic
-from .memory import Allocation, MemoryTracker, Optimizer, Use, fullest_member, resting, updated_bytes
+from .memory import Allocation, Optimizer, Use, fullest_member, resting, updated_bytes
 from .regions import RegionCosts
-from .reserve import Pool, Reserve, reserve_for
-from .simulator import Task, Timeline
-from .span import Span
+from .reserve import Reserve, reserve_for
+from .simulator import Task
+from .track import Track
+from .transfers import Blocks, InFlight, Transfers
 
 #: Guards, the bridge to autograd and the optimizer's Python take about this many ops' time for each parameter.
 _OPS_PER_PARAMETER = 12
 
 
-@dataclass
-class InFlight:
-    """A collective that has started."""
-
-    done: Hashable
-    results: list[Allocation]
-    scratch: int
-    held: list[Allocation] = field(default_factory=list)
-    tidied: Hashable | None = None  # when its scratch memory is let go, if that is before the wait
-
-
-class _Label(NamedTuple):
-    name: str
-    track: str
-    category: str
-    first: Hashable
-    last: Hashable
+def present_tangents(backward: fx.Graph) -> list[Value]:
+    """The outputs that a loss is taken to use: the scalars, or else the first."""
+    tangents = [value_of(node) for node in placeholders(backward, Role.TANGENT).values()]
+    return [value for value in tangents if not value.shape] or sorted(tangents, key=lambda value: int(value.name))[:1]
 
 
 class Walk:
-    """Follows one rank through its graphs, and notes its tasks and allocations.
+    """Follows one pipeline rank through its program.
 
-    `rank` keys the tasks and resources, so that the walks of several ranks can share one simulation.
-    A value is an `Allocation`, an `InFlight`, or None for an absent gradient. For another op, add to `handlers`.
+    A value is an `Allocation`, a dict of those for a bundle, an `InFlight`, or None for what is absent.
     """
 
-    def __init__(
-        self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, parameters: Iterable[Parameter], rank: int = 0
-    ) -> None:
+    def __init__(self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, pp_rank: int) -> None:
         self.plan, self.costs, self.hardware, self.optimizer = plan, costs, costs.hardware, optimizer
-        self.parameters, self.rank = list(parameters), rank
+        self.program, self.parameters = plan.programs[pp_rank], list(plan.at(pp_rank).parameters.values())
         self.member = fullest_member(self.parameters)
-        self.tasks = [Task((rank, 0), (rank, ops.COMPUTE), 0)]
-        self.ledger = MemoryTracker(resting(plan, self.parameters, self.member, optimizer), (rank, 0))
-        self.computation_seconds = 0.0
-        self.sent, self.owners_sent = 0, Counter[int]()
-        self._labels: list[_Label] = []
-        self._untidied: list[InFlight] = []
-        self._streams: dict[str, Hashable] = {}
-        self._pools = defaultdict[str, Pool](Pool)
-        self.handlers: dict[Any, Callable[..., Any]] = {
-            ops.run: self.region,
-            ops.start: self.start,
-            ops.wait: self.wait,
-            ops.free: lambda *values: list(map(self.ledger.release, values)),
+        self.track = Track(pp_rank, resting(plan, self.parameters, optimizer))
+        self.ledger, self.transfers = self.track.ledger, Transfers(plan, costs, self.track, self.member)
+        #: The calls of bodies alone, to simulate how long a schedule would leave ranks idle however fast the links.
+        self.calls: list[Task] = []
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            ops.run: self._region,
+            ops.start: self.transfers.start,
+            ops.wait: self.transfers.wait,
+            ops.free: self._release,
             ops.absent: lambda value: None,
-            ops.accumulate: self.accumulate,
+            ops.accumulate: self._accumulate,
+            ops.call: self._call,
+            ops.pack: self._pack,
+            ops.unpack: lambda signature, sums: [sums.pop(Key(Role.PENDING, v.name), None) for v in signature.results],
+            ops.split: lambda signature, inputs: [self._shared(inputs) for _ in signature.results],
+            ops.join: self._join,
             operator.getitem: operator.getitem,
         }
 
     @property
-    def wire_bytes(self) -> int:
-        """The bytes that the busiest rank of the shard axis sends."""
-        extras = list(self.owners_sent.values())
-        return self.sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
-
-    @property
     def reserve(self) -> Reserve:
-        return reserve_for(self.plan, self.hardware, self.rank, self.ledger, self._pools.values())
+        return reserve_for(self.plan, self.hardware, self.track.rank, self.ledger, self.transfers.pools.values())
 
-    def graph(self, graph: fx.Graph, given: dict[Key, Any]) -> dict[Key, Any]:
-        """Walk a graph, and return its results.
+    def step(self) -> None:
+        """Walk from the end of one optimizer's step to the end of the next."""
+        program, track = self.program, self.track
+        trains = program.backward is not None or self.plan.trains
+        given: dict[Key, Any] = self._graph(program.refresh, {}) if program.refresh and trains else {}
+        if program.forward is None:
+            return
+        for key, node in placeholders(program.forward).items():
+            if key.role is Role.INPUT:  # the script holds its batch through the step
+                track.new(Use.ACTIVATIONS, evaluate(value_of(node).nbytes, self.costs.sizes))
+            elif key.role is Role.HANDLE and key not in given:  # no optimizer has stepped, so it has nothing to do
+                copies = [track.new(Use.BUFFERS, 0) for _ in ops.collective_of(node).results]
+                given[key] = InFlight([self.ledger.now], copies)
+        given = self._graph(program.forward, {OWN_INPUTS.key: {}} | given)
+        if not trains:
+            return
+        droppable = self._feed_backward(program.backward, given) if program.backward else 0
+        results = self._graph(program.backward, given) if program.backward else {}
+        self._update()
+        self._release(results, given)
+        self.ledger.bound += droppable  # a script may as well hold its outputs until the next call returns
+
+    def _feed_backward(self, backward: fx.Graph, given: dict[Key, Any]) -> int:
+        """Add tangents and pending gradients to forward's results. Returns the bytes of the outputs that it drops."""
+        tangents = present_tangents(backward)
+        used = {value.name for value in tangents}
+        unused = [given.pop(key) for key in list(given) if key.role is Role.OUTPUT and key.name not in used]
+        self._release(*unused)
+        given |= dict.fromkeys(placeholders(backward, Role.TANGENT))
+        for value in tangents:
+            given[value.key] = self.track.new(Use.ACTIVATIONS, evaluate(value.nbytes, self.costs.sizes))
+        for key, node in placeholders(backward, Role.PENDING).items():
+            given[key] = self.track.new(Use.GRADIENTS, int(value_of(node).nbytes))
+        return sum(block.nbytes for block in set(unused) if not block.holders)
+
+    def _graph(self, graph: fx.Graph, given: dict[Key, Any], computes: bool = True) -> dict[Key, Any]:
+        """Walk a graph, and return its results. Unless it `computes`, it only takes part in collectives.
 
         It takes what the graph reads out of `given`. What is not there is memory that someone else counts.
         """
@@ -93,39 +108,33 @@ class Walk:
         for node in graph.nodes:
             if node.op == "placeholder":
                 key = value_of(node).key
-                values[node] = given.pop(key) if key in given else self.new(Use.ACTIVATIONS, 0)
+                values[node] = given.pop(key) if key in given else self.track.new(Use.ACTIVATIONS, 0)
             elif node.target is ops.apply:
-                values[node] = self.apply(value_of(node), value_of(node.args[1]), values[node.args[1]])
+                values[node] = self._apply(value_of(node), value_of(node.args[1]), values[node.args[1]])
+            elif node.target is ops.run and not computes:
+                values[node] = [None] * len(ops.yielded_by(node))
             elif node.op == "call_function":
-                values[node] = self.handlers[node.target](*(values[a] if type(a) is fx.Node else a for a in node.args))
+                values[node] = self._handlers[node.target](*(values[a] if type(a) is fx.Node else a for a in node.args))
         return {key: values[node] for key, node in results_of(graph).items()}
 
-    def new(self, use: int, nbytes: int) -> Allocation:
-        return self.ledger.hold(Allocation(use, nbytes))
+    def _release(self, *values: Any) -> None:
+        for value in values:
+            if isinstance(value, dict):
+                self._release(*value.values())
+                value.clear()
+            else:
+                self.ledger.release(value)
 
-    def task(self, resource: Hashable | None, seconds: float, needs: Sequence[Hashable] = ()) -> Hashable:
-        key = self.rank, len(self.tasks)
-        self.tasks.append(Task(key, resource and (self.rank, resource), seconds, needs))
-        return key
+    def _shared(self, blocks: Blocks) -> Blocks:
+        return {key: self.track.share(block) for key, block in blocks.items()}
 
-    def compute(self, name: str, seconds: float, category: str = "computation") -> None:
-        self.ledger.now = key = self.task(ops.COMPUTE, seconds)
-        self.label(name, ops.COMPUTE, category, key, key)
-        self.computation_seconds += seconds if category == "computation" else 0
-
-    def label(self, name: str, track: str, category: str, first: Hashable, last: Hashable) -> None:
-        self._labels.append(_Label(name, track, category, first, last))
-
-    def region(self, region: Region, *operands: Any) -> list[Allocation | None]:
+    def _region(self, region: Region, *operands: Any) -> list[Allocation | None]:
         cost = self.costs.of(region, [position for position in region.tangents if operands[position] is None])
         peak = ((Use.GRADIENTS, cost.peak_gradients), (Use.ACTIVATIONS, cost.peak_activations))
         for use, nbytes in peak:
             self.ledger.change(use, nbytes)
-        self.compute(region.name, cost.seconds)
-        # A stream's thread takes turns with computation, so it needs about a region to finish even a quick transfer.
-        for flight in self._untidied:
-            flight.tidied = self.task(None, 0, [flight.done, self.ledger.now])
-        self._untidied.clear()
+        self.track.compute(region.name, cost.seconds)
+        self.transfers.tidy()
         for use, nbytes in peak:
             self.ledger.change(use, -nbytes)
         made: dict[object, Allocation] = {}
@@ -138,101 +147,58 @@ class Walk:
             else:
                 use = Use.GRADIENTS if value.role is Role.GRADIENT else Use.ACTIVATIONS
                 block = made.setdefault(footprint.block, Allocation(use, footprint.nbytes))
-            results.append(block and self.ledger.hold(block))
+            results.append(self.track.share(block))
         return results
 
-    def local_bytes(self, value: Value) -> int:
-        if value.placements is None or value.dtype is None:
-            return evaluate(value.nbytes, self.costs.sizes)
-        return local_elements(value, self.plan.mesh, self.member) * value.dtype.itemsize
-
-    def apply(self, result: Value, source: Value, operand: Allocation | None) -> Allocation | None:
+    def _apply(self, result: Value, source: Value, operand: Allocation | None) -> Allocation | None:
         if operand is None:
             return None
-        block = self.new(Use.GRADIENTS if result.role is Role.GRADIENT else Use.BUFFERS, self.local_bytes(result))
-        moved = block.nbytes + self.local_bytes(source)
-        self.compute(f"apply to {result.name}", self.hardware.op_seconds + moved / self.hardware.memory_bandwidth)
+        hardware, local_bytes = self.hardware, self.transfers.local_bytes
+        block = self.track.new(Use.GRADIENTS if result.role is Role.GRADIENT else Use.BUFFERS, local_bytes(result))
+        moved = block.nbytes + local_bytes(source)
+        self.track.compute(f"apply to {result.name}", hardware.op_seconds + moved / hardware.memory_bandwidth)
         return block
 
-    def accumulate(self, total: Allocation | None, term: Allocation | None) -> Allocation | None:
+    def _accumulate(self, total: Allocation | None, term: Allocation | None) -> Allocation | None:
         if total and term:
-            self.compute("accumulate", self.hardware.op_seconds + 3 * term.nbytes / self.hardware.update_bandwidth)
-        result = total or term
-        return result and self.ledger.hold(result)
+            seconds = self.hardware.op_seconds + 3 * term.nbytes / self.hardware.update_bandwidth
+            self.track.compute("accumulate", seconds)
+        return self.track.share(total or term)
 
-    def start(self, collective: Collective, *operands: Allocation | None) -> InFlight:
-        cost = traffic(collective, self.plan.mesh, self.hardware, self.member)
-        self.sent += cost.sent
-        self.owners_sent.update(cost.owners_sent)
-        use = Use.GRADIENTS if collective.reduces else Use.BUFFERS
-        held = [
-            self.ledger.hold(operand or Allocation(use, int(value.nbytes)))
-            for operand, value in zip(operands, collective.operands)
-        ]
-        results = [
-            self.ledger.hold(operand) if collective.in_place else self.new(use, self.local_bytes(value))
-            for operand, value in zip(held, collective.results)
-        ]
+    def _pack(self, signature: Signature, *blocks: Allocation | None) -> list[Blocks]:
+        return [self._shared({value.key: block for value, block in zip(signature.operands, blocks)})]
 
-        # A CPU posts a collective's messages at once. A stream starts it when the one before is done.
-        on_host = self.hardware.device == "cpu"
-        previous = self._streams.get(collective.stream)
-        needs = [self.ledger.now] if on_host or previous is None else [self.ledger.now, previous]
-        first = done = self.task(None, 0, needs)
-        for index, leg in enumerate(cost.legs):
-            sending = self.task(leg.link, leg.seconds, [done])
-            first, done = first if index else sending, self.task(None, leg.latency, [sending])
-        self._streams[collective.stream] = done
-        more = f" and {len(operands) - 1} more" if len(operands) > 1 else ""
-        name = f"{collective!r} of {collective.names[0]}{more}"
-        track = "communication" if collective.stream == ops.COMPUTE else collective.stream
-        self.label(name, track, "communication", first, done)
+    def _join(self, signature: Signature, *pieces: Blocks) -> list[Blocks]:
+        blocks = (block for piece in pieces for block in piece.values())
+        return [self._shared({Key(Role.OUTPUT, str(index)): block for index, block in enumerate(blocks)})]
 
-        # A stream's scratch memory serves one collective after another.
-        scratch = cost.scratch if on_host else 0
-        pooled = not on_host and collective.stream != ops.COMPUTE
-        if pooled:
-            self._pools[collective.stream].serve([*cost.casts, cost.scratch - sum(cost.casts)])
-        change = self.ledger.note if pooled else self.ledger.change
-        change(Use.BUFFERS, cost.scratch)
-        self.compute(f"start {name}", cost.host_seconds, "communication")
-        change(Use.BUFFERS, scratch - cost.scratch)
-        if collective.stream == ops.COMPUTE:  # it blocks, however much later its handle is waited for
-            self.ledger.now = self.task(ops.COMPUTE, 0, [done])
-        self._untidied.append(InFlight(done, results, scratch, held))
-        return self._untidied[-1]
+    def _call(self, call: BodyCall, *bundles: Blocks) -> list[Blocks]:
+        stage, before = self.plan.stages[call.stage], self.track.computation_seconds
+        computes, given, sums = call.microbatch < self.transfers.filled, Blocks(), Blocks()
+        for bundle, blocks in zip(call.operands, bundles):
+            if bundle.contents is Contents.SUMS and computes:
+                keys, sums = [Key(Role.PENDING, name) for name in stage.gradients], blocks
+                given |= {key: sums.pop(key, None) for key in keys}
+            elif bundle.is_consumed:
+                given |= blocks
+                blocks.clear()
+        results = self._graph(self.program.bodies[body_name(call.stage, call.phase)], given, computes)
+        sums |= self._shared({Key(Role.PENDING, k.name): b for k, b in results.items() if k.role is Role.GRADIENT})
+        made = [self._shared({v.key: results.get(v.key) for v in stage.values_in(bundle)}) for bundle in call.results]
+        self._release(given, results)
+        left = next((bundle.name for bundle in call.results if bundle.is_message), call)
+        read = [bundle.name for bundle in call.operands if bundle.is_message]
+        self.calls.append(Task(left, self.track.rank, self.track.computation_seconds - before, read))
+        return made
 
-    def settled(self, handle: fx.Node) -> InFlight:
-        """A finished handle, for a refresh that has nothing to do since no optimizer has stepped."""
-        return InFlight(self.ledger.now, [self.new(Use.BUFFERS, 0) for _ in ops.collective_of(handle).results], 0)
-
-    def wait(self, flight: InFlight) -> list[Allocation]:
-        self.ledger.now = self.task(ops.COMPUTE, 0, [flight.done])
-        self.ledger.change(Use.BUFFERS, -flight.scratch, sooner=flight.tidied)
-        for block in flight.held:
-            self.ledger.release(block)
-        return flight.results
-
-    def update(self) -> None:
+    def _update(self) -> None:
         """Walk the optimizer's step, and the host's work for each parameter."""
         hardware = self.hardware
         parts = [updated_bytes(p, self.plan, self.member) for p in self.parameters if p.trainable]
         nbytes = sum(parts)
         # Unless it is fused, AdamW makes temporaries: three for a parameter in a loop, or one for all in list kernels.
         self.ledger.allow(3 * max(parts, default=0) if hardware.device == "cpu" else nbytes)
-        scratch = self.new(Use.OPTIMIZER, nbytes * self.optimizer.scratch)
+        scratch = self.track.new(Use.OPTIMIZER, nbytes * self.optimizer.scratch)
         host = len(self.parameters) * _OPS_PER_PARAMETER * hardware.op_seconds
-        self.compute("optimizer", host + nbytes * self.optimizer.moved / hardware.update_bandwidth)
+        self.track.compute("optimizer", host + nbytes * self.optimizer.moved / hardware.update_bandwidth)
         self.ledger.release(scratch)
-
-    def spans(self, timeline: Timeline) -> list[Span]:
-        """The labelled tasks as spans.
-
-        A track shows one thing at a time, so a span begins no sooner than the one before it ends.
-        """
-        spans, free_at = [], dict[str, float]()
-        for name, track, category, first, last in self._labels:
-            start = max(timeline.start[first], free_at.get(track, 0))
-            free_at[track] = max(start, timeline.end[last])
-            spans.append(Span(name, start, free_at[track] - start, self.rank, track, category))
-        return spans

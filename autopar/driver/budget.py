@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..cost.collectives import local_elements
-from ..cost.memory import OPTIMIZERS, fullest_member
+from ..cost.memory import OPTIMIZERS, gradient_bytes
 from ..cost.regions import RegionCosts
 from ..cost.step import Prediction, hardware_of, predict, predict_with, sizes_for
 from ..errors import OpaqueWarning, StrategyError
-from ..ir import Plan, Role
+from ..ir import Plan
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes
@@ -80,13 +79,20 @@ def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
 
 def _gradient_bytes(plan: Plan) -> int:
     """The most bytes of gradients that a rank holds once backward has ended."""
-    totals = []
-    for pp_rank in range(plan.mesh.pipeline):
-        parameters = [parameter for parameter in plan.at(pp_rank).parameters.values() if parameter.trainable]
-        member = fullest_member(parameters)
-        values = ((p.value(Role.GRADIENT, p.dtype, p.gradient), p.dtype.itemsize) for p in parameters)
-        totals.append(sum(local_elements(value, plan.mesh, member) * size for value, size in values))
-    return max(totals)
+    views = (plan.at(pp_rank) for pp_rank in range(plan.mesh.pipeline))
+    return max(gradient_bytes(view, view.parameters.values(), reduced=plan.strategy.zero >= 2) for view in views)
+
+
+def _most_kept(front: Plan) -> int | None:
+    """The spare bytes with which every gathered weight is kept. None if nothing depends on them."""
+    if front.strategy.zero < 3 or front.mesh.shard == 1:
+        return None
+    if front.stages:
+        views = (front.at(pp_rank) for pp_rank in range(front.mesh.pipeline))
+        return max(sum(parameter.nbytes for parameter in view.parameters.values()) for view in views)
+    if not front.order.backward:
+        return None
+    return sum(front.parameters[name].nbytes for access in front.order.backward[1:] for name in access.reads)
 
 
 def spend(front: Plan, cost: Callable[[Plan], Prediction], held: int = 0) -> tuple[Order, Prediction]:
@@ -97,10 +103,12 @@ def spend(front: Plan, cost: Callable[[Plan], Prediction], held: int = 0) -> tup
         order = replace(front.order, spare=spare)
         return order, cost(replace(front, order=order))
 
-    if front.strategy.zero < 3 or front.mesh.shard == 1 or front.mesh.pipeline > 1 or not front.order.backward:
+    if (most := _most_kept(front)) is None:
         return keeping(None)
+    # A schedule is chosen for whole stages if they fit, so that is the likely case.
+    if front.stages and (best := keeping(most))[1].peak_bound <= limit:
+        return best
     best, spare = keeping(0), 0
-    most = sum(front.parameters[name].nbytes for access in front.order.backward[1:] for name in access.reads)
     # A kept byte adds about one to the peak, or none if it would have been gathered by then anyway.
     room = limit - best[1].peak_bound
     for _ in range(_ATTEMPTS):

@@ -2,116 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import nn
 
-from ..capture import Capture, Settings
-from ..capture.ties import Tie, find_ties
-from ..capture.tracing.origins import find_layers
+from ..capture import Call, Capture, Captures
+from ..capture.ties import find_ties
 from ..cost.hardware import Hardware, default_hardware
-from ..errors import CaptureError, StrategyError, UsageError
-from ..ir import Axis, Mesh, Parameter, Plan, Role
-from ..ir.aten import owner, written
+from ..errors import StrategyError
+from ..ir import Mesh, Parameter, Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes, describe
 from ..passes import Instrument, hold_to_placement, pass_order, run_passes
+from ..passes.graph.split import CannotSplit
 from ..passes.stages.request import requested
 from ..strategy import Strategy
-from ..strategy.options import suggest
 from .budget import Load, check_resting, fit_schedule, refit, within_limit
+from .refusals import refuse_opaque_root, refuse_unschedulable, refuse_writes_through
 
 #: The passes before this one look at one graph alone; those from it on follow the order that ranks agree on.
 _FIRST_AGREED = "shard_optimizer_states"
-
-
-def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
-    """The settings for capturing a model. Checks that the model is one that autopar can train under this strategy."""
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"autopar compiles a torch.nn.Module, not a {type(model).__name__}.")
-    parameters = dict(model.named_parameters())
-    if not parameters:
-        raise UsageError("The model has no parameters, so there is nothing to train.")
-    for name, parameter in parameters.items():
-        if nn.parameter.is_lazy(parameter):
-            raise UsageError(f"{name} belongs to a lazy module. Run the model once before autopar.compile.")
-        if type(parameter) is not nn.Parameter:
-            raise UsageError(
-                f"{name} is a {type(parameter).__name__}: it is sharded or quantised already. "
-                f"Compile a model with ordinary parameters, once."
-            )
-    devices = {parameter.device for parameter in parameters.values() if not parameter.is_meta}
-    if len(devices) > 1:
-        raise UsageError(
-            f"The parameters lie on {sorted(map(str, devices))}. Move the model to this rank's one device."
-        )
-    modules = dict(model.named_modules())
-    for path, module in modules.items():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            raise UsageError(f"{path} has sparse gradients, which autopar does not reduce. Build it with sparse=False.")
-    for field, names in (("cuts", strategy.cuts), ("opaque", strategy.opaque)):
-        for name in names:
-            if name not in modules:
-                raise StrategyError(f"{field} names {name!r}, which is no module of the model.{suggest(name, modules)}")
-    layers = find_layers(modules) | set(strategy.cuts) if strategy.recompute_layers else set()
-    for name in set(strategy.recompute_layers) - layers:
-        raise StrategyError(f"recompute_layers names {name!r}, which is no layer of the model.{suggest(name, layers)}")
-    compute_dtype: Any = strategy.compute_dtype
-    device = devices.pop() if devices else torch.device("cpu")
-    return Settings(
-        model, model.forward, parameters, device, loss_fn, compute_dtype, tuple(strategy.opaque), tuple(strategy.cuts)
-    )
-
-
-def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
-    def divisors(number: int) -> str:
-        return ", ".join(str(size) for size in range(2, number + 1) if number % size == 0) or "none"
-
-    if world_size % strategy.pipeline:
-        raise StrategyError(
-            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. "
-            f"Depths that do: {divisors(world_size)}."
-        )
-    data = world_size // strategy.pipeline
-    shard = 1 if strategy.zero == 0 else strategy.shard_degree or data
-    if data % shard:
-        raise StrategyError(
-            f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
-        )
-    return Mesh(data // shard, strategy.pipeline, shard)
-
-
-def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
-    """The node size of hierarchical collectives. `launched` is the number of ranks on this machine."""
-    if not strategy.hierarchical:
-        return None
-    size = launched if strategy.hierarchical is True else strategy.hierarchical
-    for axis in (Axis.REPLICA, Axis.SHARD):
-        for first in (rank for rank in range(mesh.world_size) if mesh.coordinate(rank, axis) == 0):
-            if 1 < len({rank // size for rank in mesh.group(first, axis)}) < mesh.size(axis):
-                return size
-    raise StrategyError(
-        f"hierarchical={strategy.hierarchical} has no effect: with {mesh.world_size} ranks in nodes of {size}, no "
-        f"group both spans nodes and has two ranks in one. Leave it out, or give the node size, as hierarchical=8."
-    )
-
-
-def _refuse_writes_through(ties: Sequence[Tie], capture: Capture) -> None:
-    """Refuse a forward that writes to a tensor which shares a weight's memory.
-
-    The graph takes tied tensors for separate ones, so the weight's readers would not see the write in its place.
-    """
-    targets = [owner(target) for node in capture.trace.graph.nodes for target in written(node)] if ties else []
-    names = {target.meta["value"].name for target in targets if target.op == "placeholder"}
-    for tie in ties:
-        if tie.other in names:
-            raise CaptureError(f"{tie}, and forward writes to {tie.other}. Make that edit in the training loop.")
 
 
 class Compiler:
@@ -122,7 +37,7 @@ class Compiler:
 
     def __init__(
         self,
-        settings: Settings,
+        captures: Captures,
         strategy: Strategy,
         mesh: Mesh,
         node_size: int | None = None,
@@ -130,6 +45,8 @@ class Compiler:
         choice: Any = None,
         refuses: bool = True,
     ) -> None:
+        settings = captures.settings
+        self.captures = captures.variant(pipelined=True) if mesh.pipeline > 1 else captures
         #: The memory that parameters share with other tensors.
         self.ties = find_ties(settings.model)
         if self.ties and mesh.pipeline > 1:
@@ -147,11 +64,13 @@ class Compiler:
         hardware = hardware or default_hardware(settings.device)
         self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware, choice=choice)
         self._blank.staging, self.mesh = requested(strategy) if mesh.pipeline > 1 else None, mesh
+        self._must_split = bool(self.staging and self.staging.microbatches)
         passes = pass_order(strategy.passes)
         split = [step.name for step in passes].index(_FIRST_AGREED)
         self._front, self._back = passes[:split], passes[split:]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
+        self._unsplittable: WeakSet[Capture] = WeakSet()
         self._placed: Plan | None = None
         self.instruments: list[Instrument] = []
 
@@ -159,7 +78,46 @@ class Compiler:
     def staging(self) -> Staging | None:
         return self._blank.staging
 
-    def cut(self, capture: Capture) -> None:
+    @property
+    def is_cut(self) -> bool:
+        """Whether the stages are known. Without a pipeline there is one."""
+        return self.staging is None or bool(self.staging.placement)
+
+    def capture(self, call: Call) -> tuple[Capture, Sizes]:
+        """Return the capture that runs a call, and what its symbols stand for. Refuses a call that cannot run."""
+        capture, sizes = self._split_if_possible(call)
+        if self.staging and call.trains:
+            refuse_unschedulable(capture, self.captures.settings)
+            self._keep_stages(capture)  # the first training call settles the schedule
+        self._admit(capture, sizes)
+        return capture, sizes
+
+    def cut(self, call: Call) -> None:
+        """Cut a pipeline's stages for training, even if this call only evaluates."""
+        with torch.inference_mode(False):
+            self._keep_stages(self._split_if_possible(replace(call, mode=call.mode._replace(grad=True)))[0])
+
+    def _split_if_possible(self, call: Call) -> tuple[Capture, Sizes]:
+        """Capture a call for microbatches, if the schedule has room for them.
+
+        Unless the strategy fixes their number, a batch that cannot be split stays whole.
+        """
+        strategy, staging = self._blank.strategy, self.staging
+        if staging and call.trains and staging.microbatches != self.mesh.pipeline:
+            capture, sizes = self.captures.variant(splits=True).get(call)
+            if self._must_split or (capture.output is not None and capture not in self._unsplittable):
+                try:
+                    self._through_regions(capture)
+                    return capture, sizes
+                except CannotSplit:
+                    if self._must_split:
+                        raise
+                    self._unsplittable.add(capture)
+        capture, sizes = self.captures.get(call)
+        refuse_opaque_root(capture, strategy)
+        return capture, sizes
+
+    def _keep_stages(self, capture: Capture) -> None:
         """Keep the stages and the schedule that were chosen for this capture, for all later ones."""
         if self.staging and not self.staging.settled:
             front = self._through_regions(capture)
@@ -185,7 +143,8 @@ class Compiler:
     def _front_plan(self, capture: Capture, staging: Staging | None) -> Plan:
         plan = self._blank.copy()
         plan.trace, plan.staging = capture.trace, staging
-        _refuse_writes_through(self.ties, capture)
+        refuse_writes_through(self.ties, capture)
+        refuse_opaque_root(capture, plan.strategy)
         for name, trainable in zip(self._names, capture.trainable):
             plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
         run_passes(plan, self._front, self.instruments)
@@ -202,7 +161,7 @@ class Compiler:
             self._fronts[capture] = plan
         return self._fronts[capture]
 
-    def admit(self, capture: Capture, sizes: Sizes) -> None:
+    def _admit(self, capture: Capture, sizes: Sizes) -> None:
         """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less."""
         if not (self._refuses and self._blank.strategy.memory_limit):
             return

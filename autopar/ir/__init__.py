@@ -3,7 +3,7 @@
 from . import ops
 from .arrange import arrange
 from .aten import add_node
-from .ops import Collective, Kind, Step, collective_of, value_of
+from .ops import Collective, Kind, Purpose, Step, collective_of, value_of
 from .placement import Axis, Mesh, Owned, Partial, Placements, Replicate, Shard
 from .plan import Parameter, Plan, Program
 from .region import Region
@@ -22,6 +22,7 @@ __all__ = [
     "Placements",
     "Plan",
     "Program",
+    "Purpose",
     "Region",
     "Replicate",
     "Role",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import deque
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from . import ops
-from .ops import collective_of
+from .ops import Purpose, collective_of
 from .rewrite import calls, reorder
 
 
@@ -18,13 +19,29 @@ def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead
 
     A gather starts once less than `ahead` bytes lie between it and what the next region reads, and is waited for at its
     first reader. A reduction starts once its gradients exist, and is waited for when `behind` more bytes have started.
+
+    Transfers of activations keep their places, as regions do. So do the starts of gathers in a graph that calls
+    bodies: a schedule has placed them.
     """
-    arranger = _Arranger(calls(graph, ops.start) if sequence is None else list(sequence), ahead, behind)
+    scheduled = bool(calls(graph, ops.call))
+    starts = calls(graph, ops.start) if sequence is None else sequence
+    arranger = _Arranger([node for node in starts if not _is_fixed(node)], 0 if scheduled else ahead, behind)
     arranger.placed.update(dict.fromkeys(graph.find_nodes(op="placeholder")))
-    for region in calls(graph, ops.run):
-        arranger.run(region)
+    for node in graph.nodes:
+        if _is_fixed(node):
+            arranger.run(node)
+        elif scheduled and node in arranger.position and not collective_of(node).reduces:
+            arranger.start_through(arranger.position[node])
     arranger.finish(graph)
     reorder(graph, arranger.placed)
+
+
+def _is_fixed(node: fx.Node) -> bool:
+    """Whether a node keeps its place among the others that do."""
+    if node.target in (ops.start, ops.wait):
+        handle = node if node.target is ops.start else node.all_input_nodes[0]
+        return collective_of(handle).purpose is Purpose.ACTIVATION
+    return node.target in ops.ORDERED
 
 
 class _Arranger:
@@ -37,12 +54,17 @@ class _Arranger:
         self.needed = -1  # the last gather that a region has read
         self.gathering: deque[fx.Node] = deque()
         self.reducing: deque[fx.Node] = deque()
+        self.reducing_bytes = 0
+        self.unreduced = deque(node for node in sequence if collective_of(node).reduces)  # not started yet
 
     def run(self, region: fx.Node) -> None:
+        # A stage's gradients all leave at once. Those of the stage before have had time, and hold as much memory.
+        while region.target is ops.unpack and self.reducing and self.behind < math.inf:
+            self.end_reduction()
         handles = [node.args[0] for node in self.unplaced(region) if node.target is ops.wait]
         self.needed = needed = max([self.needed, *(self.position.get(handle, -1) for handle in handles)])
         self.start_through(needed)
-        early = sum(self.nbytes[node] for node in self.gathering if self.position[node] > needed)
+        early = self.ahead and sum(self.nbytes[node] for node in self.gathering if self.position[node] > needed)
         while self.started < len(self.sequence) and not collective_of(node := self.sequence[self.started]).reduces:
             if early >= self.ahead:
                 break
@@ -55,15 +77,14 @@ class _Arranger:
         self.start_reductions()
 
     def start_reductions(self) -> None:
-        for index in range(self.started, len(self.sequence)):
-            if collective_of(node := self.sequence[index]).reduces:
-                if any(source.target is ops.run for source in self.unplaced(node)):
-                    break
-                self.start_through(index)
-        in_flight = sum(self.nbytes[node] for node in self.reducing)
-        while self.reducing and in_flight - self.nbytes[self.reducing[0]] >= self.behind:
-            in_flight -= self.nbytes[self.reducing[0]]
-            self.wait(self.reducing.popleft())
+        while self.unreduced and not any(source.target in ops.ORDERED for source in self.unplaced(self.unreduced[0])):
+            self.start_through(self.position[self.unreduced[0]])
+        while self.reducing and self.reducing_bytes - self.nbytes[self.reducing[0]] >= self.behind:
+            self.end_reduction()
+
+    def end_reduction(self) -> None:
+        self.reducing_bytes -= self.nbytes[self.reducing[0]]
+        self.wait(self.reducing.popleft())
 
     def finish(self, graph: fx.Graph) -> None:
         self.start_through(len(self.sequence) - 1)
@@ -76,7 +97,11 @@ class _Arranger:
             node = self.sequence[self.started]
             self.started += 1
             self.place(node)
-            (self.reducing if collective_of(node).reduces else self.gathering).append(node)
+            if collective_of(node).reduces:
+                self.reducing.append(self.unreduced.popleft())
+                self.reducing_bytes += self.nbytes[node]
+            else:
+                self.gathering.append(node)
 
     def wait(self, handle: fx.Node) -> None:
         for user in handle.users:
@@ -90,7 +115,7 @@ class _Arranger:
             source = todo.pop()
             if source not in self.placed and source not in found:
                 found[source] = None
-                if source.target not in (ops.run, ops.start):
+                if source.target is not ops.start and source.target not in ops.ORDERED:
                     todo += source.all_input_nodes
         return list(found)
 

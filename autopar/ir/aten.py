@@ -79,6 +79,7 @@ class Trace:
     #: Backward runs traced code of the model's own: a custom function's, or a hook.
     custom_backward: bool = False
     linear: bool = True  # a pipeline may scale the gradients instead of the tangent, if its opaque modules allow it
+    withheld: frozenset[int] = frozenset()  # the outputs that this call does not return; they have no tangent
 
     @property
     def operands(self) -> list[Value]:
@@ -87,6 +88,9 @@ class Trace:
     @property
     def trains(self) -> bool:
         return any(value.role is Role.TANGENT for value in self.operands)
+
+    def field_name(self, output: int) -> str:
+        return self.fields[output][0] if self.fields[output] else str(output)
 
     @property
     def row_counts(self) -> set[sympy.Symbol]:

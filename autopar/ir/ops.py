@@ -5,15 +5,18 @@ The functions here are node targets. The runtime interprets them; nothing calls 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from .bundles import BodyCall, Signature
 from .placement import Axis
 from .region import Region
 from .values import LASTING, Role, Value
@@ -29,10 +32,26 @@ class Kind(StrEnum):
     REDUCE_SCATTER = "reduce_scatter"
     REDUCE = "reduce"
     ALL_REDUCE = "all_reduce"
+    ALL_TO_ALL = "all_to_all"
+    # The two ends of a message. Both have the same operand and result; each holds only one of them.
+    SEND = "send"
+    RECEIVE = "receive"
 
     @property
     def reduces(self) -> bool:
-        return self not in (Kind.ALL_GATHER, Kind.BROADCAST)
+        return self in (Kind.REDUCE_SCATTER, Kind.REDUCE, Kind.ALL_REDUCE)
+
+
+class Purpose(StrEnum):
+    """What a collective carries."""
+
+    WEIGHT = "weight"
+    GRADIENT = "gradient"  # of weights
+    ACTIVATION = "activation"  # inputs and outputs too, and the gradients of activations
+    COPY = "copy"  # of one rank's buffers
+
+
+_PURPOSES = {Role.WEIGHT: Purpose.WEIGHT, Role.GRADIENT: Purpose.GRADIENT, Role.STATE: Purpose.COPY}
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,12 @@ class Step:
     node_size: int | None = None
     #: The positions along the axis that take part, if not all do.
     members: tuple[int, ...] | None = None
+    #: What a reduction divides its sum by. With None it averages over its members.
+    divisor: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.divisor is None and self.axis is Axis.PIPELINE:  # plugins that predate `divisor` count on a sum
+            object.__setattr__(self, "divisor", 1)
 
     def __str__(self) -> str:
         members = f"{list(self.members)}" if self.members else ""
@@ -54,12 +79,12 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Collective:
-    """A bucket: steps that run in order on one stream, over a list of tensors. Reductions average over all ranks."""
+    """A bucket: steps that run in order on one stream, over a list of tensors or over one bundle."""
 
     steps: tuple[Step, ...]
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
-    dtype: torch.dtype  # in which the tensors travel
+    dtype: torch.dtype  # in which the tensors travel; those of a bundle keep their own
     stream: str = COMPUTE
     #: A reduction leaves its result within its operand; a gather fills the rank's lasting copy of the weights.
     in_place: bool = False
@@ -69,13 +94,17 @@ class Collective:
         return self.steps[0].kind.reduces
 
     @property
+    def purpose(self) -> Purpose:
+        return _PURPOSES.get(self.operands[0].role, Purpose.ACTIVATION)
+
+    @property
     def names(self) -> tuple[str, ...]:
         return tuple(value.name for value in self.operands)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        """The size of the whole tensors, as they travel."""
-        return sum(int(replace(value, dtype=self.dtype).nbytes) for value in self.operands)
+        """The size of the whole tensors, as they travel. A bundle counts as nothing: its size depends on the call."""
+        return sum(int(math.prod(value.shape)) for value in self.operands if value.dtype) * self.dtype.itemsize
 
     @property
     def handle(self) -> Value:
@@ -110,7 +139,33 @@ def accumulate(total: Any, term: Any) -> Any:
 
 
 def absent(value: Value) -> None:
-    """Stand for a gradient that this rank does not compute. It is reduced as zeros."""
+    """Stand for a value that this rank lacks: a gradient, which is reduced as zeros, or a bundle to be received."""
+
+
+def call(body: BodyCall, *bundles: Any) -> Any:
+    """Run one of the program's bodies for a microbatch. Yields bundles of its results."""
+
+
+def pack(signature: Signature, *values: Any) -> Any:
+    """Put values into a bundle. Yields it."""
+
+
+def unpack(signature: Signature, bundle: Any) -> Any:
+    """Take gradients out of the bundle of sums. Yields them."""
+
+
+def split(signature: Signature, inputs: Any) -> Any:
+    """Cut the batches' inputs by rows. Yields a bundle for each microbatch."""
+
+
+def join(signature: Signature, *outputs: Any) -> Any:
+    """Add up or concatenate the microbatches' outputs. Yields a bundle of the batches'."""
+
+
+#: The ops whose first argument has their `operands` and `results`. They keep their order, and collectives move.
+ORDERED = (run, call, pack, unpack, split, join)
+#: The ops whose results are taken apart by `getitem`.
+YIELDING = (*ORDERED, wait)
 
 
 @dataclass(frozen=True)
@@ -133,13 +188,13 @@ def collective_of(handle: fx.Node) -> Collective:
 
 
 def operands_of(node: fx.Node) -> tuple[Any, ...]:
-    return node.args[1:] if node.target in (run, start, apply) else node.args
+    return node.args[1:] if node.target in (*ORDERED, start, apply) else node.args
 
 
 def yielded_by(node: fx.Node) -> tuple[Value, ...]:
-    """The values that a `run` or `wait` node yields, to be taken apart by `getitem`."""
+    """The values that a node of a `YIELDING` op yields."""
     subject: Any = node.args[0]
-    return subject.results if node.target is run else collective_of(subject).results
+    return collective_of(subject).results if node.target is wait else subject.results
 
 
 def is_lasting(node: fx.Node) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -30,14 +30,23 @@ class Order:
 
     forward: tuple[Names, ...] = ()  # weights by first use, grouped by region
     backward: tuple[RegionAccess, ...] = ()
-    #: Under a memory limit, the bytes of gathered weights that may be kept for backward, beyond its first region's.
+    #: Under a memory limit, the bytes of gathered weights that may be kept: for backward, beyond its first region's;
+    #: or between the calls of a pipeline rank's bodies.
     spare: int | None = None
+    bodies: Mapping[str, tuple[Names, ...]] = field(default_factory=dict)  # each body's weights, as in `forward`
 
     @staticmethod
     def of(forward: fx.Graph, backward: fx.Graph | None) -> Order:
         """The order that suits these graphs best."""
         accesses = _accesses(backward) if backward else []
-        return Order(tuple(access.reads for access in _accesses(forward)), tuple(accesses))
+        return Order(reads_of(forward), tuple(accesses))
+
+    def accesses(self, graph: str) -> tuple[RegionAccess, ...]:
+        """The weights and gradients of the graph with this name, region by region."""
+        if graph == "backward":
+            return self.backward
+        groups = self.forward if graph in ("forward", "refresh") else self.bodies.get(graph, ())
+        return tuple(RegionAccess(group, ()) for group in groups)
 
     def merged(self, other: Order) -> Order:
         """The nearest order to this one that a graph with the `other` order can follow too.
@@ -45,15 +54,13 @@ class Order:
         A rank can always gather early and reduce late. So only gathers move: each to before every reduction whose
         gradient the other graph cannot complete without that weight.
         """
-        seen = {name for group in self.forward for name in group}
-        forward = self.forward + _unseen(other.forward, seen)
+        forward = _extended(self.forward, other.forward)
+        bodies = {**self.bodies, **{k: _extended(self.bodies.get(k, ()), groups) for k, groups in other.bodies.items()}}
         spare = min((size for size in (self.spare, other.spare) if size is not None), default=None)
         if not self.backward:
-            return Order(forward, other.backward, spare)
+            return Order(forward, other.backward, spare, bodies)
 
-        seen = {name for access in self.backward for name in access.completes}
-        completes = [access.completes for access in self.backward]
-        completes += _unseen([access.completes for access in other.backward], seen)
+        completes = _extended(*([access.completes for access in order.backward] for order in (self, other)))
         done_at = {name: index for index, names in enumerate(completes) for name in names}
         read_at = {name: index for index, access in enumerate(self.backward) for name in access.reads}
         latest = len(completes) - 1
@@ -64,20 +71,29 @@ class Order:
         reads: list[list[str]] = [[] for _ in completes]
         for name, index in read_at.items():
             reads[index].append(name)
-        return Order(forward, tuple(RegionAccess(tuple(names), done) for names, done in zip(reads, completes)), spare)
+        backward = tuple(RegionAccess(tuple(names), done) for names, done in zip(reads, completes))
+        return Order(forward, backward, spare, bodies)
 
     def to_json(self) -> Any:
-        return [self.forward, self.backward, self.spare]
+        return [self.forward, self.backward, self.spare, self.bodies]
 
     @staticmethod
     def from_json(data: Any) -> Order:
-        forward, backward, spare = data
+        forward, backward, spare, bodies = data
         accesses = tuple(RegionAccess(tuple(reads), tuple(done)) for reads, done in backward)
-        return Order(tuple(map(tuple, forward)), accesses, spare)
+        bodies = {name: tuple(map(tuple, groups)) for name, groups in bodies.items()}
+        return Order(tuple(map(tuple, forward)), accesses, spare, bodies)
 
 
-def _unseen(groups: Iterable[Sequence[str]], seen: set[str]) -> tuple[Names, ...]:
-    return tuple(filter(None, (tuple(name for name in group if name not in seen) for group in groups)))
+def reads_of(graph: fx.Graph) -> tuple[Names, ...]:
+    """A graph's weights by first use, grouped by region."""
+    return tuple(access.reads for access in _accesses(graph) if access.reads)
+
+
+def _extended(groups: Sequence[Names], others: Iterable[Names]) -> tuple[Names, ...]:
+    """`groups`, followed by the names that only `others` have."""
+    seen = {name for group in groups for name in group}
+    return *groups, *filter(None, (tuple(name for name in group if name not in seen) for group in others))
 
 
 def _accesses(graph: fx.Graph) -> list[RegionAccess]:

@@ -32,6 +32,11 @@ class Mesh(NamedTuple):
     def world_size(self) -> int:
         return math.prod(self)
 
+    @property
+    def data_axes(self) -> tuple[Axis, ...]:
+        """The axes along which ranks compute gradients for different batches, which are then averaged."""
+        return tuple(axis for axis in (Axis.REPLICA, Axis.SHARD) if self.size(axis) > 1)
+
     def size(self, axis: Axis) -> int:
         return int(getattr(self, axis))
 

@@ -15,7 +15,7 @@ from ..strategy import Strategy
 from .aten import Trace
 from .order import Order
 from .pipeline import Stage, Staging
-from .placement import Axis, Layout, Mesh, Owned, Partial, Placements
+from .placement import Axis, Layout, Mesh, Owned, Partial, Placements, Replicate
 from .region import Region
 from .values import Role, Value
 
@@ -52,6 +52,16 @@ class Parameter:
         return Layout(mesh, self.state, self.shape)
 
     @property
+    def sharded(self) -> bool:
+        """Whether a rank keeps only its part of the weight, so that a graph must gather it."""
+        return self.weight.shard != Replicate()
+
+    @property
+    def whole(self) -> Value:
+        """The weight as regions read it, on the pipeline ranks that hold it."""
+        return self.value(Role.WEIGHT, self.compute_dtype, Placements(pipeline=self.state.pipeline))
+
+    @property
     def mirrored(self) -> bool:
         """Whether ranks keep an unsharded copy, which they refresh from each other's parts after an update."""
         return self.weight != self.state
@@ -81,6 +91,10 @@ class Program:
     def entries(self) -> dict[str, fx.Graph]:
         return {name: graph for name, graph in vars(self).items() if isinstance(graph, fx.Graph)} | self.bodies
 
+    def computing(self) -> dict[str, fx.Graph]:
+        """The graphs that run regions or call bodies, by name."""
+        return {name: graph for name, graph in self.entries().items() if name not in ("refresh", "sync_buffers")}
+
     def copy(self) -> Program:
         graphs = {name: copy_graph(graph) for name, graph in self.entries().items()}
         bodies = {name: graphs.pop(name) for name in self.bodies}
@@ -109,6 +123,8 @@ class Plan:
     staging: Staging | None = None  # None without a pipeline
     stages: tuple[Stage, ...] = ()
     progress: Progress = field(default_factory=lambda: Progress(0))
+    #: The sharded weights that stay gathered from forward to backward, or between the calls of a stage's bodies.
+    kept: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         from .text import plan_text  # which imports this module
@@ -136,14 +152,15 @@ class Plan:
         return (self.trains and self.staging and self.staging.microbatches) or self.mesh.pipeline
 
     def at(self, position: int) -> Plan:
-        """A view of a pipeline's plan with only the parameters that one pipeline rank holds, and no trace."""
+        """A view of the plan with only the parameters that one pipeline rank holds, and no trace."""
         held = {
             name: parameter
             for name, parameter in self.parameters.items()
             if not isinstance(holders := parameter.state.pipeline, Owned) or position in holders.indices
         }
         groups = (tuple(name for name in group if name in held) for group in self.order.forward)
-        return replace(self, parameters=held, trace=None, order=Order(tuple(filter(None, groups))))
+        order = replace(self.order, forward=tuple(filter(None, groups)))
+        return replace(self, parameters=held, trace=None, order=order)
 
     def summed(self, name: str) -> Value:
         """A parameter's gradient, as a pipeline rank has summed it over microbatches."""
@@ -160,9 +177,8 @@ class Plan:
     def unreduced(self) -> Placements:
         """The placements of a gradient as a region computes it."""
         placements = Placements()
-        for axis in (Axis.REPLICA, Axis.SHARD):
-            if self.mesh.size(axis) > 1:
-                placements = placements.having(axis, Partial())
+        for axis in self.mesh.data_axes:
+            placements = placements.having(axis, Partial())
         return placements
 
     def copy(self) -> Plan:
@@ -170,21 +186,6 @@ class Plan:
         plan = copy.copy(self)
         plan.parameters, plan.programs = dict(self.parameters), [program.copy() for program in self.programs]
         return plan
-
-
-def kept_weights(plan: Plan) -> set[str]:
-    """The weights that stay gathered from forward to backward: those that backward would ask for at once.
-
-    Spare memory keeps those that it asks for next. Every byte saves as much, and these are held for the least time.
-    """
-    first, *later = [access.reads for access in plan.order.backward if access.reads] or [()]
-    kept, room = set(first), plan.order.spare or 0
-    for name in (name for reads in later for name in reads):
-        room -= plan.parameters[name].nbytes
-        if room < 0:
-            break
-        kept.add(name)
-    return kept
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from . import ops
 from .aten import results_of, set_results
-from .ops import Collective, collective_of, value_of
+from .ops import Collective, Purpose, collective_of, value_of
 from .plan import Plan
 from .region import Region
 from .values import Key, Role, Value
@@ -24,12 +24,12 @@ def calls(graph: fx.Graph, target: Callable[..., Any]) -> list[fx.Node]:
 
 def gathers(graph: fx.Graph) -> list[fx.Node]:
     """The nodes that start a gather or broadcast of weights, in order."""
-    return [node for node in calls(graph, ops.start) if collective_of(node).operands[0].role is Role.WEIGHT]
+    return [node for node in calls(graph, ops.start) if collective_of(node).purpose is Purpose.WEIGHT]
 
 
 def reductions(graph: fx.Graph) -> list[fx.Node]:
     """The nodes that start a reduction of gradients, in order."""
-    return [node for node in calls(graph, ops.start) if collective_of(node).reduces]
+    return [node for node in calls(graph, ops.start) if collective_of(node).purpose is Purpose.GRADIENT]
 
 
 def gradients(graph: fx.Graph) -> dict[str, fx.Node]:
@@ -61,9 +61,9 @@ def add_results(graph: fx.Graph, results: Mapping[Key, fx.Node]) -> None:
     set_results(graph, results_of(graph) | dict(results))
 
 
-def add_run(graph: fx.Graph, region: Region, operands: Sequence[fx.Node]) -> list[fx.Node]:
-    """Run a region at the graph's insertion point. Returns a node for each result."""
-    return _take_apart(graph.call_function(ops.run, (region, *operands)))  # type: ignore[arg-type]
+def add_op(graph: fx.Graph, op: Callable[..., Any], subject: Any, operands: Sequence[fx.Node]) -> list[fx.Node]:
+    """Add one of the `ORDERED` ops at the graph's insertion point. Returns a node for each result."""
+    return _take_apart(graph.call_function(op, (subject, *operands)))
 
 
 def add_start(graph: fx.Graph, collective: Collective, operands: Sequence[fx.Node]) -> fx.Node:
@@ -109,7 +109,7 @@ def change_collective(plan: Plan, node: fx.Node, **fields: Any) -> None:
     old = collective_of(node)
     new = replace(old, **fields)
     node.update_arg(0, new)  # type: ignore[arg-type]
-    if not old.reduces and old.in_place:
+    if old.purpose is Purpose.WEIGHT and old.in_place:
         for graph in plan.graphs():
             for handle in graph.find_nodes(op="placeholder"):
                 if handle.meta.get("collective") == old:
@@ -165,7 +165,7 @@ def chain(regions: Iterable[Region]) -> tuple[fx.Graph, dict[Key, fx.Node]]:
         for value in region.operands:
             if value.key not in nodes:
                 nodes[value.key] = add_placeholder(graph, value)
-        results = add_run(graph, region, [nodes[value.key] for value in region.operands])
+        results = add_op(graph, ops.run, region, [nodes[value.key] for value in region.operands])
         nodes |= {value_of(node).key: node for node in results}
     returned = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT)
     add_results(graph, {key: node for key, node in nodes.items() if key.role in returned})

@@ -13,8 +13,8 @@ from torch import fx
 
 from ..strategy.units import format_bytes
 from . import ops
-from .ops import Collective, value_of
-from .pipeline import Directive
+from .bundles import Bundle, Signature
+from .ops import Collective, Purpose, value_of
 from .placement import Axis, Owned, Partial, Placements, Shard
 from .plan import Plan, Progress
 from .region import Region
@@ -55,7 +55,7 @@ def plan_text(plan: Plan) -> str:
     if plan.trace and Progress.REGIONS not in plan.progress:
         lines += ["", "trace:", *_aten_lines(plan.trace.graph)]
     for name, graph in named_graphs(plan).items():
-        lines += ["", f"{name}:", *(line for statement in statements(graph) for line in _lines(statement))]
+        lines += ["", f"{name}:", *(line for statement in statements(plan, graph) for line in _lines(statement))]
     return _joined(lines)
 
 
@@ -83,7 +83,7 @@ def _joined(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in escaped)
 
 
-def statements(graph: fx.Graph) -> Iterator[Statement]:
+def statements(plan: Plan, graph: fx.Graph) -> Iterator[Statement]:
     """Yield a graph's nodes as statements to print.
 
     Values are named by what they hold, not by their node's number, so that a pass changes only the lines it means to.
@@ -102,13 +102,30 @@ def statements(graph: fx.Graph) -> Iterator[Statement]:
         if isinstance(subject, Region):
             callee = repr(operands.pop(0))
             comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else "eager"
-            comment = "" if isinstance(subject, Directive) else comment
+        elif isinstance(subject, Signature):
+            del operands[0]
         elif isinstance(subject, Collective):
-            options = [f"dtype={_show(subject.dtype)}", f"stream={subject.stream}"] + ["in_place"] * subject.in_place
-            comment = format_bytes(subject.nbytes)
+            options, comment = _options(subject), _carried(plan, subject)
         arguments = [_show(subject), *_members(operands[1:]), *options] if options else _list(operands)
         arguments += [f"{key}={_show(value)}" for key, value in node.kwargs.items()]
         yield Statement(node, _list(made), callee, arguments, comment)
+
+
+def _options(collective: Collective) -> list[str]:
+    options = [] if collective.purpose is Purpose.ACTIVATION else [f"dtype={_show(collective.dtype)}"]
+    if collective.reduces:
+        options.append(f"divisor={'*'.join(str(step.divisor or step.axis) for step in collective.steps)}")
+    options.append(f"stream={collective.stream}")
+    return [*options, "in_place"] if collective.in_place else options
+
+
+def _carried(plan: Plan, collective: Collective) -> str:
+    """Describe what a collective carries: its bytes, or the types in a bundle that a stage sends."""
+    bundle = collective.operands[0]
+    if not isinstance(bundle, Bundle):
+        return format_bytes(collective.nbytes)
+    values = plan.stages[bundle.stage].values_in(bundle) if 0 <= bundle.stage < len(plan.stages) else ()
+    return ", ".join(_type(value.dtype, value.shape) for value in values)
 
 
 def _is_taken_apart(source: object) -> bool:
@@ -141,6 +158,8 @@ def _family(node: object) -> str | None:
     """What a value is listed under, if many of its kind may be folded."""
     value = _value(node)
     if value is None or not isinstance(node, fx.Node):
+        return None
+    if isinstance(value, Bundle):
         return None
     if value.role is Role.ACTIVATION:
         return _SAVED if node.op == "placeholder" or any(user.op == "output" for user in node.users) else None
@@ -183,7 +202,7 @@ def _show(item: Any) -> str:
         value = _value(item)
         if value is None:
             return item.name
-        return value.name if value.role is Role.ACTIVATION else f"{_family(item)}[{value.name}]"
+        return value.name if value.role is Role.ACTIVATION else f"{_family(item) or value.role}[{value.name}]"
     if isinstance(item, Value):
         return str(item.key)
     if isinstance(item, list | tuple) and not hasattr(item, "_fields"):
@@ -222,7 +241,7 @@ class _Word(str):
         return str(self)
 
 
-def _type(dtype: torch.dtype, shape: Iterable[object]) -> str:
+def _type(dtype: torch.dtype | None, shape: Iterable[object]) -> str:
     return f"{_show(dtype)}[{', '.join(map(str, shape))}]"
 
 

@@ -35,7 +35,7 @@ class Role(StrEnum):
     INPUT_GRADIENT = "input_gradient"
     HANDLE = "handle"  # a collective in flight
     BUNDLE = "bundle"  # tensors that a pipeline's schedule passes on as one
-    TRANSFER = "transfer"  # a bundle on its way between two ranks
+    TRANSFER = "transfer"  # no value has it, as a bundle in flight is a `HANDLE`; plugins may still name it
 
 
 #: Values that outlive a call, so that a graph which is given them does not free them.
@@ -67,7 +67,7 @@ class Value:
     name: str
     shape: tuple[Size, ...] = ()
     dtype: torch.dtype | None = None
-    placements: Placements | None = None  # weights, gradients and buffers alone have them
+    placements: Placements | None = None  # what does not travel may have none
     storage: Storage | None = None  # None: memory of its own, as large as its shape
 
     @property

@@ -1,11 +1,11 @@
 """The compiler's passes, their registry and the manager that runs them. Private, but for `register_pass`."""
 
 # Importing a pass's module registers it.
-from .graph import cast, recompute, split  # noqa: F401
+from .graph import cast, outputs, recompute, split  # noqa: F401
 from .manager import Instrument, hold_to_placement, run_passes
 from .registry import Pass, pass_order, register_pass
 from .scheduling import memory, overlap  # noqa: F401
-from .sharding import buckets, collectives, hierarchy, zero  # noqa: F401
+from .sharding import buckets, collectives, hierarchy, reshard, zero  # noqa: F401
 from .stages import cut, order, regions  # noqa: F401
 
 __all__ = ["Instrument", "Pass", "hold_to_placement", "pass_order", "register_pass", "run_passes"]

@@ -18,6 +18,7 @@ ENTRY_POINTS = "autopar.passes"
 
 BUILT_IN = (
     "cast",
+    "prune_outputs",
     "split_batches",
     "recompute",
     "cut_stages",
@@ -26,6 +27,7 @@ BUILT_IN = (
     "shard_optimizer_states",
     "shard_gradients",
     "shard_parameters",
+    "reshard_weights",
     "insert_collectives",
     "bucket_gradients",
     "bucket_parameters",

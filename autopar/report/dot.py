@@ -9,7 +9,7 @@ from ..ir.text import named_graphs, statements
 
 __all__ = ["dot"]
 
-_FILLS = {ops.run: "#bcd7f5", ops.start: "#fbdcae", ops.wait: "#fdeed7"}
+_FILLS = {ops.run: "#bcd7f5", ops.call: "#bcd7f5", ops.start: "#fbdcae", ops.wait: "#fdeed7"}
 
 
 def dot(plan: Plan) -> str:
@@ -18,11 +18,11 @@ def dot(plan: Plan) -> str:
     for index, (name, graph) in enumerate(named_graphs(plan).items()):
         lines += [f"  subgraph cluster_{index} {{", f"    label={_quoted(name)};"]
         drawn: dict[fx.Node, str] = {}
-        for node, results, callee, arguments, comment in statements(graph):
+        for node, results, callee, arguments, comment in statements(plan, graph):
             if node.target is ops.free:
                 continue
             own = drawn[node] = f"n{index}_{len(drawn)}"
-            label = [f"{callee} {arguments[0]}", *results] if node.target is ops.start else [callee]
+            label = [f"{callee} {arguments[0]}", *results] if node.target in (ops.start, ops.call) else [callee]
             fill = _FILLS.get(node.target, "#f0f1f3")  # type: ignore[arg-type]
             lines.append(f'    {own} [label={_quoted(*label, comment)}, fillcolor="{fill}"];')
             # A value that is not drawn is a placeholder, or one result of a node that is.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -12,21 +13,35 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import fx
 
-from ..capture import Capture
+from ..capture import Call, Capture, Captures
 from ..distributed.control.plane import ControlPlane
-from ..ir import Plan, Role, calls, collective_of, ops, value_of
+from ..ir import Axis, Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes
+from .comm_context import CommContext, StreamUse
 from .edits import Edits
 
 
 class Planner(Protocol):
     """The passes, as the runtime sees them."""
 
-    def admit(self, capture: Capture, sizes: Sizes) -> None:
-        """Refuse a call that would exceed the memory limit."""
+    captures: Captures
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the stages are known, so that parameters can be placed."""
+
+    def cut(self, call: Call) -> None: ...
+
+    def placement(self) -> Plan: ...
+
+    def capture(self, call: Call) -> tuple[Capture, Sizes]:
+        """Capture a call, or refuse it."""
+
+    def outline(self, capture: Capture) -> Plan:
+        """The plan as far as its regions."""
 
     def own_order(self, capture: Capture) -> Order:
         """The order that suits this capture best."""
@@ -48,10 +63,11 @@ class Executable:
     transformed: set[str]  # the gradients to which a plugin applies a function
     written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
+    streams: list[StreamUse]
 
     @staticmethod
-    def of(plan: Plan) -> Executable:
-        (program,) = plan.programs
+    def of(plan: Plan, pp_rank: int) -> Executable:
+        program = plan.programs[pp_rank]
         assert program.forward and plan.trace
         taken = placeholders(program.backward) if program.backward else {}
         gradients = results_of(program.backward) if program.backward else {}
@@ -73,12 +89,19 @@ class Executable:
             transformed={value.name for value in changed if value.role is Role.GRADIENT},
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
+            streams=streams_of(plan),
         )
+
+
+def streams_of(plan: Plan) -> list[StreamUse]:
+    """The streams and groups that the collectives of any rank use under a plan."""
+    collectives = (collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start))
+    return list(dict.fromkeys((c.stream, step.axis, step.members) for c in collectives for step in c.steps))
 
 
 def _sequence(plan: Plan) -> str:
     collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
-    digest = _digest([(repr(c), c.names, str(c.dtype), c.stream) for c in collectives])
+    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in collectives])
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
 
 
@@ -98,8 +121,9 @@ def _digest(value: Any) -> str:
 class Agreement:
     """The agreed order for each set of trainable parameters, and each capture's plans under it."""
 
-    def __init__(self, planner: Planner, control: ControlPlane) -> None:
-        self._planner, self._control = planner, control
+    def __init__(self, planner: Planner, comm_context: CommContext) -> None:
+        self._planner, self._comm_context, self._control = planner, comm_context, comm_context.control
+        self._pp_rank = comm_context.mesh.coordinate(comm_context.rank, Axis.PIPELINE)
         self._orders: dict[tuple[bool, ...], Order] = {}
         # Orders are compared by identity: hashing one at every step would cost time in the number of parameters.
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], tuple[Order, Executable]]] = WeakKeyDictionary()
@@ -115,51 +139,64 @@ class Agreement:
         plans = self._plans.setdefault(capture, {})
         found = plans.get((reduces, accumulates))
         if found is None or (found[0] is not order and found[0] != order):
-            found = order, Executable.of(self._planner.plan(capture, order, reduces, accumulates))
+            found = order, Executable.of(self._planner.plan(capture, order, reduces, accumulates), self._pp_rank)
         plans[reduces, accumulates] = order, found[1]
         return found[1]
 
-    def settle(self, doing: str, capture: Capture, connect: Callable[[Plan], None]) -> Order:
+    def settle(self, doing: str, capture: Capture) -> Order:
         """Return the agreed order, which is negotiated only the first time.
 
         With whole weights any order of reductions suits any graph, so the first one stays.
         """
         if capture.trainable not in self._orders:
-            self.negotiate(doing, capture, {}, connect)
+            self.negotiate(doing, [capture], {})
         return self._orders[capture.trainable]
 
     def negotiate(
         self,
         doing: str,
-        capture: Capture,
+        captures: Sequence[Capture],
         facts: Mapping[str, Any],
-        connect: Callable[[Plan], None],
         edits: Edits | None = None,
+        variant: tuple[bool, bool] = (True, False),
     ) -> Order:
-        """Collective: agree on an order that every rank's graph can follow. It changes only if a graph needs that."""
-        order, own = self._orders.get(capture.trainable, Order()), self._planner.own_order(capture)
-        covered = capture.trainable in self._orders and (
-            (self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0))
-            or order.merged(own) == order
-        )
-        facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in capture.trainable)}
+        """Collective: agree on an order that all ranks' captures can follow. It changes only if one needs that.
+
+        Ranks compare the collectives of the plans for `variant`: whether they reduce, and whether they accumulate.
+        """
+        trainable, distinct = captures[0].trainable, list(dict.fromkeys(captures))
+        order = self._orders.get(trainable, Order())
+        covered = trainable in self._orders and all(self._covers(order, capture) for capture in distinct)
+        facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
-        unchecked = capture not in self._covered
+        unchecked = any(capture not in self._covered for capture in distinct)
         flags = int(not covered) | unchecked << 1 | (edits.flags() if edits else 0) << 2
         of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << 2)
         if edits:
             edits.verify(of_edits)
         if flags & 1:
-            self.negotiations += 1
-            # Most ranks have the same graph, and only the first of each kind sends its order.
-            digests = self._control.all_gather_object(doing, _digest(own.to_json()))
-            first = digests.index(_digest(own.to_json())) == dist.get_rank()
-            for wanted in filter(None, self._control.all_gather_object(doing, own.to_json() if first else None)):
-                order = order.merged(Order.from_json(wanted))
-            self._orders[capture.trainable] = order
+            own = functools.reduce(Order.merged, map(self._planner.own_order, distinct))
+            order = self._orders[trainable] = self._merged_with_all(doing, order, own)
         if flags:
-            executable = self.executable(capture, order, True, False)
-            self._control.check_equal(doing, {"collectives": executable.sequence}).result()
-            connect(executable.plan)
-        self._covered[capture] = order
+            executables = [self.executable(capture, order, *variant) for capture in distinct]
+            sequences = " and ".join(sorted({executable.sequence for executable in executables}))
+            self._control.check_equal(doing, {"collectives": sequences}).result()
+            self._comm_context.connect(executables[0].streams)
+        for capture in distinct:
+            self._covered[capture] = order
+        return order
+
+    def _covers(self, order: Order, capture: Capture) -> bool:
+        own = self._planner.own_order(capture)
+        known = self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0)
+        return known or order.merged(own) == order
+
+    def _merged_with_all(self, doing: str, order: Order, own: Order) -> Order:
+        """Collective: merge every rank's own order into `order`."""
+        self.negotiations += 1
+        # Most ranks have the same graph, and only the first of each kind sends its order.
+        digests = self._control.all_gather_object(doing, _digest(own.to_json()))
+        first = digests.index(_digest(own.to_json())) == dist.get_rank()
+        for wanted in filter(None, self._control.all_gather_object(doing, own.to_json() if first else None)):
+            order = order.merged(Order.from_json(wanted))
         return order

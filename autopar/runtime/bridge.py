@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,6 +55,13 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         return None, *ctx.run(tangents)
+
+
+def refuse_second_backward() -> NoReturn:
+    raise RuntimeError(
+        "Trying to backward through the graph a second time, after its saved values were freed. "
+        "Pass retain_graph=True to the first backward."
+    )
 
 
 def _refuse_second_derivatives() -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.transport.channel import Channel, FlatBuffer, HierarchicalChannel, Job
-from ..ir import Axis, Collective, Kind, Mesh, Placements, Step, Value
+from ..ir import Collective, Kind, Mesh, Placements, Step, Value
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout, Placement
 from .comm_context import CommContext
@@ -98,8 +98,7 @@ class Bucket:
             current = wholes
             for step, channel, ranks in zip(collective.steps, channels, self._groups):
                 wire = [tensor.to(collective.dtype) for tensor in current]
-                # A pipeline's ranks hold terms of one gradient; the ranks of the other axes, gradients to average.
-                divisor = 1 if step.axis is Axis.PIPELINE else len(ranks)
+                divisor = step.divisor or len(ranks)
                 if step.kind is Kind.ALL_REDUCE:
                     yield from channel.all_reduce(wire, divisor)
                     _copy_back(results, wire)

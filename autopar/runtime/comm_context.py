@@ -6,7 +6,7 @@ import functools
 import math
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -27,6 +27,9 @@ from .recorder import Recorder, TransferInfo
 from .sharded.ledger import Ledger
 from .streams import DeviceStreams, HostStreams, Streams
 
+#: A stream, an axis, and the members of each group along it that use the stream; None for all.
+StreamUse = tuple[str, Axis, tuple[int, ...] | None]
+
 
 class CommContext:
     """This rank's transport, streams and control plane. Making it is collective.
@@ -41,7 +44,7 @@ class CommContext:
         self._replicas = [tuple(range(first, first + size)) for first in range(0, mesh.world_size, size)]
         #: The ranks that hold one copy of the model between them.
         self.ranks = self._replicas[self.rank // size]
-        self._prepared: set[tuple[str, Axis, tuple[int, ...] | None]] = set()
+        self._prepared: set[StreamUse] = set()
         self.recorder = Recorder()
         self.ledger = Ledger(device, is_shared=size > 1)
         control.waiting = functools.partial(self.recorder.span, "wait for the header of")
@@ -63,12 +66,13 @@ class CommContext:
             self._connect(lambda: self.transport.prepare(COMPUTE, [range(mesh.world_size)]))
             self._connect(lambda: self.transport.prepare(COMPUTE, self._replicas))
 
-    def prepare(self, stream: str, axis: Axis, members: tuple[int, ...] | None = None) -> None:
-        """Set up a stream for the groups along an axis, or for these members of them. Collective, the first time."""
-        if (stream, axis, members) not in self._prepared:
-            self._prepared.add((stream, axis, members))
-            groups = dict.fromkeys(self.group(axis, members, rank) for rank in range(self.mesh.world_size))
-            self._connect(lambda: self.transport.prepare(stream, list(groups)))
+    def connect(self, uses: Iterable[StreamUse]) -> None:
+        """Set up streams for their groups. Collective, if any is not set up yet."""
+        for stream, axis, members in uses:
+            if (stream, axis, members) not in self._prepared:
+                self._prepared.add((stream, axis, members))
+                groups = dict.fromkeys(self.group(axis, members, rank) for rank in range(self.mesh.world_size))
+                self._connect(functools.partial(self.transport.prepare, stream, list(groups)))
 
     def _connect(self, connect: Callable[[], None]) -> None:
         """Run `connect` on a thread, so that the control plane can end the wait for a rank that never comes."""
@@ -162,6 +166,11 @@ class CommContext:
         table[self.rank] = number
         self._in_place(doing, "all_reduce", range(size), table, lambda to, flat: to.all_reduce([flat], 1))
         return table
+
+    def maximum(self, tensor: Tensor, doing: str) -> None:
+        """Take the elementwise maximum over all ranks, in place."""
+        ranks = range(self.mesh.world_size)
+        self._in_place(doing, "all_reduce", ranks, tensor, lambda to, flat: to.extreme(flat, True))
 
     def average(self, tensor: Tensor) -> None:
         """Average a tensor in place over all ranks."""

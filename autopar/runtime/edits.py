@@ -23,8 +23,12 @@ def digest_flags(digest: int) -> int:
     return (digest & _MASK) << _BITS | ~digest & _MASK
 
 
+def digests_differ(flags: int) -> bool:
+    return bool(flags >> _BITS & flags & _MASK)
+
+
 def verify_digests(flags: int) -> None:
-    if flags >> _BITS & flags & _MASK:
+    if digests_differ(flags):
         _refuse()
 
 

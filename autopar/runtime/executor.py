@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,10 +16,13 @@ from torch import fx
 from ..capture import Frame
 from ..ir import Role, collective_of, ops, value_of
 from ..ir.aten import results_of
-from ..ir.pipeline import Directive
+from ..ir.bundles import BodyCall, Bundle, Contents, Signature
+from ..ir.pipeline import body_name
 from ..ir.values import Key
 from .collectives import Bucket, Transfer
 from .comm_context import CommContext
+from .pipeline.batches import Batches, Parts, Tensors
+from .pipeline.messages import Messenger
 from .recorder import Activity, Recorder
 from .regions import Observers, Regions
 from .weights import Weights
@@ -30,6 +35,7 @@ class Run:
     #: What the graph takes, weights aside. It takes them out, so that its frees are the last references.
     given: dict[Key, Any]
     frame: Frame | None = None
+    batches: Batches | None = None  # for a graph that calls bodies
     before_communicating: Callable[[], object] | None = None
     #: The gradients that this rank had no term for.
     unused: set[str] = field(default_factory=set)
@@ -48,6 +54,7 @@ Instruction = Callable[[Run], None]
 class _Code:
     instructions: list[Instruction]
     named: list[Instruction]  # the same, for when a trace or the profiler is on
+    collectives: list[Instruction]  # those that a rank must run even if it has nothing to compute
     results: Mapping[Key, int]
     size: int
 
@@ -59,15 +66,19 @@ class Executor:
         self._comm_context, self._weights, self.regions = comm_context, weights, Regions(backend)
         self._code: WeakKeyDictionary[fx.Graph, _Code] = WeakKeyDictionary()
 
-    def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
+    def _code_of(self, graph: fx.Graph) -> _Code:
         if graph not in self._code:
             slots = {node: index for index, node in enumerate(graph.nodes)}
             nodes = [node for node in graph.nodes if node.op != "output" and node.target is not operator.getitem]
             results = {key: slots[node] for key, node in results_of(graph).items()}
             plain = [self._instruction(node, slots) for node in nodes]
             named = [_named(instruction, node, self._comm_context.recorder) for instruction, node in zip(plain, nodes)]
-            self._code[graph] = _Code(plain, named, results, len(slots))
-        code = self._code[graph]
+            collectives = [instruction for instruction, node in zip(plain, nodes) if _serves_collectives(node)]
+            self._code[graph] = _Code(plain, named, collectives, results, len(slots))
+        return self._code[graph]
+
+    def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
+        code = self._code_of(graph)
         run.slots = [None] * code.size
         # Autocast and gradients are part of the graph.
         with (
@@ -106,6 +117,12 @@ class Executor:
             return lambda run: unpack(
                 run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame, run.observers)
             )
+        if node.target in ops.ORDERED:
+            on_bundles = functools.partial(self._call if node.target is ops.call else _ON_BUNDLES[node.target], subject)
+            return lambda run: unpack(run, on_bundles(run, *(run.slots[slot] for slot in sources)))
+        if node.target is ops.start and isinstance(bundle := subject.operands[0], Bundle):
+            messenger: Any = Messenger(subject, bundle, self._comm_context)
+            return store(lambda run: messenger.start(run.batches, run.slots[sources[0]]))
         if node.target is ops.start:
             return store(self._start(Bucket(subject, self._comm_context), sources))
         if node.target is ops.apply:
@@ -124,6 +141,31 @@ class Executor:
             release(run)
 
         return wait if node.target is ops.wait else release
+
+    def _call(self, call: BodyCall, run: Run, *bundles: Tensors) -> list[Tensors]:
+        """Run a body, from the plan for its microbatch's own trace."""
+        assert run.batches
+        plan, frame, _ = run.batches.microbatches[call.microbatch]
+        body = plan.programs[run.batches.pp_rank].bodies[body_name(call.stage, call.phase)]
+        if frame is None:  # other pipelines may have rows for this microbatch, and gather weights for it
+            code = self._code_of(body)
+            idle = Run({}, slots=[None] * code.size)
+            for instruction in code.collectives:
+                instruction(idle)
+            return [{} for _ in call.results]
+        stage, given, sums = plan.stages[call.stage], Tensors(), Tensors()
+        for bundle, tensors in zip(call.operands, bundles):
+            if bundle.contents is Contents.SUMS:
+                keys, sums = [Key(Role.PENDING, name) for name in stage.gradients], tensors
+                given |= {key: sums.get(key) for key in keys}
+            else:
+                given |= tensors
+            if bundle.is_consumed:
+                tensors.clear()
+        results = self.run(body, Run(given, frame))
+        sums |= {Key(Role.PENDING, key.name): total for key, total in results.items() if key.role is Role.GRADIENT}
+        found = ChainMap(results, bundles[0])  # a buffer that the body has written is among its microbatch's operands
+        return [{value.key: found[value.key] for value in stage.values_in(bundle)} for bundle in call.results]
 
     def _start(self, bucket: Bucket, sources: list[int]) -> Callable[[Run], Transfer]:
         collective, weights, comm_context = bucket.collective, self._weights, self._comm_context
@@ -160,11 +202,43 @@ class Executor:
         return start
 
 
+def _pack(signature: Signature, run: Run, *tensors: Any) -> list[Tensors]:
+    return [{value.key: tensor for value, tensor in zip(signature.operands, tensors)}]
+
+
+def _unpack(signature: Signature, run: Run, sums: Tensors) -> list[Any]:
+    totals = {value.name: sums.pop(Key(Role.PENDING, value.name), None) for value in signature.results}
+    run.unused.update(name for name, total in totals.items() if total is None)
+    return [None if total is None else total.contiguous() for total in totals.values()]
+
+
+def _split(signature: Signature, run: Run, inputs: Parts) -> list[Tensors]:
+    assert run.batches
+    return run.batches.split(inputs)
+
+
+def _join(signature: Any, run: Run, *outputs: Tensors) -> list[Parts]:
+    assert run.batches
+    return [run.batches.join(signature.operands, outputs)]
+
+
+_ON_BUNDLES: dict[Any, Callable[..., Any]] = {ops.pack: _pack, ops.unpack: _unpack, ops.split: _split, ops.join: _join}
+
+
+def _serves_collectives(node: fx.Node) -> bool:
+    if node.op == "placeholder":
+        return value_of(node).role is Role.WEIGHT and ops.is_lasting(node)
+    return node.target in (ops.start, ops.wait, ops.apply, ops.free)
+
+
 def _named(instruction: Instruction, node: fx.Node, recorder: Recorder) -> Instruction:
-    if node.target is not ops.run:
+    subject: Any = node.args[0] if node.args else None
+    if node.target is ops.run:
+        name, activity = subject.name, Activity.COMPUTATION
+    elif node.target is ops.call:
+        name, activity = repr(subject), Activity.TASK
+    else:
         return instruction
-    region: Any = node.args[0]
-    name, activity = region.name, Activity.TASK if isinstance(region, Directive) else Activity.COMPUTATION
 
     def named(run: Run) -> None:
         with recorder.span("", name, activity):

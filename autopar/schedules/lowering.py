@@ -19,11 +19,15 @@ def _unit_seconds(action: Action) -> float:
 
 
 def lower(
-    schedule: Schedule, resident: int | None = None, *, seconds: Callable[[Action], float] = _unit_seconds
+    schedule: Schedule,
+    resident: int | None = None,
+    *,
+    seconds: Callable[[Action], float] = _unit_seconds,
+    ahead: int = 1,
 ) -> Schedule:
     """Validate, then insert sends, receives, gathers, frees and reductions. A lowered schedule stays as written.
 
-    Each stage is gathered one computation before its first use, and freed after its last; `resident` bounds how
+    Each stage is gathered `ahead` computations before its first use, and freed after its last; `resident` bounds how
     many a rank holds at once, at the price of gathering again. Overlapped cells are taken apart, so that one half's
     transfers run during the other's computation. `seconds` estimates each computation: it orders the transfers,
     and so bears on speed, never on correctness.
@@ -41,7 +45,7 @@ def lower(
     rows = []
     for rank in range(schedule.ranks):
         work = list(schedule.actions(rank))
-        weights = _place_weights(work, resident or schedule.stages, schedule.trains)
+        weights = _place_weights(work, resident or schedule.stages, schedule.trains, ahead)
         row: list[Cell] = []
         for k in range(len(work) + 1):
             # A peer may be waiting for a send, so transfers go first; at the start there is nothing to send.
@@ -83,14 +87,15 @@ def _place_transfers(schedule: Schedule, seconds: Callable[[Action], float]) -> 
     return gaps
 
 
-def _place_weights(work: list[Action], limit: int, trains: bool) -> _Gaps:
+def _place_weights(work: list[Action], limit: int, trains: bool, ahead: int) -> _Gaps:
     uses: dict[int, deque[int]] = defaultdict(deque)
     for k, action in enumerate(work):
         uses[action.stage].append(k)
     gaps: _Gaps = defaultdict(list)
     held: set[int] = set()
     for k, (stage, _, _) in enumerate(work):
-        for wanted, _, _ in work[k : k + min(2, limit)]:
+        soon = list(dict.fromkeys(action.stage for action in work[k : k + 1 + ahead]))
+        for wanted in soon[:limit]:
             if wanted in held:
                 continue
             if len(held) == limit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..cost.memory import gradient_bytes, resting
 from ..strategy.options import CHOICES, Strategy
 from .spending import promise
 from .trials import Candidate, Trials
@@ -79,15 +80,10 @@ def _economise(trials: Trials, strategy: Strategy) -> Candidate | None:
 
 def _may_fit(trials: Trials, strategy: Strategy) -> bool:
     """Whether the memory that no knob saves fits. That is known without finishing a plan."""
-    front, state, gradients = trials.front(trials.plain()), 0.0, 0.0
-    shards = strategy.shard_degree or trials.world_size if strategy.zero else 1
-    for parameter in front.parameters.values():
-        whole = parameter.nbytes / parameter.compute_dtype.itemsize * parameter.dtype.itemsize
-        copy = parameter.nbytes if strategy.zero < 3 and shards > 1 else 0
-        state += max(copy, whole / shards) + whole / shards * trials.optimizer.state * parameter.trainable
-    for name in (name for access in front.order.backward for name in access.completes):
-        gradients += front.parameters[name].nbytes / (shards if strategy.zero >= 2 or strategy.compute_dtype else 1)
-    if state + gradients > trials.limit:
+    placed = trials.placed(strategy)
+    state = sum(resting(placed, placed.parameters.values(), trials.optimizer))
+    trained = [placed.parameters[name] for access in placed.order.backward for name in access.completes]
+    if state + gradient_bytes(placed, trained, reduced=True) > trials.limit:
         return False
     layers = trials.layers(strategy.recompute, strategy.recompute_layers)
     return state + sum(layer.saved for layer in layers.values()) <= trials.limit

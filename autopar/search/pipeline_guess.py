@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from .. import schedules
 from ..cost.collectives import traffic
 from ..cost.hardware import Hardware
-from ..cost.memory import OPTIMIZERS
+from ..cost.memory import OPTIMIZERS, gradient_bytes, resting
 from ..cost.recomputation import LayerCost
 from ..cost.schedule import StageCost, time_schedule
 from ..ir import Axis, Collective, Kind, Mesh, Plan, Role, Step, Value
+from ..passes.stages.request import default_schedule
 
 __all__ = ["Balance", "Guess", "Shape", "guess", "shapes"]
 
@@ -47,17 +48,15 @@ def shapes(world_size: int, layers: int, rows: int, fixed: dict[str, Any]) -> It
         yield from (Shape(depth, v, m) for v, m in itertools.product(*options) if depth * v <= layers and m >= depth)
 
 
-def guess(
-    shape: Shape, front: Plan, layers: Sequence[LayerCost], zero: int, hardware: Hardware, balance: Balance
-) -> Guess:
+def guess(shape: Shape, front: Plan, layers: Sequence[LayerCost], hardware: Hardware, balance: Balance) -> Guess:
     """Estimate a pipeline's step time and peak memory without planning it.
 
-    `layers` are costed for one rank's whole batch, in the order in which they run.
+    `front` has the parameters, placed on the pipeline's mesh. `layers` are costed for one rank's whole batch, in the
+    order in which they run.
     """
     depth, chunks, count = shape
     data, share = front.mesh.world_size // depth, depth / count
-    name = "ZBVZeroBubble" if chunks == 2 else "InterleavedZeroBubble"
-    schedule = schedules.generate(name, depth, count, chunks)
+    schedule = schedules.generate(default_schedule(chunks), depth, count, chunks)
     starts = balance([layer.seconds for layer in layers], schedule.placement, 4 * depth)
     stages = [layers[first:last] for first, last in itertools.pairwise([*starts, len(layers)])]
     link = hardware.intra if front.mesh.world_size <= hardware.node_size else hardware.inter
@@ -75,13 +74,16 @@ def guess(
     for pp_rank, stage in zip(schedule.placement, stages):
         weights[pp_rank] += sum(layer.weights for layer in stage)
     largest = max(front.parameters.values(), key=lambda parameter: math.prod(parameter.shape))
-    widening, shards = largest.dtype.itemsize / largest.compute_dtype.itemsize, data if zero else 1
+    widening, shards = largest.dtype.itemsize / largest.compute_dtype.itemsize, front.mesh.shard
     adamw = OPTIMIZERS["adamw"]
     seconds = timing.makespan + adamw.moved * widening * max(weights) / shards / hardware.update_bandwidth
     if data > 1:  # the last stage to finish has nothing to hide its reduction behind
         value = Value(Role.GRADIENT, "", (max(weights) // largest.compute_dtype.itemsize // chunks,), largest.dtype)
         reduction = Collective((Step(Kind.ALL_REDUCE, Axis.SHARD),), (value,), (value,), largest.reduce_dtype)
         seconds += sum(leg.seconds + leg.latency for leg in traffic(reduction, Mesh(shard=data), hardware).legs)
-    whole = 0 if widening == 1 and shards == 1 else 1 / chunks if zero == 3 else 1
-    held = whole + widening * (1 + (1 + adamw.state) / shards)
+    # A rank's share of what the parameters take is that of its weights.
+    parameters = front.parameters.values()
+    static = sum(resting(front, parameters, adamw)) + gradient_bytes(front, parameters, reduced=False)
+    gathered = sum(parameter.nbytes for parameter in parameters if parameter.sharded) / chunks
+    held = (static + gathered) / sum(parameter.nbytes for parameter in parameters)
     return Guess(seconds, max(held * own + saved for own, saved in zip(weights, timing.peak_activations)))

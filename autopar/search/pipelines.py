@@ -11,7 +11,7 @@ from ..cost.step import predict
 from ..errors import Error, StrategyError
 from ..passes.graph.split import CannotSplit
 from ..passes.stages.balance import balance
-from ..strategy.options import CHOICES
+from ..strategy.options import CHOICES, Strategy
 from ..strategy.units import format_seconds
 from .pipeline_guess import Guess, Shape, guess, shapes
 from .trials import Trials
@@ -74,13 +74,14 @@ def mention_pipeline(trials: Trials) -> None:
 
 def _ranked(trials: Trials) -> list[_Prospect]:
     """For each shape of pipeline, the least sharding and recomputation that fit. Those that fit come first."""
-    fixed, ranked, front = trials.auto.fixed(), [], trials.front(trials.plain())
+    fixed, ranked = trials.auto.fixed(), []
     policies = [fixed["recompute"]] if "recompute" in fixed else CHOICES["recompute"]
     balanced = functools.cache(balance)
 
     def estimate(shape: Shape, recompute: str, zero: int) -> Guess:
         layers = [layer for name, layer in trials.layers(recompute).items() if name != "inputs"]
-        return guess(shape, front, layers, zero, trials.hardware, lambda s, *rest: balanced(tuple(s), *rest))
+        placed = trials.placed(Strategy(zero=zero, pipeline=shape.pipeline))
+        return guess(shape, placed, layers, trials.hardware, lambda s, *rest: balanced(tuple(s), *rest))
 
     for shape in shapes(trials.world_size, len(trials.layers("none").keys() - {"inputs"}), trials.planner.rows, fixed):
         zeros = [fixed["zero"]] if "zero" in fixed else [1] if shape.pipeline == trials.world_size else [1, 3]

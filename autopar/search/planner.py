@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..capture import Call, Capture, Settings
+from ..capture import Call, Capture, Captures, Settings
 from ..cost.hardware import Hardware
-from ..driver.compiler import Compiler, mesh_for, node_size_for
-from ..driver.stager import Stager
+from ..driver.compiler import Compiler
+from ..driver.settings import mesh_for, node_size_for
 from ..ir import Plan
 from ..passes.stages.places import blocks_of
 from ..strategy.options import Strategy
@@ -21,9 +21,9 @@ class CandidatePlanner:
     """
 
     def __init__(self, settings: Settings, call: Call, capture: Capture, hardware: Hardware) -> None:
-        self._settings, self._call, self._capture, self._hardware = settings, call, capture, hardware
+        self._call, self._capture, self._hardware = call, capture, hardware
         self.rows = min((shape[0] for shape in call.shapes[:1] if shape), default=1)
-        self._stager: Stager | None = None
+        self._captures = Captures(settings)  # which all pipelines share
         self._fronts: dict[Any, Plan] = {}
         self._compiler: Compiler | None = None
 
@@ -36,7 +36,7 @@ class CandidatePlanner:
         key = shape, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
         if key not in self._fronts:
             unlimited = replace(strategy, memory_limit=None)
-            self._compiler = Compiler(self._settings, unlimited, mesh, node_size, self._hardware)
+            self._compiler = Compiler(self._captures, unlimited, mesh, node_size, self._hardware)
             front = self._fronts[key] = self._compiler.outline(self._capture)
             used = [name for group in front.order.forward for name in group]
             front.parameters = {name: front.parameters[name] for name in (*used, *front.parameters)}
@@ -50,12 +50,8 @@ class CandidatePlanner:
         """Return a pipeline's whole plan, whether it fits or not. Its strategy names the cuts that were chosen."""
         mesh = mesh_for(strategy, world_size)
         node_size = node_size_for(strategy, mesh, self._hardware.node_size)
-        compiler = Compiler(self._settings, strategy, mesh, node_size, self._hardware, refuses=False)
-        stager, earlier = Stager(self._settings, compiler), self._stager
-        if earlier:
-            stager.captures, stager.split_captures = earlier.captures, earlier.split_captures
-        self._stager = stager
-        plan = compiler.dry_run(compiler.outline(stager.capture(self._call)[0]))
+        compiler = Compiler(self._captures, strategy, mesh, node_size, self._hardware, refuses=False)
+        plan = compiler.dry_run(compiler.outline(compiler.capture(self._call)[0]))
         assert plan.staging and plan.trace
         starts = {stage: block for block, stage in reversed(list(plan.staging.blocks.items())) if stage}
         # Naming a module inside a layer would change the capture. Such cuts are left to be chosen again, alike.

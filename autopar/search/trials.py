@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..cost.memory import OPTIMIZERS
 from ..cost.recomputation import LayerCost, layer_costs
 from ..cost.regions import RegionCosts
 from ..cost.step import Prediction, predict_with
+from ..driver.settings import mesh_for
 from ..errors import Error, StrategyError
 from ..ir import Plan
+from ..passes.sharding.zero import with_placements
 from ..strategy.options import AutoStrategy, Strategy
 from .planner import CandidatePlanner
 
@@ -49,6 +51,7 @@ class Trials:
         #: The error of the first strategy that could not take effect.
         self.refusal: Error | None = None
         self._unspent: dict[Strategy, Candidate | None] = {}
+        self._placed: dict[Any, Plan] = {}
         self._layers: dict[Any, dict[str, LayerCost]] = {}
 
     def make(self, base: Strategy | None = None, **choices: Any) -> Strategy | None:
@@ -56,8 +59,6 @@ class Trials:
         fields: dict[str, Any] = (
             (base.to_dict() if base else {"memory_limit": self.limit}) | choices | self.auto.fixed()
         )
-        if fields.get("pipeline", 1) == 1:
-            fields.pop("outputs", None)  # without a pipeline, a call returns them all
         zero, overlap = fields.get("zero", Strategy.zero), fields.get("overlap", True)
         idle = ["param_bucket_mb"] * (zero == 0) + ["prefetch"] * (zero < 3 or not overlap)
         try:
@@ -71,8 +72,15 @@ class Trials:
     def plain(self, **choices: Any) -> Strategy:
         """A strategy whose regions stand for all layouts', and that no pinned layout can rule out."""
         fixed = self.auto.fixed()
-        shared = ("compute_dtype", "reduce_dtype", "passes", "overlap")
+        shared = ("compute_dtype", "reduce_dtype", "passes", "overlap", "outputs")
         return Strategy(**{name: fixed[name] for name in shared if name in fixed}, **choices)
+
+    def placed(self, strategy: Strategy) -> Plan:
+        """The plain plan with its parameters placed as this strategy would. A pipeline's are not cut into stages."""
+        mesh = mesh_for(strategy, self.world_size)
+        if (key := (mesh, strategy.zero, strategy.partition)) not in self._placed:
+            self._placed[key] = with_placements(replace(self.front(self.plain()), strategy=strategy, mesh=mesh))
+        return self._placed[key]
 
     def layers(self, recompute: str, only: Sequence[str] = ()) -> dict[str, LayerCost]:
         if (recompute, only) not in self._layers:

@@ -98,12 +98,7 @@ class Strategy:
             (self.zero == 3, "zero=3", ("prefetch",)),
             (self.recompute != "none", "recompute='selective' or 'full'", ("recompute_layers",)),
             (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
-            (
-                self.pipeline > 1,
-                "pipeline=2 or more",
-                ("schedule", "microbatches", "stages_per_rank", "cuts", "outputs"),
-            ),
-            (self.pipeline == 1, "pipeline=1", ("prefetch",)),
+            (self.pipeline > 1, "pipeline=2 or more", ("schedule", "microbatches", "stages_per_rank", "cuts")),
         )
         given = self.to_dict()
         for met, requirement, names in needs:
@@ -132,7 +127,7 @@ class AutoStrategy(Strategy):
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
         fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
-        widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline and "prefetch" not in fixed else 1}
+        widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline else 1}
         example = from_fields(widest | fixed)
         for name in fixed:
             object.__setattr__(self, name, getattr(example, name))

@@ -10,8 +10,9 @@ from torch import nn
 
 import autopar
 from autopar import ir
-from autopar.capture import Call, capture
-from autopar.driver.compiler import Compiler, mesh_for, node_size_for, settings_for
+from autopar.capture import Call, Captures, capture
+from autopar.driver.compiler import Compiler
+from autopar.driver.settings import mesh_for, node_size_for, settings_for
 from autopar.passes import registry
 
 
@@ -44,7 +45,7 @@ def captured(compute_dtype=None):
 def compiler_for(settings, world_size=4, **fields):
     strategy = autopar.Strategy(**fields)
     mesh = mesh_for(strategy, world_size)
-    return Compiler(settings, strategy, mesh, node_size_for(strategy, mesh, 8))
+    return Compiler(Captures(settings), strategy, mesh, node_size_for(strategy, mesh, 8))
 
 
 def tiny_plan(world_size=4, reduces=True, accumulates=False, **fields):

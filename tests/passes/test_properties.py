@@ -10,7 +10,7 @@ from torch import fx
 
 import autopar
 from autopar import ir
-from autopar.driver.compiler import mesh_for
+from autopar.driver.settings import mesh_for
 from autopar.ir import Role, Value, ops
 from autopar.ir.aten import Trace
 from autopar.ir.order import Order

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from dataclasses import replace
 
 import pytest
@@ -12,10 +13,9 @@ from torch import nn
 
 import autopar
 from autopar import ir
-from autopar.ir.pipeline import Directive, Verb
+from autopar.ir.plan import Progress
 from autopar.ir.verify import Verifier
 from autopar.passes.stages.balance import balance
-from autopar.passes.stages.bodies import list_regions
 
 from . import zoo
 
@@ -29,9 +29,9 @@ def _sharded():
     return _plan(4, microbatches=2, zero=3, schedule="InterleavedZeroBubble", stages_per_rank=1, compute_dtype="bf16")
 
 
-def _tasks(plan, position, verb):
-    runs = ir.calls(plan.programs[position].forward, ir.ops.run)
-    return [node for node in runs if isinstance(node.args[0], Directive) and node.args[0].body.verb is verb]
+def _starts(plan, position, kind):
+    starts = ir.calls(plan.programs[position].forward, ir.ops.start)
+    return [node for node in starts if ir.collective_of(node).steps[0].kind is kind]
 
 
 def _wide(layers, head=256):
@@ -155,10 +155,9 @@ def test_deleting_any_node_is_caught():
     verify()
 
 
-def _swap_task(plan):
-    first, second = _tasks(plan, 0, Verb.FORWARD)
-    first.update_arg(0, replace(first.args[0], body=second.args[0].body))
-    list_regions(plan.programs[0])
+def _swap_microbatch(plan):
+    first = ir.calls(plan.programs[0].forward, ir.ops.call)[0]
+    first.update_arg(0, replace(first.args[0], microbatch=1))
 
 
 def _retype_operand(plan):
@@ -169,7 +168,7 @@ def _retype_operand(plan):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (_swap_task, "not given its own bundles"),
+        (_swap_microbatch, "not given its own bundles"),
         (_retype_operand, "dtypes agree"),
         (lambda plan: setattr(plan, "staging", replace(plan.staging, microbatches=3)), "microbatch 2 is missing"),
         (lambda plan: setattr(plan, "stages", plan.stages[::-1]), "stage0.forward does not return"),
@@ -184,28 +183,39 @@ def test_what_was_proved_is_checked_again_once_a_premise_changes(change, words):
         verify()
 
 
-def _move(plan, node, before):
-    for moved in (node, *node.users):
+def _move(node, before):
+    """Move a node, with those that take its results apart, and the stand-in for what it receives."""
+    absent = [source for source in node.all_input_nodes if source.target is ir.ops.absent]
+    for moved in (*absent, node, *(user for user in node.users if user.target is operator.getitem)):
         before.prepend(moved)
-    for program in plan.programs:
-        list_regions(program)
+
+
+def _without_frees():
+    plan = _sharded().copy()
+    plan.progress &= ~Progress.FREES
+    for graph in plan.graphs():
+        for node in ir.calls(graph, ir.ops.free):
+            graph.erase_node(node)
+    return plan
 
 
 def test_transfers_in_another_order_than_the_peers_are_caught():
     plan = _sharded().copy()
     verify = _verified(plan)
-    first, second = _tasks(plan, 1, Verb.RECEIVE)
-    _move(plan, second, first)
+    first, second = _starts(plan, 1, ir.Kind.RECEIVE)
+    _move(second, first)
     with pytest.raises(autopar.VerificationError, match=r"transfers match.*posts 0F0.*posts 0F1"):
         verify()
 
 
 def test_a_deadlock_is_shown_as_its_cycle():
-    plan = _sharded().copy()
+    plan = _without_frees()
     verify = _verified(plan)
-    (collect,) = _tasks(plan, 0, Verb.COLLECT)
-    _move(plan, collect, _tasks(plan, 0, Verb.RECEIVE)[0])
-    wait = next(node for node in _tasks(plan, 1, Verb.WAIT) if str(node.args[0]) == "wait_1B1")
-    _move(plan, wait, _tasks(plan, 1, Verb.COLLECT)[0])
-    with pytest.raises(autopar.VerificationError, match=r"no deadlock.*(?=.*collect_outputs)(?=.*wait\(1B1\))"):
+    (join,) = ir.calls(plan.programs[0].forward, ir.ops.join)
+    exchange, receive = _starts(plan, 0, ir.Kind.ALL_TO_ALL)[1], _starts(plan, 0, ir.Kind.RECEIVE)[0]
+    for node in (join, exchange, *exchange.users):
+        _move(node, receive)
+    (wait,) = _starts(plan, 1, ir.Kind.SEND)[1].users
+    _move(wait, _starts(plan, 1, ir.Kind.ALL_TO_ALL)[1])
+    with pytest.raises(autopar.VerificationError, match=r"no deadlock.*(?=.*all_to_all.*outputs)(?=.*wait\(1B1\))"):
         verify()

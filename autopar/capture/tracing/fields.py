@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...ir.values import size_of
 from ..structure import flatten
+from .subject import Settings
 
 
 def field_names(output: Any, tensors: Sequence[Tensor]) -> list[tuple[str, ...]]:
@@ -29,6 +31,16 @@ def find_loss(tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]]) -> li
     scalars = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and is_scalar(tensor.shape)]
     scalars.sort(key=lambda index: tensors[index].ndim > 0)  # the predictions for one row may have one element too
     return ([index for index in scalars if "loss" in names[index]] or scalars)[:1]
+
+
+def find_withheld(tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]], settings: Settings) -> frozenset[int]:
+    """The positions of the tensors that a call in grad mode leaves out: all but scalars and the fields asked for."""
+    if settings.pipelined:
+        prunes = bool(find_loss(tensors, names))
+    else:
+        prunes = bool(settings.outputs) and any(tensor.requires_grad for tensor in tensors)
+    large = [index for index, tensor in enumerate(tensors) if not is_scalar(list(map(size_of, tensor.shape)))]
+    return frozenset(index for index in large if prunes and set(names[index]).isdisjoint(settings.outputs))
 
 
 def is_scalar(shape: Sequence[Any]) -> bool:

@@ -32,6 +32,7 @@ class Settings:
     compute_dtype: torch.dtype | None = None
     opaque: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()  # modules that must start a block
+    outputs: tuple[str, ...] = ()  # if there are any, a training call returns only these fields and its scalars
     restless_arguments: bool = False
     restless_sizes: tuple[str, ...] = ()  # modules that need another trace for nearly every shape
     pipelined: bool = False  # backward is traced for the loss alone

@@ -25,7 +25,7 @@ from ..structure import Constant, Structure, first_positions, flatten, is_sealed
 from ..untraceable import Untraceable, line_in, what_it_does
 from .attention import SimplerMasks
 from .fakes import Fakes
-from .fields import field_names, find_loss
+from .fields import field_names, find_loss, find_withheld
 from .kinship import Kinship, mark_sources, relate, repeats_among
 from .marks import Marks
 from .module_tracker import ModuleTracker
@@ -64,6 +64,7 @@ class Tracer:
         self.kinship, self.custom_backward = Kinship(), False
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
+        self.withheld: frozenset[int] = frozenset()
         # A pipeline's ranks know each other's calls by their shapes alone.
         self.repeats = None if subject.settings.pipelined else first_positions(call.tensors)
         self.inputs = [fakes.inputs[index] for index in self.repeats] if self.repeats else fakes.inputs
@@ -147,6 +148,9 @@ class Tracer:
             outputs, self.output = flatten(output)
             self.fields = field_names(output, outputs)
             self._check_root(args, kwargs, memory)
+            if self.call.mode.grad:
+                self.withheld = find_withheld(outputs, self.fields, subject.settings)
+            outputs = [tensor.detach() if index in self.withheld else tensor for index, tensor in enumerate(outputs)]
 
         # In a pipeline only the loss has a gradient.
         self.kinship = Kinship(repeats_among(outputs)) if subject.settings.pipelined else relate(outputs)

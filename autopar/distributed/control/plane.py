@@ -48,6 +48,11 @@ class PendingHeader:
             logger.add(LogKey(f"header of {call.doing}", "header", 0, control._ranks), time.perf_counter() - began)
         return call.flags
 
+    def letters(self) -> dict[int, Any]:
+        """The letters for this rank, by their senders. Call `result` first."""
+        rank, size = self._control._rank, self._control._size
+        return {(rank - far) % size: json.loads(text) for far, text in self._call.letters.items()}
+
 
 class ControlPlane:
     """Checks that all ranks of the default group make the same sequence of calls. Making it is collective.
@@ -73,9 +78,16 @@ class ControlPlane:
             weakref.finalize(self, self._monitor.leave).atexit = False  # the monitor has its own exit hook
             self.check_equal("start").result()  # from here on, no rank needs the store or its host
 
-    def check_equal(self, doing: str, same: Mapping[str, object] = {}, flags: int = 0) -> PendingHeader:
-        """Begin to check that every rank is `doing` this with the `same` facts, and to OR their `flags`."""
-        return self._start(Exchange(doing, _encode(dict(same)) if same and self._monitor else "{}", flags))
+    def check_equal(
+        self, doing: str, same: Mapping[str, object] = {}, flags: int = 0, letters: Mapping[int, object] = {}
+    ) -> PendingHeader:
+        """Begin to check that every rank is `doing` this with the `same` facts, and to OR their `flags`.
+
+        `letters` are JSON payloads by the rank that they are for. Only the few ranks on their way handle them.
+        """
+        facts = _encode(dict(same)) if same and self._monitor else "{}"
+        sent = {(rank - self._rank) % self._size: _encode(payload).encode() for rank, payload in letters.items()}
+        return self._start(Exchange(doing, facts, flags, letters=sent))
 
     def all_gather_object(self, doing: str, payload: object, ranks: Sequence[int] | None = None) -> list[Any]:
         """Return the JSON payloads of `ranks` (by default, of all). Every rank calls this, whatever its group."""

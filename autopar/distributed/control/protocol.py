@@ -9,7 +9,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .verdict import Cause, RankStatus, verdict
 
@@ -30,12 +30,17 @@ def neighbours(rank: int, size: int) -> set[int]:
 
 @dataclass(slots=True)
 class Exchange:
-    """One exchange: an OR of `flags` or, if there are `parts`, a gather of them (mine, then the ranks behind me)."""
+    """One exchange: an OR of `flags` or, if there are `parts`, a gather of them (mine, then the ranks behind me).
+
+    `letters` travel with the flags, by how far ahead their readers are. A letter moves in the rounds whose distances
+    add up to its own, so in the end these are the letters from as far behind.
+    """
 
     doing: str
     facts: str
     flags: int = 0
     parts: list[bytes] | None = None
+    letters: dict[int, bytes] = field(default_factory=dict)
     digest: bytes = b""
     round: int = 0
     done: bool = False
@@ -143,7 +148,11 @@ class Protocol:
 
     def _pass_on(self, call: Exchange) -> None:
         distance = self._distances[call.round]
-        body = b"%x" % call.flags if call.parts is None else b"\n".join(call.parts[: self.size - distance])
+        if call.parts is None:
+            letters = [b"%x %b" % (far, call.letters.pop(far)) for far in list(call.letters) if far & distance]
+            body = b"\n".join([b"%x" % call.flags, *letters])
+        else:
+            body = b"\n".join(call.parts[: self.size - distance])
         self._send((self.rank + distance) % self.size, bytes([call.round]) + call.digest + body)
 
     def _advance(self) -> None:
@@ -153,7 +162,10 @@ class Protocol:
                 return
             body = inbox.popleft()[1 + _DIGEST_BYTES :]
             if call.parts is None:
-                call.flags |= int(body, 16)
+                flags, *letters = body.split(b"\n")
+                call.flags |= int(flags, 16)
+                for far, _, text in (letter.partition(b" ") for letter in letters):
+                    call.letters[int(far, 16)] = text
             else:
                 call.parts += body.split(b"\n")
             call.round += 1

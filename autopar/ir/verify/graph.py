@@ -9,6 +9,7 @@ from torch import fx
 
 from .. import ops
 from ..aten import results_of
+from ..bundles import BodyCall, Signature
 from ..ops import Collective, Kind, collective_of, value_of
 from ..placement import Owned, Partial, Replicate, Shard
 from ..region import Region
@@ -21,7 +22,14 @@ _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
     Kind.REDUCE_SCATTER: (Partial, Shard),
     Kind.REDUCE: (Partial, Owned),
     Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
+    Kind.ALL_TO_ALL: (Shard, Shard),
+    Kind.SEND: (Owned, Owned),
+    Kind.RECEIVE: (Owned, Owned),
 }
+#: The type of each ordered op's first argument.
+_SUBJECTS = {ops.run: Region, ops.call: BodyCall} | dict.fromkeys(
+    (ops.pack, ops.unpack, ops.split, ops.join), Signature
+)
 
 
 class Broken(Exception):
@@ -63,14 +71,14 @@ class _GraphCheck:
     def __init__(self, graph: fx.Graph, frees: bool) -> None:
         self.graph, self.frees = graph, frees
         self.values: dict[fx.Node, Value] = {}
-        self.sources: list[fx.Node] = []  # the runs and waits, whose results are taken apart
+        self.sources: list[fx.Node] = []  # the nodes whose results are taken apart
         self.freed: set[fx.Node] = set()
         self.in_flight: dict[fx.Node, None] = {}
         self.lent: dict[fx.Node, fx.Node] = {}  # an operand, and the start that may still be reading it
 
     def run(self) -> None:
         checks = {
-            ops.run: self.region,
+            **dict.fromkeys(ops.ORDERED, self.ordered),
             ops.start: self.start,
             ops.wait: self.wait,
             ops.free: self.free,
@@ -90,7 +98,7 @@ class _GraphCheck:
                 checks[node.target](node)
             else:
                 raise Broken(node, "only known ops", f"{node.target} is not an op of the IR; use ir.apply_to")
-            if node.target in (ops.run, ops.wait):
+            if node.target in ops.YIELDING:
                 self.sources.append(node)
             elif node.target is not ops.free:
                 self.values[node] = value = value_of(node)
@@ -133,11 +141,11 @@ class _GraphCheck:
         for operand, value in zip(operands, expected):
             self.read(node, operand, value)
 
-    def region(self, node: fx.Node) -> None:
-        region = node.args[0] if node.args else None
-        if not isinstance(region, Region):
-            raise Broken(node, "only known ops", f"{region!r} is not a region")
-        self.read_all(node, region.operands)
+    def ordered(self, node: fx.Node) -> None:
+        subject: Any = node.args[0] if node.args else None
+        if not isinstance(subject, expected := _SUBJECTS[node.target]):  # type: ignore[index]
+            raise Broken(node, "only known ops", f"{subject!r} is not a {expected.__name__}")
+        self.read_all(node, subject.operands)  # type: ignore[attr-defined]
 
     def start(self, node: fx.Node) -> None:
         collective = node.args[0] if node.args else None
@@ -162,9 +170,9 @@ class _GraphCheck:
 
     def getitem(self, node: fx.Node) -> None:
         source, index = node.args
-        if not isinstance(source, fx.Node) or source.target not in (ops.run, ops.wait):
+        if not isinstance(source, fx.Node) or source.target not in ops.YIELDING:
             rule = "no use before wait" if source in self.in_flight else "operands agree"
-            raise Broken(node, rule, f"{source} is neither a region's run nor a wait")
+            raise Broken(node, rule, f"{source} yields no results to take apart")
         if index not in range(len(ops.yielded_by(source))):
             raise Broken(node, "operands agree", f"{source} has no result {index}")
 
@@ -220,6 +228,12 @@ def _check_steps(node: fx.Node, collective: Collective) -> None:
         raise Broken(node, "shapes agree", "its results are not its operands")
     if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:
         raise Broken(node, "dtypes agree", f"gradients cannot travel as {collective.dtype}")
+    for step in collective.steps:
+        carries_bundle = step.kind in (Kind.ALL_TO_ALL, Kind.SEND, Kind.RECEIVE)
+        if carries_bundle != (collective.operands[0].role is Role.BUNDLE):
+            raise Broken(node, "operands agree", f"{step} cannot carry {collective.operands[0].key}")
+        if step.divisor is not None and (type(step.divisor) is not int or step.divisor < 1):
+            raise Broken(node, "only known ops", f"a divisor is a whole number above 0, not {step.divisor!r}")
     for operand, result in zip(collective.operands, collective.results):
         placements, final = operand.placements, result.placements
         if placements is None or final is None:

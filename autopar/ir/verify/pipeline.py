@@ -12,13 +12,13 @@ from torch import fx
 
 from .. import ops
 from ..aten import results_of
-from ..ops import COMPUTE, collective_of, value_of
-from ..pipeline import PHASES, Directive, Message, PipelineTask, Staging, Verb, body_name, signature
+from ..bundles import OWN_OUTPUTS, SUMS, BodyCall, Bundle, Phase, join_signature, split_signature
+from ..ops import COMPUTE, Kind, collective_of, value_of
+from ..pipeline import Staging, body_name
 from ..placement import Axis
 from ..plan import Plan
-from ..region import Region
 from ..rewrite import calls, placeholders
-from ..values import Role, Value
+from ..values import Role
 
 #: Where a rule is broken, the rule, and how.
 Faults = Iterator[tuple[Any, str, str]]
@@ -27,12 +27,12 @@ Faults = Iterator[tuple[Any, str, str]]
 class PipelineCheck:
     """Finds the faults in a pipeline's programs.
 
-    It remembers what it has proved: most passes that change a graph leave its tasks and its meetings as they were.
+    It remembers what it has proved: most passes that change a graph leave its calls and its meetings as they were.
     """
 
     def __init__(self) -> None:
         self._premises: object = None
-        self._signed: defaultdict[int, set[Region]] = defaultdict(set)  # by pipeline rank
+        self._signed: set[BodyCall] = set()  # the calls known to be well typed
         self._ordered: list[list[_Row]] = []
 
     def faults(self, plan: Plan) -> Faults:
@@ -45,10 +45,12 @@ class PipelineCheck:
             yield from _bodies(plan, index, plan.programs[pp_rank].bodies)
         if any(program.forward for program in plan.programs):
             for pp_rank, program in enumerate(plan.programs):
-                yield from _schedule(plan, staging, pp_rank, program.forward or fx.Graph(), self._signed[pp_rank])
+                graph = program.forward or fx.Graph()
+                yield from _calls(plan, staging, pp_rank, graph, self._signed)
+                yield from _ends(plan, staging, pp_rank, graph)
         everyone = tuple(range(len(plan.programs)))
         for graphs in zip(*((program.forward, program.backward) for program in plan.programs)):
-            rows = [list(_meetings(staging, graph, everyone)) if graph else [] for graph in graphs]
+            rows = [list(_meetings(graph, everyone)) if graph else [] for graph in graphs]
             if rows not in self._ordered:
                 faults = list(_ordering(rows))
                 self._ordered += [] if faults else [rows]
@@ -61,13 +63,13 @@ def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
     before = plan.stages[index - 1].forward_sends if index else ()
     after = plan.stages[index + 1].backward_sends if index + 1 < len(plan.stages) else ()
     contracts = {
-        Verb.FORWARD: (before, stage.forward_sends + stage.saved + stage.outputs),
-        Verb.BACKWARD: (after + stage.saved, stage.backward_sends),
-        Verb.INPUT_GRAD: (after + stage.saved, stage.backward_sends + stage.deferred),
-        Verb.WEIGHT_GRAD: (stage.deferred, ()),
+        Phase.FORWARD: (before, stage.forward_sends + stage.saved + stage.outputs),
+        Phase.BACKWARD: (after + stage.saved, stage.backward_sends),
+        Phase.INPUT_GRAD: (after + stage.saved, stage.backward_sends + stage.deferred),
+        Phase.WEIGHT_GRAD: (stage.deferred, ()),
     }
-    for verb, (handed, owed) in contracts.items():
-        if graph := bodies.get(name := body_name(index, verb)):
+    for phase, (handed, owed) in contracts.items():
+        if graph := bodies.get(name := body_name(index, phase)):
             results, known = results_of(graph), set(handed)
             for node in placeholders(graph, Role.ACTIVATION).values():
                 if value_of(node) not in known:
@@ -75,59 +77,68 @@ def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
             for value in owed:
                 if value.key not in results or value_of(results[value.key]) != value:
                     yield "output", "results are delivered", f"{name} does not return {value.key} as it is expected"
-            if verb in (Verb.BACKWARD, Verb.WEIGHT_GRAD):
+            if phase in (Phase.BACKWARD, Phase.WEIGHT_GRAD):
                 for missing in set(stage.gradients) - {key.name for key in results if key.role is Role.GRADIENT}:
                     yield "output", "each gradient is delivered", f"{name} does not add to the gradient of {missing}"
 
 
-def _task(node: fx.Node) -> PipelineTask | None:
-    region = node.args[0] if node.target is ops.run else None
-    return region.body if isinstance(region, Directive) else None
-
-
-def _schedule(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph, signed: set[Region]) -> Faults:
-    """Check that every microbatch passes once through each of this pipeline rank's stages.
-
-    `signed` holds the tasks known to be well typed.
-    """
-    feed, collect, trains = PipelineTask(Verb.FEED), PipelineTask(Verb.COLLECT), plan.trains
-    own, bodies = staging.stages_at(pp_rank), plan.programs[pp_rank].bodies
-    done: Counter[PipelineTask] = Counter()
-    taken: set[str] = set()
+def _calls(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph, signed: set[BodyCall]) -> Faults:
+    """Check that every microbatch passes once through each of this pipeline rank's stages, with its own bundles."""
+    own, bodies, trains = staging.stages_at(pp_rank), plan.programs[pp_rank].bodies, plan.trains
+    handed = {
+        name: {key for key, node in placeholders(body, Role.WEIGHT).items() if node.meta.get("kept")}
+        for name, body in bodies.items()
+    }
+    done: Counter[tuple[int, Phase, int]] = Counter()
+    packed = {node: {value.key for value in node.args[0].operands} for node in calls(graph, ops.pack)}  # type: ignore[union-attr]
     closed: set[int] = set()  # the stages whose gradients have been taken
-    for node in calls(graph, ops.run):
-        region: Any = node.args[0]
-        if (task := _task(node)) is None:
-            yield node, "only known ops", "a schedule runs tasks; regions belong in a stage's body"
-            continue
-        if task.verb in PHASES or task.message:
-            typed = list(region.operands), list(region.results)
-            if region in signed or typed == signature(task, staging, pp_rank, trains):
-                signed.add(region)
-            else:
-                yield node, "operands agree", f"{task} is not given its own bundles"
+    for node in graph.nodes:
+        subject: Any = node.args[0] if node.args else None
+        if node.target is ops.run:
+            yield node, "only known ops", "a schedule calls bodies; regions belong in one of those"
+        elif node.target is ops.unpack:
+            taken = {value.name for value in subject.results}
+            closed.update(stage for stage in own if not taken.isdisjoint(staging.weights_of(stage)))
+        elif node.target is ops.call:
+            cell, name = (subject.stage, subject.phase, subject.microbatch), body_name(subject.stage, subject.phase)
+            done[cell] += 1
+            if subject not in signed and subject != BodyCall.of(*cell, staging.placement, trains):
+                yield node, "operands agree", f"{subject} is not given its own bundles"
+            signed.add(subject)
+            if name not in bodies or not handed[name] <= packed[ops.operands_of(node)[1].args[0]]:
+                yield node, "operands agree", f"{subject} lacks its body or its weights"
+            if subject.phase is not Phase.FORWARD and subject.stage in closed:
+                yield node, "results are delivered", f"{subject} runs after its results were taken"
             for result in node.users:
                 if len([user for user in result.users if user.target is not ops.free]) != 1:
-                    yield node, "transfers match", f"{value_of(result).key} must be read or waited for exactly once"
-        if task.verb in PHASES:
-            if body_name(task.stage, task.verb) not in bodies or not done[feed]:
-                yield node, "operands agree", f"{task} lacks its body or its inputs"
-            if done[collect] if task.verb is Verb.FORWARD else task.stage in closed:
-                yield node, "results are delivered", f"{task} runs after its results were taken"
-        elif task.verb is Verb.PACK and task.names != staging.weights_of(task.stage):
-            yield node, "operands agree", f"{task} does not hold the stage's weights"
-        elif task.verb is Verb.TAKE:
-            taken.update(task.names)
-            closed.update(stage for stage in own if not taken.isdisjoint(staging.weights_of(stage)))
-        done[task] += 1
-    for verb in (Verb.FEED, Verb.COLLECT):
-        if done[PipelineTask(verb)] != 1:
-            yield verb, "results are delivered", f"pipeline rank {pp_rank} must run it once"
-    valid = {(1, 1, 0, 0), (1, 0, 1, 1)} if plan.trains else {(1, 0, 0, 0)}
+                    yield node, "transfers match", f"{value_of(result).key} must be read or sent exactly once"
+    valid = {(1, 1, 0, 0), (1, 0, 1, 1)} if trains else {(1, 0, 0, 0)}
     for stage in own:
         for microbatch in range(plan.microbatches):
-            if tuple(done[PipelineTask(verb, stage, microbatch)] for verb in PHASES) not in valid:
+            if tuple(done[stage, phase, microbatch] for phase in Phase) not in valid:
                 yield f"stage{stage}", "each microbatch runs once", f"microbatch {microbatch} is missing or repeated"
+
+
+def _ends(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph) -> Faults:
+    """Check what a schedule begins and ends with, and that this pipeline rank is the end of each message it posts."""
+    expected = {
+        ops.split: split_signature(plan.microbatches),
+        ops.join: join_signature(staging.stages_at(pp_rank), plan.microbatches),
+    }
+    for op, signature in expected.items():
+        if [node.args[0] for node in calls(graph, op)] != [signature]:
+            yield op.__name__, "results are delivered", f"pipeline rank {pp_rank} must run it once, on all microbatches"
+    if sum(node.args[0].results == (SUMS,) for node in calls(graph, ops.pack)) != plan.trains:  # type: ignore[union-attr]
+        yield "pack", "each gradient is delivered", "a training step adds to one bundle of sums"
+    if (returned := results_of(graph).get(OWN_OUTPUTS.key)) is None or value_of(returned) != OWN_OUTPUTS:
+        yield "output", "results are delivered", f"pipeline rank {pp_rank} does not return its batch's outputs"
+    for node in calls(graph, ops.start):
+        collective = collective_of(node)
+        step, bundle = collective.steps[0], collective.operands[0]
+        if step.kind in (Kind.SEND, Kind.RECEIVE) and isinstance(bundle, Bundle):
+            ends = staging.placement[bundle.stage], staging.placement[bundle.reader]
+            if step.members != tuple(sorted(ends)) or ends[step.kind is Kind.RECEIVE] != pp_rank:
+                yield node, "transfers match", f"{bundle.name} goes from pipeline rank {ends[0]} to {ends[1]}"
 
 
 class _Meeting(NamedTuple):
@@ -135,30 +146,28 @@ class _Meeting(NamedTuple):
 
     stream: str
     pp_ranks: tuple[int, ...]
-    subject: Message | Verb | tuple[Value, ...] | str
+    subject: str
 
 
 #: A pipeline rank's posts (False) and waits (True), in order.
 _Row = list[tuple[bool, _Meeting]]
 
 
-def _meetings(staging: Staging, graph: fx.Graph, everyone: tuple[int, ...]) -> Iterator[tuple[bool, _Meeting]]:
-    links, started = staging.links(), dict[Any, list[_Meeting]]()
+def _meetings(graph: fx.Graph, everyone: tuple[int, ...]) -> Iterator[tuple[bool, _Meeting]]:
+    started: dict[Any, list[_Meeting]] = defaultdict(list)
     for node in graph.nodes:
-        task = _task(node)
-        if task and task.message:
-            first, second = sorted(staging.ends(task.message))
-            yield task.verb is Verb.WAIT, _Meeting(links[first, second], (first, second), task.message)
-        elif task and task.verb in (Verb.FEED, Verb.COLLECT):
-            yield from ((waits, _Meeting(COMPUTE, everyone, task.verb)) for waits in (False, True))
-        elif node.target is ops.start:
+        if node.target is ops.start:
             collective = collective_of(node)
             for step in (step for step in collective.steps if step.axis is Axis.PIPELINE):
-                meeting = _Meeting(collective.stream, step.members or everyone, f"{step} of {list(collective.names)}")
-                started.setdefault(node, []).append(meeting)
-                yield from ((waits, meeting) for waits in (False, True)[: 1 + (collective.stream == COMPUTE)])
-        elif node.target is ops.wait:
-            yield from ((True, meeting) for meeting in started.get(node.args[0], ()))
+                is_message = step.kind in (Kind.SEND, Kind.RECEIVE)
+                subject = collective.names[0] if is_message else f"{step} of {list(collective.names)}"
+                meeting = _Meeting(collective.stream, step.members or everyone, subject)
+                started[node].append(meeting)
+                yield False, meeting
+                if collective.stream == COMPUTE:
+                    yield True, meeting
+        elif node.target is ops.wait and collective_of(handle := node.all_input_nodes[0]).stream != COMPUTE:
+            yield from ((True, meeting) for meeting in started[handle])
 
 
 def _ordering(rows: list[_Row]) -> Faults:

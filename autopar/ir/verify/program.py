@@ -9,8 +9,8 @@ from torch import fx
 from .. import ops
 from ..aten import results_of
 from ..ops import collective_of, value_of
-from ..placement import Owned, Partial, Shard
-from ..plan import Plan, Program, Progress, kept_weights
+from ..placement import Partial, Shard
+from ..plan import Plan, Program, Progress
 from ..rewrite import calls, gathers, placeholders
 from ..values import Key, Role
 from .graph import Broken
@@ -64,6 +64,10 @@ def check_program(plan: Plan, program: Program) -> None:
             held = [(parameter.state, parameter.dtype), (parameter.weight, parameter.compute_dtype)]
             if (value.placements, value.dtype) not in held[: 1 + parameter.mirrored] and not node.meta.get("kept"):
                 raise Broken(node, "placements agree", f"a rank does not hold {key} as {value.placements}")
+    for body in program.bodies.values():
+        for key, node in placeholders(body, Role.WEIGHT).items():
+            if plan.parameters[key.name].mirrored and not node.meta.get("kept"):
+                raise Broken(node, "weights are never stale", f"a body reads {key} without waiting for its refresh")
     started = [collective_of(node) for node in calls(program.refresh, ops.start)] if program.refresh else []
     if program.forward:
         awaited = [collective_of(node) for node in placeholders(program.forward, Role.HANDLE).values()]
@@ -81,26 +85,22 @@ def check_program(plan: Plan, program: Program) -> None:
         _check_gradients(plan, program.backward)
     elif program.forward and plan.trains:
         _check_gradients(plan, program.forward)
-    if plan.mesh.pipeline == 1:
-        _check_gathers(plan, program)
+    _check_gathers(plan, program)
 
 
 def _check_gathers(plan: Plan, program: Program) -> None:
-    """Check that each graph gathers every sharded weight that the `Order` names, unless it is kept from forward.
+    """Check that each graph gathers every sharded weight that the `Order` names, unless it is kept for that graph.
 
     A rank takes part in gathering a weight even if only another rank's graph reads it.
     """
-    kept = kept_weights(plan)
-    accesses = [[name for name in access.reads if name not in kept] for access in plan.order.backward]
-    for graph, groups in ((program.forward, plan.order.forward), (program.backward, accesses)):
-        if graph:
-            held = {name for node in gathers(graph) for name in collective_of(node).names}
-            held |= {key.name for key, node in placeholders(graph, Role.WEIGHT).items() if node.meta.get("kept")}
-            for name in (name for group in groups for name in group if name not in held):
-                if isinstance(plan.parameters[name].weight.shard, Shard | Owned):
-                    raise Broken(
-                        name, "ranks issue the same sequence", "other ranks gather it, and this graph does not"
-                    )
+    for graph_name, graph in program.computing().items():
+        held = {name for node in gathers(graph) for name in collective_of(node).names}
+        held |= {key.name for key, node in placeholders(graph, Role.WEIGHT).items() if node.meta.get("kept")}
+        for name in (name for access in plan.order.accesses(graph_name) for name in access.reads):
+            # A schedule gathers what is kept, and its bodies the rest. Otherwise forward gathers all.
+            due = (name in plan.kept or not program.bodies) if graph is program.forward else name not in plan.kept
+            if due and name not in held and plan.parameters[name].sharded:
+                raise Broken(name, "ranks issue the same sequence", "other ranks gather it, and this graph does not")
 
 
 def _check_gradients(plan: Plan, graph: fx.Graph) -> None:

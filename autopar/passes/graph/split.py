@@ -29,7 +29,6 @@ from ...ir.aten import Trace, add_node, arguments, aten, origin_of
 from ...ir.plan import copy_graph
 from ...ir.rewrite import placeholders
 from ...ir.values import Key, describe, size_of
-from ...strategy.options import suggest
 from ...torch_compat.symbols import symbols_of
 from ...torch_compat.tracing import faking, is_fake, mode_of
 from ..registry import register_pass
@@ -43,7 +42,7 @@ class CannotSplit(StrategyError):
 
 @register_pass("split_batches")
 def split_batches(plan: Plan) -> None:
-    """Drop the outputs that a pipeline's training call does not return, and make microbatches add up to their batch.
+    """In a pipeline, make microbatches add up to their batch.
 
     Needs: the trace; to split it, one in which the number of rows is a symbol.
     Leaves: a trace in which every divisor is the whole batch's, in forward and in backward alike, and in which
@@ -55,33 +54,17 @@ def split_batches(plan: Plan) -> None:
     write_back_early(trace.graph)
     if not trace.trains:
         return
-    _keep_returned(trace, plan.strategy.outputs)
+    if any(key.role is Role.INPUT_GRADIENT for key in trace.results):
+        raise UsageError(
+            "An input of the model requires a gradient, which a pipeline does not send back. "
+            "Detach it, or make the module that computes it a part of the model."
+        )
     trace.linear = backward_is_linear(trace)
     if trace.rows is not None:
         splits = microbatches_for(plan) // plan.mesh.pipeline
         _Splitter(trace, plan.mesh.pipeline).run()
         rows = trace.symbols[trace.rows]
         trace.symbols[trace.rows] = replace(rows, name="microbatch", example=-(-rows.example // splits))
-
-
-def _keep_returned(trace: Trace, wanted: Any) -> None:
-    known = sorted({name for names in trace.fields for name in names})
-    for name in wanted:
-        if name not in known:
-            raise StrategyError(f"outputs names {name!r}, but the model returns {known}.{suggest(name, known)}")
-    results = trace.results
-    if any(key.role is Role.INPUT_GRADIENT for key in results):
-        raise UsageError(
-            "An input of the model requires a gradient, which a pipeline does not send back. "
-            "Detach it, or make the module that computes it a part of the model."
-        )
-    for index, names in enumerate(trace.fields):
-        key = Key(Role.OUTPUT, str(index))
-        scalar = all(size_of(size) == 1 for size in results[key].meta["val"].shape)
-        if not scalar and set(names).isdisjoint(wanted):
-            del results[key]
-    graphs.set_results(trace.graph, results)
-    graphs.remove_dead(trace.graph)
 
 
 class _Splitter:

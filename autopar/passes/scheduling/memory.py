@@ -34,7 +34,7 @@ def insert_frees(graph: fx.Graph) -> None:
         if node.op == "output":  # a collective that another graph waits for holds on to its operands
             for handle in (source for source in node.all_input_nodes if source.target is ops.start):
                 last_reader |= dict.fromkeys(handle.all_input_nodes, node)
-        elif node.target not in (ops.run, ops.wait, ops.free):
+        elif node.target is not ops.free and node.target not in ops.YIELDING:
             last_reader[node] = node
 
     dying: dict[fx.Node, list[fx.Node]] = {}

@@ -7,12 +7,14 @@ from collections import deque
 
 from torch import fx
 
-from ...ir import Plan, arrange, calls, change_collective, collective_of, gathers, ops, reductions
+from ...ir import Axis, Plan, arrange, calls, change_collective, collective_of, gathers, ops, reductions
 from ..registry import register_pass
-from ..sharding.exchange import overlap_schedule
 
 #: How many regions' worth of whole gradients may be in flight before backward waits for the oldest.
 REDUCTIONS_IN_FLIGHT = 2
+#: The stream for the gradients of weights that pipeline ranks share. Those ranks run different programs, so their
+#: other reductions would not queue alike.
+TIED = "tied"
 
 
 @register_pass("overlap")
@@ -25,20 +27,38 @@ def overlap(plan: Plan) -> None:
     strategy = plan.strategy
     if not strategy.overlap:
         return
-    if plan.staging:
-        overlap_schedule(plan)
-        return
-    ahead = strategy.prefetch * plan.window
-    # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
-    behind = REDUCTIONS_IN_FLIGHT * plan.window if strategy.zero >= 2 and plan.mesh.shard > 1 else math.inf
+    window = plan.window
     for program in plan.programs:
         for graph in program.entries().values():
-            for index, node in enumerate(gathers(graph)):
-                change_collective(plan, node, stream=f"param{index % strategy.param_streams}")
-            for index, node in enumerate(reductions(graph)):
-                change_collective(plan, node, stream=f"grad{index % strategy.grad_streams}")
-        for computing in filter(None, (program.forward, program.backward)):
-            arrange(computing, _hoist_gathers(calls(computing, ops.start), ahead), ahead=ahead, behind=behind)
+            _assign_streams(plan, graph)
+        for graph in program.computing().values():
+            ahead, behind = strategy.prefetch * window, REDUCTIONS_IN_FLIGHT * window
+            if program.bodies and graph not in program.bodies.values():
+                # A schedule starts its gathers itself, and hands over a whole stage's gradients at once.
+                ahead, behind = 0, sum(collective_of(node).nbytes for node in reductions(graph)) + 1
+                _pack_late(graph)
+            # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
+            frees = strategy.zero >= 2 and plan.mesh.shard > 1
+            sequence = _hoist_gathers(calls(graph, ops.start), ahead)
+            arrange(graph, sequence, ahead=ahead, behind=behind if frees else math.inf)
+
+
+def _assign_streams(plan: Plan, graph: fx.Graph) -> None:
+    for index, node in enumerate(gathers(graph)):
+        change_collective(plan, node, stream=f"param{index % plan.strategy.param_streams}")
+    for index, node in enumerate(reductions(graph)):
+        shared = collective_of(node).steps[-1].axis is Axis.PIPELINE
+        change_collective(plan, node, stream=TIED if shared else f"grad{index % plan.strategy.grad_streams}")
+
+
+def _pack_late(graph: fx.Graph) -> None:
+    """Move each `pack` to its bundle's first reader. The waits for its weights follow it."""
+    for pack in calls(graph, ops.pack):
+        (bundle,) = pack.users
+        if bundle.users:
+            reader = min(bundle.users)
+            reader.prepend(pack)
+            reader.prepend(bundle)
 
 
 def _hoist_gathers(sequence: list[fx.Node], ahead: int) -> list[fx.Node]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from torch import fx
 
-from ...ir import Plan, Role, arrange, collective_of, gathers, merge, reductions
+from ...ir import Plan, Role, arrange, collective_of, gathers, merge, ops, reductions
 from ...ir.rewrite import placeholders
 from ...strategy.units import MIB
 from ..registry import register_pass
-from .exchange import neighbouring
 
 
 @register_pass("bucket_gradients")
@@ -20,16 +19,10 @@ def bucket_gradients(plan: Plan) -> None:
     Needs: one reduction for each gradient, in the agreed order.
     Leaves: each gradient in one bucket of one dtype and kind. A bucket may serve several owners.
     """
-    groups = [access.completes for access in plan.order.backward]
+    groups = [access.completes for access in plan.order.backward] or plan.order.forward
     for program in plan.programs:
-        if plan.staging:
-            for run in neighbouring(program.backward or program.forward, reduces=True):
-                for bucket in fill(plan, run, plan.order.forward, plan.strategy.grad_bucket_mb):
-                    merge(bucket)
-        elif program.backward:
-            for bucket in fill(plan, reductions(program.backward), groups, plan.strategy.grad_bucket_mb):
-                merge(bucket)
-            arrange(program.backward)
+        for graph in program.computing().values():
+            _merge_buckets(plan, graph, reductions(graph), groups, plan.strategy.grad_bucket_mb)
 
 
 @register_pass("bucket_parameters")
@@ -47,17 +40,29 @@ def bucket_parameters(plan: Plan) -> None:
                 if handles:
                     merge([handles[collective_of(node).handle.key] for node in bucket])
                 merge(bucket)
-        if plan.staging:
-            for run in neighbouring(program.forward, reduces=False):
-                for bucket in fill(plan, run, plan.order.forward, limit):
-                    merge(bucket)
-            continue
-        backward = [access.reads for access in plan.order.backward]
-        for graph, groups in ((program.forward, plan.order.forward), (program.backward, backward)):
-            if graph:
-                for bucket in fill(plan, gathers(graph), groups, limit):
-                    merge(bucket)
-                arrange(graph)
+        for name, graph in program.computing().items():
+            _merge_buckets(plan, graph, gathers(graph), [access.reads for access in plan.order.accesses(name)], limit)
+
+
+def _merge_buckets(
+    plan: Plan, graph: fx.Graph, starts: Sequence[fx.Node], groups: Sequence[Sequence[str]], limit_mb: float
+) -> None:
+    if starts:
+        for run in list(_runs(graph, set(starts))):
+            for bucket in fill(plan, run, groups, limit_mb):
+                merge(bucket)
+        arrange(graph)
+
+
+def _runs(graph: fx.Graph, starts: set[fx.Node]) -> Iterator[list[fx.Node]]:
+    """Split collectives wherever a schedule packs weights or unpacks gradients: no bucket may span two of those."""
+    run: list[fx.Node] = []
+    for node in graph.nodes:
+        if node in starts:
+            run.append(node)
+        elif run and (node.target in (ops.pack, ops.unpack) or node.op == "output"):
+            yield run
+            run = []
 
 
 def fill(

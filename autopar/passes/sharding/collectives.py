@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from ...ir import Axis, Collective, Kind, Owned, Parameter, Placements, Plan, Program, Role, Shard, Step, ops, value_of
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
-from ...ir.plan import Progress, kept_weights
+from ...ir.order import Names
+from ...ir.plan import Progress
 from ...ir.rewrite import (
     add_handle,
     add_placeholder,
@@ -22,44 +26,48 @@ from ...ir.rewrite import (
 )
 from ...ir.values import Key
 from ..registry import register_pass
-from .exchange import gather_weights, reduce_gradients
 
 
 @register_pass("insert_collectives")
 def insert_collectives(plan: Plan) -> None:
     """Gather each weight before it is read, reduce each gradient, and make buffers follow rank 0.
 
-    Needs: regions, placements and the agreed order.
-    Leaves: one collective for each weight and gradient, in the agreed order, each waited for at once.
+    Needs: regions, placements, the agreed order and the weights that are kept.
+    Leaves: one collective for each use of a weight and for each gradient, in the agreed order, each waited for at once.
     """
     for pp_rank, program in enumerate(plan.programs):
-        held = plan.at(pp_rank) if plan.staging else plan
+        held = plan.at(pp_rank)
         _refresh_weights(held, program)
         _sync_buffers(plan, program)
-        if program.forward and plan.staging:
-            gather_weights(held, program.forward, gather_of)
-            reduce_gradients(held, program, reduction_of)
-        elif program.forward:
-            _forward(plan, program.forward, program.backward)
-            if program.backward:
-                _backward(plan, program.backward)
+        if program.forward and plan.trains and (plan.accumulates or not plan.reduces):
+            program.backward = _passing_on(program.forward)
+        for name, graph in program.computing().items():
+            _Inserter(held, program, name, graph).run()
     plan.progress |= Progress.COLLECTIVES
 
 
-def gather_of(parameter: Parameter) -> Collective:
+def _gather_of(parameter: Parameter) -> Collective:
     kind = Kind.ALL_GATHER if isinstance(parameter.state.shard, Shard) else Kind.BROADCAST
-    whole = parameter.state.having(Axis.SHARD, Placements().shard)
-    return Collective(
-        (Step(kind, Axis.SHARD),),
-        (parameter.value(Role.WEIGHT, parameter.dtype, parameter.state),),
-        (parameter.value(Role.WEIGHT, parameter.compute_dtype, whole),),
-        parameter.compute_dtype,
-        in_place=parameter.mirrored,
-    )
+    part = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state)
+    steps = (Step(kind, Axis.SHARD),)
+    return Collective(steps, (part,), (parameter.whole,), parameter.compute_dtype, in_place=parameter.mirrored)
 
 
-def _is_sharded(parameter: Parameter) -> bool:
-    return parameter.weight.shard != Placements().shard
+def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
+    """The collective that averages a gradient over the data axes, and sums it over the pipeline ranks that share it."""
+    mesh, steps, holders = plan.mesh, [], parameter.state.pipeline
+    if mesh.shard > 1:
+        kind = Kind.REDUCE_SCATTER if isinstance(parameter.state.shard, Shard) else Kind.REDUCE
+        steps.append(Step(Kind.ALL_REDUCE if parameter.tied else kind, Axis.SHARD, divisor=mesh.shard))
+    if mesh.replica > 1:
+        steps.append(Step(Kind.ALL_REDUCE, Axis.REPLICA, divisor=mesh.replica))
+    if isinstance(holders, Owned) and len(holders.indices) > 1:
+        steps.append(Step(Kind.ALL_REDUCE, Axis.PIPELINE, members=holders.indices, divisor=1))
+    value = value_of(gradient)
+    result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
+    stays_whole = mesh.shard == 1 or parameter.tied or parameter.gradient != parameter.state
+    in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(mesh).dim
+    return Collective(tuple(steps), (value,), (result,), parameter.reduce_dtype, in_place=in_place)
 
 
 def _in_order(plan: Plan) -> list[Parameter]:
@@ -68,34 +76,11 @@ def _in_order(plan: Plan) -> list[Parameter]:
     return [plan.parameters[name] for name in names]
 
 
-def _provide(old: fx.Node | None, new: fx.Node) -> None:
-    if old is not None:
-        old.replace_all_uses_with(new)
-        old.graph.erase_node(old)
-
-
-def _gather(graph: fx.Graph, parameter: Parameter, reader: fx.Node | None) -> tuple[fx.Node, fx.Node]:
-    collective = gather_of(parameter)
-    start = add_start(graph, collective, [add_placeholder(graph, collective.operands[0])])
-    (whole,) = add_wait(graph, start)
-    _provide(reader, whole)
-    return start, whole
-
-
-def _cast_whole_weights(plan: Plan, graph: fx.Graph) -> None:
-    """Cast each weight that is never gathered to its compute dtype, in the graph that reads it."""
-    for key, node in placeholders(graph, Role.WEIGHT).items():
-        parameter = plan.parameters[key.name]
-        if parameter.dtype != parameter.compute_dtype and not parameter.mirrored and not _is_sharded(parameter):
-            node.meta["value"] = replace(value_of(node), dtype=parameter.dtype)
-            apply_to(node, ops.Cast(parameter.compute_dtype))
-
-
 def _refresh_weights(plan: Plan, program: Program) -> None:
     for parameter in _in_order(plan):
         if parameter.mirrored:
             graph = program.refresh = program.refresh or new_graph()
-            collective = gather_of(parameter)
+            collective = _gather_of(parameter)
             with graph.inserting_before(graph.output_node()):
                 start = add_start(graph, collective, [add_placeholder(graph, collective.operands[0])])
             add_results(graph, {collective.handle.key: start})
@@ -117,74 +102,116 @@ def _sync_buffers(plan: Plan, program: Program) -> None:
         add_results(graph, {value_of(node).key: node for node in add_wait(graph, start)})
 
 
-def _forward(plan: Plan, graph: fx.Graph, backward: fx.Graph | None) -> None:
-    _cast_whole_weights(plan, graph)
-    readers = placeholders(graph, Role.WEIGHT)
-    later = placeholders(backward, Role.WEIGHT) if backward else {}
-    used, kept = {name for group in plan.order.forward for name in group}, kept_weights(plan)
-    saved, sequence = {}, []
-    with graph.inserting_before(graph.output_node()):
-        for parameter in _in_order(plan):
-            key = Key(Role.WEIGHT, parameter.name)
-            if parameter.mirrored:
-                _provide(readers.get(key), *add_wait(graph, add_handle(graph, gather_of(parameter))))
-            elif _is_sharded(parameter) and parameter.name in used:
-                start, whole = _gather(graph, parameter, readers.get(key))
-                sequence.append(start)
-                if parameter.name in kept and key in later:
-                    saved[key], later[key].meta["kept"] = whole, True
-    add_results(graph, saved)
-    arrange(graph, sequence)
+def _passing_on(schedule: fx.Graph) -> fx.Graph:
+    """A backward graph that takes a schedule's gradients, and returns them.
+
+    They are reduced there if they join pending ones, as only backward knows the loss's scale.
+    """
+    graph = new_graph()
+    gradients = {key: value_of(node) for key, node in results_of(schedule).items() if key.role is Role.GRADIENT}
+    add_results(graph, {key: add_placeholder(graph, value) for key, value in gradients.items()})
+    return graph
 
 
-def _backward(plan: Plan, graph: fx.Graph) -> None:
-    _cast_whole_weights(plan, graph)
-    readers, results, kept = placeholders(graph, Role.WEIGHT), results_of(graph), kept_weights(plan)
-    unseen = [name for name, parameter in reversed(plan.parameters.items()) if parameter.trainable]
-    sequence, delivered = [], set()
-    with graph.inserting_before(graph.output_node()):
-        for reads, completes in (*plan.order.backward, ((), unseen)):
-            for name in reads:
-                if _is_sharded(plan.parameters[name]) and name not in kept:
-                    sequence.append(_gather(graph, plan.parameters[name], readers.get(Key(Role.WEIGHT, name)))[0])
-            for name in completes:
-                if name not in delivered:
-                    delivered.add(name)
-                    sequence += _deliver(plan, graph, plan.parameters[name], results)
-    set_results(graph, results)
-    arrange(graph, sequence)
+class _Access(NamedTuple):
+    """Weights to gather and gradients to reduce, before the node `before`. Only `pack`, if given, reads the weights."""
+
+    before: fx.Node
+    reads: Names = ()
+    completes: Names = ()
+    pack: fx.Node | None = None
 
 
-def _deliver(plan: Plan, graph: fx.Graph, parameter: Parameter, results: dict[Key, fx.Node]) -> list[fx.Node]:
-    """Put a parameter's final gradient among the results. Returns the start of its reduction, if it needs one."""
-    local = parameter.value(Role.GRADIENT, parameter.compute_dtype, plan.unreduced)
-    node = results.pop(local.key, None) or graph.call_function(ops.absent, (local,))  # type: ignore[arg-type]
-    if plan.accumulates:
-        pending = add_placeholder(graph, replace(local, role=Role.PENDING, dtype=parameter.dtype))
-        node = graph.call_function(ops.accumulate, (pending, node))
-    collective = reduction_of(plan, parameter, node)
-    if not plan.reduces:
-        results[Key(Role.PENDING, parameter.name)] = node
-    elif collective.steps:
-        start = add_start(graph, collective, [node])
-        (results[local.key],) = add_wait(graph, start)
-        return [start]
-    else:
-        exact = value_of(node).dtype == parameter.dtype
-        results[local.key] = node if exact else apply_to(node, ops.Cast(parameter.dtype))
-    return []
+class _Inserter:
+    """Inserts one graph's gathers and reductions. `plan` is the view of its pipeline rank."""
 
+    def __init__(self, plan: Plan, program: Program, name: str, graph: fx.Graph) -> None:
+        self.plan, self.program, self.name, self.graph = plan, program, name, graph
+        self.weights = {key.name: node for key, node in placeholders(graph, Role.WEIGHT).items()}
+        self.gradients = {key: node for key, node in results_of(graph).items() if key.role is Role.GRADIENT}
+        self.parts: dict[str, fx.Node] = {}
+        self.replaced: set[fx.Node] = set()
 
-def reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
-    steps = []
-    if plan.mesh.shard > 1 and parameter.tied:
-        steps.append(Step(Kind.ALL_REDUCE, Axis.SHARD))
-    elif plan.mesh.shard > 1:
-        steps.append(Step(Kind.REDUCE_SCATTER if isinstance(parameter.state.shard, Shard) else Kind.REDUCE, Axis.SHARD))
-    if plan.mesh.replica > 1:
-        steps.append(Step(Kind.ALL_REDUCE, Axis.REPLICA))
-    value = value_of(gradient)
-    result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
-    stays_whole = plan.mesh.shard == 1 or parameter.tied or parameter.gradient != parameter.state
-    in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(plan.mesh).dim
-    return Collective(tuple(steps), (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+    def run(self) -> None:
+        graph, parameters = self.graph, self.plan.parameters
+        self.cast_whole_weights()
+        if graph is self.program.forward:
+            with graph.inserting_before(graph.output_node()):
+                copies = [parameter for parameter in _in_order(self.plan) if parameter.mirrored]
+                self.provide({p.name: add_wait(graph, add_handle(graph, _gather_of(p)))[0] for p in copies})
+        accesses = list(self.scheduled() if self.program.bodies and graph is self.program.forward else self.agreed())
+        for before, reads, completes, pack in accesses:
+            with graph.inserting_before(before):
+                self.provide({name: self.gather(parameters[name]) for name in reads if parameters[name].sharded}, pack)
+                self.deliver(completes)
+        others = {key: node for key, node in results_of(graph).items() if key.role is not Role.GRADIENT}
+        set_results(graph, others | self.gradients)
+        for node in self.replaced:
+            graph.erase_node(node)
+        arrange(graph)
+
+    def agreed(self) -> Iterator[_Access]:
+        """The accesses of the agreed order, which `arrange` will move between this rank's own regions."""
+        plan, end, delivered = self.plan, self.graph.output_node(), set[str]()
+        handed = frozenset() if self.graph is self.program.forward else plan.kept
+        for reads, completes in plan.order.accesses(self.name):
+            completes = tuple(name for name in completes if name not in delivered)
+            delivered.update(completes)
+            yield _Access(end, tuple(name for name in reads if name not in handed), completes)
+        if self.graph is self.program.backward:
+            rest = (name for name, p in reversed(plan.parameters.items()) if p.trainable and name not in delivered)
+            yield _Access(end, completes=tuple(rest))
+
+    def scheduled(self) -> Iterator[_Access]:
+        """The accesses of a schedule, which is the same on all ranks that reduce or gather together."""
+        for node in self.graph.nodes:
+            signature: Any = node.args[0] if node.args else None
+            if node.target is ops.pack:
+                yield _Access(node, tuple(value.name for value in signature.operands), pack=node)
+            elif node.target is ops.unpack and not self.program.backward:
+                after = node.next
+                while after.target is operator.getitem:
+                    after = after.next
+                yield _Access(after, completes=tuple(value.name for value in signature.results))
+
+    def cast_whole_weights(self) -> None:
+        """Cast each weight that is never gathered to its compute dtype, in the graph that first takes it."""
+        for name, node in self.weights.items():
+            parameter = self.plan.parameters[name]
+            gathered = parameter.mirrored or parameter.sharded
+            if parameter.dtype != parameter.compute_dtype and not gathered and not node.meta.get("kept"):
+                node.meta["value"] = replace(value_of(node), dtype=parameter.dtype)
+                apply_to(node, ops.Cast(parameter.compute_dtype))
+
+    def gather(self, parameter: Parameter) -> fx.Node:
+        collective = _gather_of(parameter)
+        if parameter.name not in self.parts:
+            self.parts[parameter.name] = add_placeholder(self.graph, collective.operands[0])
+        return add_wait(self.graph, add_start(self.graph, collective, [self.parts[parameter.name]]))[0]
+
+    def provide(self, wholes: Mapping[str, fx.Node], reader: fx.Node | None = None) -> None:
+        """Make one reader, or all, read these nodes in place of the weights' placeholders."""
+        new = {self.weights[name]: node for name, node in wholes.items() if name in self.weights}
+        self.replaced.update(new)
+        for node in [reader] if reader else {user for old in new for user in old.users}:
+            node.args = fx.map_arg(node.args, lambda operand: new.get(operand, operand))
+
+    def deliver(self, names: Iterable[str]) -> None:
+        """Replace these parameters' entries in `gradients` by their final gradients, reduced if the plan reduces."""
+        plan, graph, results = self.plan, self.graph, self.gradients
+        for name in names:
+            parameter = plan.parameters[name]
+            local: Any = parameter.value(Role.GRADIENT, parameter.compute_dtype, plan.unreduced)
+            node = results.pop(local.key, None) or graph.call_function(ops.absent, (local,))
+            if plan.accumulates:
+                pending = add_placeholder(graph, replace(value_of(node), role=Role.PENDING, dtype=parameter.dtype))
+                node = graph.call_function(ops.accumulate, (pending, node))
+            collective = _reduction_of(plan, parameter, node)
+            if not plan.reduces:
+                results[Key(Role.PENDING, name)] = node
+            elif collective.steps:
+                (results[local.key],) = add_wait(graph, add_start(graph, collective, [node]))
+            elif value_of(node).dtype == parameter.dtype:
+                results[local.key] = node
+            else:
+                results[local.key] = graph.call_function(ops.apply, (ops.Cast(parameter.dtype), node))  # type: ignore[arg-type]

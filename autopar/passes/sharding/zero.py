@@ -61,6 +61,14 @@ def shard_parameters(plan: Plan) -> None:
         plan.parameters = {name: replace(p, weight=p.state) for name, p in plan.parameters.items()}
 
 
+def with_placements(plan: Plan) -> Plan:
+    """Return a view of a plan that is yet to be sharded, with its parameters placed as the three passes will."""
+    placed = replace(plan, parameters=dict(plan.parameters))
+    for rewrite in (shard_optimizer_states, shard_gradients, shard_parameters):
+        rewrite(placed)
+    return placed
+
+
 def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[str, Placement]:
     """Place each parameter on the shard axis, by rows or with one owner.
 

@@ -14,8 +14,9 @@ from ...errors import StrategyError
 from ...ir import Plan, Program, Region, Role, Value, calls, ops, value_of
 from ...ir import aten as graphs
 from ...ir.aten import origin_of
+from ...ir.bundles import Phase
 from ...ir.outline import Outliner, runs
-from ...ir.pipeline import Stage, Verb, body_name
+from ...ir.pipeline import Stage, body_name
 from ...ir.rewrite import add_placeholder, add_results, chain, placeholders
 from ...ir.values import evaluate, size_of
 from .cut import mark_stages
@@ -81,7 +82,7 @@ class _StageBuilder:
         for sender in range(home, stage, 1 if home < stage else -1):
             self.sends[sender, home > stage][source] = None
 
-    def verbs(self, stage: int) -> set[Verb]:
+    def phases(self, stage: int) -> set[Phase]:
         """The forms of backward that the schedule may call."""
         if not self.outliner.trace.trains:
             return set()
@@ -92,28 +93,28 @@ class _StageBuilder:
             kinds = {"B"}
         else:
             kinds = {"B", "I"} if name == "DualPipeV" or is_auto(self.plan.strategy) else {"I"}
-        return {verb for kind, verb in (("B", Verb.BACKWARD), ("I", Verb.INPUT_GRAD)) if kind in kinds}
+        return {phase for kind, phase in (("B", Phase.BACKWARD), ("I", Phase.INPUT_GRAD)) if kind in kinds}
 
     def stage(self, index: int) -> Stage:
         forward, backward = self.nodes[index, False], self.nodes[index, True]
-        bodies = {Verb.FORWARD: self.body(forward, "forward", self.sends[index, False] | self.saved[index])}
-        verbs, back, deferred = self.verbs(index), self.sends[index, True], list[fx.Node]()
-        if Verb.BACKWARD in verbs:
-            bodies[Verb.BACKWARD] = self.body(backward, "backward", back)
-        if Verb.INPUT_GRAD in verbs:
+        bodies = {Phase.FORWARD: self.body(forward, "forward", self.sends[index, False] | self.saved[index])}
+        phases, back, deferred = self.phases(index), self.sends[index, True], list[fx.Node]()
+        if Phase.BACKWARD in phases:
+            bodies[Phase.BACKWARD] = self.body(backward, "backward", back)
+        if Phase.INPUT_GRAD in phases:
             # An opaque module's backward cannot be halved.
             urgent = _ancestors_among(backward, [*back, *(n for n in backward if n.target is graphs.OPAQUE)])
             later = [node for node in backward if node not in urgent]
             deferred = self.activations(later)
             first = [node for node in backward if node in urgent]
-            bodies[Verb.INPUT_GRAD] = self.body(first, "input_grad", [*back, *deferred])
-            bodies[Verb.WEIGHT_GRAD] = self.body(later, "weight_grad", ())
+            bodies[Phase.INPUT_GRAD] = self.body(first, "input_grad", [*back, *deferred])
+            bodies[Phase.WEIGHT_GRAD] = self.body(later, "weight_grad", ())
         program = self.plan.programs[self.staging.placement[index]]
-        program.bodies |= {body_name(index, verb): graph for verb, graph in bodies.items()}
+        program.bodies |= {body_name(index, phase): graph for phase, graph in bodies.items()}
 
         read = {key for graph in bodies.values() for key in placeholders(graph)}
         self.check_reads(index, [value_of(node) for graph in bodies.values() for node in placeholders(graph).values()])
-        outputs = graphs.results_of(bodies[Verb.FORWARD])
+        outputs = graphs.results_of(bodies[Phase.FORWARD])
         value = self.outliner.value
         return Stage(
             forward_sends=tuple(map(value, self.sends[index, False])),
@@ -170,13 +171,17 @@ class _StageBuilder:
         origin = origin_of(run[0])
         name = f"{origin.path or 'model'}_eager" if run[0].target is graphs.OPAQUE else origin.label
         region = self.outliner.region(f"{name}_{phase}", run)
-        operands, results = (tuple(map(_without_stage, values)) for values in (region.operands, region.results))
+        operands, results = (tuple(map(self.as_held, values)) for values in (region.operands, region.results))
         sums = {position for position, value in enumerate(operands) if value.role is Role.PENDING}
         return replace(region, operands=operands, results=results, tangents=region.tangents | sums)
 
-
-def _without_stage(value: Value) -> Value:
-    return replace(value, name=value.name.rpartition("@")[0]) if value.role in (Role.PENDING, Role.GRADIENT) else value
+    def as_held(self, value: Value) -> Value:
+        """A weight or a gradient as a pipeline rank holds it: placed on the pipeline's axis, and named for no stage."""
+        if value.role is Role.WEIGHT:
+            return replace(value, placements=self.plan.parameters[value.name].whole.placements)
+        if value.role in (Role.PENDING, Role.GRADIENT):
+            return replace(value, name=value.name.rpartition("@")[0])
+        return value
 
 
 def _ancestors_among(nodes: Sequence[fx.Node], roots: Iterable[fx.Node]) -> set[fx.Node]:

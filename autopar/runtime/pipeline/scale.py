@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...errors import UsageError
 from ...torch_compat.operators import foreach_mul_
 from ..comm_context import CommContext
+from ..edits import digest_flags, digests_differ
 from ..streams import DeviceStreams
 
 
@@ -30,16 +32,23 @@ class LossScale:
 
         All ranks raise if their scales differ, or if a scale is not one and backward is not `linear`.
         """
-        comm_context, check = self._comm_context, functools.partial(_check, linear=linear)
+        comm_context, control = self._comm_context, self._comm_context.control
         if not (self._agreed_once and isinstance(comm_context.streams, DeviceStreams)):
             scale = 0.0 if tangent is None else float(tangent)
-            check(comm_context.control.all_gather_object("backward", scale))
+            (bits,) = struct.unpack("q", struct.pack("d", scale))
+            differ = digests_differ(control.check_equal("the scale of the loss", flags=digest_flags(bits)).result())
+            _check(dict(enumerate(control.all_gather_object("backward", scale) if differ else [scale])), linear)
             self._agreed_once = True
             return scale
         own = torch.zeros((), device=comm_context.device) if tangent is None else tangent.reshape(())
-        scales = comm_context.from_each(own.double(), "backward")
-        comm_context.streams.read_later(scales, check)
-        return own.masked_fill((scales != (scales[0] if linear else 1)).any(), math.nan)
+        # Bits are compared, so that NaN is no special case. The second pair has a rank's number in its low half.
+        exact = (own.double() + 0).view(torch.int64)
+        tagged = (own.float() + 0).view(torch.int32).long() * 2**32 + comm_context.rank
+        extremes = torch.stack([exact, -exact, tagged, -tagged])
+        comm_context.maximum(extremes, "backward")
+        comm_context.streams.read_later(extremes, functools.partial(_check_extremes, linear=linear))
+        unequal = extremes[0] != -extremes[1]
+        return own.masked_fill(unequal if linear else unequal | (own != 1), math.nan)
 
 
 def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
@@ -47,16 +56,23 @@ def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
         foreach_mul_(list(gradients), scale)
 
 
-def _check(scales: Sequence[float], linear: bool) -> None:
-    for rank, scale in enumerate(scales):
+def _check_extremes(extremes: Sequence[int], linear: bool) -> None:
+    highest, lowest = struct.unpack("dd", struct.pack("qq", extremes[0], -extremes[1]))
+    _check({-extremes[3] % 2**32: lowest, extremes[2] % 2**32: highest}, linear)
+
+
+def _check(scales: Mapping[int, float], linear: bool) -> None:
+    """Raise unless these ranks' scales are equal, and one if backward is not `linear`."""
+    first = min(scales)
+    for rank, scale in sorted(scales.items()):
         if not linear and scale != 1:
             raise UsageError(
                 f"Rank {rank} scales the loss by {scale}, but a pipeline has run backward for a scale of one. That "
                 f"backward has a custom function or a hook, and is not proven linear, so its result cannot be scaled "
                 f"now. Apply the scale in autopar.compile(..., loss_fn=...)."
             )
-        if repr(scale) != repr(scales[0]):
+        if repr(scale) != repr(scales[first]):
             raise UsageError(
-                f"Rank 0 scales its loss by {scales[0]} and rank {rank} by {scale}, but a pipeline has summed "
-                f"their gradients already. Apply the scale in autopar.compile(..., loss_fn=...), from the batch."
+                f"Rank {first} scales its loss by {scales[first]} and rank {rank} by {scale}, but a pipeline has "
+                f"summed their gradients already. Apply the scale in autopar.compile(..., loss_fn=...), from the batch."
             )

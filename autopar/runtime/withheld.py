@@ -1,4 +1,4 @@
-"""Stands for an output that a pipeline's training call did not send back."""
+"""Stands for an output that a training call does not return."""
 
 from __future__ import annotations
 
@@ -6,8 +6,23 @@ from typing import Any
 
 import torch
 
-from ...errors import UsageError
-from ...torch_compat.tensors import Wrapper
+from ..capture import Capture
+from ..capture.structure import unflatten
+from ..errors import UsageError
+from ..ir.values import Key, Role, Sizes, evaluate, size_of
+from ..torch_compat.tensors import Wrapper
+
+
+def assemble(outputs: dict[int, torch.Tensor], capture: Capture, sizes: Sizes, device: torch.device) -> Any:
+    """Build the model's output from its tensors, with a placeholder for each that is withheld."""
+    trace = capture.trace
+    results = trace.results if trace.withheld else {}
+    for index in trace.withheld:
+        fake = results[Key(Role.OUTPUT, str(index))].meta["val"]
+        shape = [evaluate(size_of(size), sizes) for size in fake.shape]
+        outputs[index] = Withheld(trace.field_name(index), shape, fake.dtype, device)
+    assert capture.output
+    return unflatten([outputs[index] for index in range(len(outputs))], capture.output, sizes)
 
 
 class Withheld(Wrapper):
@@ -35,8 +50,9 @@ class Withheld(Wrapper):
 
     def _refusal(self) -> UsageError:
         return UsageError(
-            f"A pipeline's training call does not return {self.field!r}. To read it, pass Strategy(outputs="
-            f"[{self.field!r}]). To compute the loss from it, pass autopar.compile(..., loss_fn=...)."
+            f"With a pipeline or with outputs, a training call does not return {self.field!r}. To read it, name it, "
+            f"as in Strategy(outputs=[{self.field!r}]). To compute the loss from it, pass "
+            f"autopar.compile(..., loss_fn=...)."
         )
 
     def register_hook(self, hook: Any) -> Any:

@@ -1,0 +1,169 @@
+"""Adds the tasks and the memory of each `start` and `wait` to a rank's track."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..ir import Axis, Collective, Kind, Plan, Role, Value, ops
+from ..ir.bundles import Bundle, Contents
+from ..ir.values import Key, evaluate
+from .collectives import link_along, local_elements, traffic
+from .memory import Allocation, Use
+from .regions import RegionCosts
+from .reserve import Pool
+from .simulator import Task
+from .track import Track
+
+Blocks = dict[Key, Allocation | None]  # what stands for a bundle
+
+
+@dataclass
+class InFlight:
+    """A collective that has started."""
+
+    done: Sequence[Hashable]
+    results: list[Any]
+    scratch: int = 0
+    held: list[Allocation | None] = field(default_factory=list)
+    tidied: Hashable | None = None  # when its scratch memory is let go, if that is before the wait
+
+
+class Transfers:
+    """Walks one rank's collectives. `member` is its index on the shard axis."""
+
+    def __init__(self, plan: Plan, costs: RegionCosts, track: Track, member: int) -> None:
+        self.plan, self.sizes, self.hardware, self.track, self.member = plan, costs.sizes, costs.hardware, track, member
+        self.pools = defaultdict[str, Pool](Pool)
+        rows = self.sizes[plan.trace.whole_rows] if plan.trace and plan.trace.whole_rows else 1
+        self.filled = rows * plan.mesh.pipeline  # later microbatches are empty
+        self._link = link_along(plan.mesh, Axis.PIPELINE, self.hardware)
+        self._sent, self._owners_sent = 0, Counter[int]()
+        self._untidied: list[InFlight] = []
+        self._streams: dict[str, Hashable] = {}
+
+    @property
+    def wire_bytes(self) -> int:
+        """The bytes that the busiest rank of the shard axis sends."""
+        extras = list(self._owners_sent.values())
+        return self._sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
+
+    def local_bytes(self, value: Value) -> int:
+        if value.placements is None or value.dtype is None:
+            return evaluate(value.nbytes, self.sizes)
+        return local_elements(value, self.plan.mesh, self.member) * value.dtype.itemsize
+
+    def start(self, collective: Collective, *operands: Any) -> InFlight:
+        kind, bundle = collective.steps[0].kind, collective.operands[0]
+        if not isinstance(bundle, Bundle):
+            flight = self._tensors(collective, operands)
+        elif kind is Kind.ALL_TO_ALL:
+            flight = self._all_to_all(bundle, operands[0])
+        else:
+            flight = self._message(kind, bundle, operands[0])
+        if collective.stream == ops.COMPUTE:  # it blocks, however much later its handle is waited for
+            self.track.follow(flight.done)
+        return flight
+
+    def wait(self, flight: InFlight) -> list[Any]:
+        self.track.follow(flight.done)
+        self.track.ledger.change(Use.BUFFERS, -flight.scratch, sooner=flight.tidied)
+        for block in flight.held:
+            self.track.ledger.release(block)
+        return flight.results
+
+    def tidy(self) -> None:
+        """Note that a region has run.
+
+        A stream's thread takes turns with computation, so it needs about a region to finish even a quick transfer.
+        """
+        for flight in self._untidied:
+            flight.tidied = self.track.task(None, 0, [*flight.done, self.track.ledger.now])
+        self._untidied.clear()
+
+    def _tensors(self, collective: Collective, operands: Sequence[Allocation | None]) -> InFlight:
+        track, ledger = self.track, self.track.ledger
+        cost = traffic(collective, self.plan.mesh, self.hardware, self.member)
+        self._sent += cost.sent
+        self._owners_sent.update(cost.owners_sent)
+        use = Use.GRADIENTS if collective.reduces else Use.BUFFERS
+        held = [
+            track.share(operand or Allocation(use, int(value.nbytes)))
+            for operand, value in zip(operands, collective.operands)
+        ]
+        results = [
+            track.share(operand) if collective.in_place else track.new(use, self.local_bytes(value))
+            for operand, value in zip(held, collective.results)
+        ]
+
+        # A CPU posts a collective's messages at once. A stream starts it when the one before is done.
+        on_host = self.hardware.device == "cpu"
+        previous = self._streams.get(collective.stream)
+        needs = [ledger.now] if on_host or previous is None else [ledger.now, previous]
+        first = done = track.task(None, 0, needs)
+        for index, leg in enumerate(cost.legs):
+            sending = track.task(leg.link, leg.seconds, [done])
+            first, done = first if index else sending, track.task(None, leg.latency, [sending])
+        self._streams[collective.stream] = done
+        more = f" and {len(operands) - 1} more" if len(operands) > 1 else ""
+        name = f"{collective!r} of {collective.names[0]}{more}"
+        row = "communication" if collective.stream == ops.COMPUTE else collective.stream
+        track.label(name, row, "communication", first, done)
+
+        # A stream's scratch memory serves one collective after another.
+        scratch = cost.scratch if on_host else 0
+        pooled = not on_host and collective.stream != ops.COMPUTE
+        if pooled:
+            self.pools[collective.stream].serve([*cost.casts, cost.scratch - sum(cost.casts)])
+        change = ledger.note if pooled else ledger.change
+        change(Use.BUFFERS, cost.scratch)
+        track.compute(f"start {name}", cost.host_seconds, "communication")
+        change(Use.BUFFERS, scratch - cost.scratch)
+        self._untidied.append(InFlight([done], results, scratch, held))
+        return self._untidied[-1]
+
+    def _message(self, kind: Kind, bundle: Bundle, sent: Blocks | None) -> InFlight:
+        """Walk a send or a receive. The message leaves once both have been posted."""
+        assert self.plan.staging
+        track, link, name = self.track, self._link, bundle.name
+        sender, receiver = (self.plan.staging.placement[stage] for stage in (bundle.stage, bundle.reader))
+        values = self.plan.stages[bundle.stage].values_in(bundle) if bundle.microbatch < self.filled else ()
+        sizes = {value.key: evaluate(value.nbytes, self.sizes) for value in values}
+        wire, arrived = (name, "wire"), (name, "arrived")
+        track.tasks.append(Task((name, kind), None, 0, [track.ledger.now]))
+        if sent is None:
+            return InFlight([arrived], [{key: track.new(Use.ACTIVATIONS, size) for key, size in sizes.items()}])
+        nbytes, posts = sum(sizes.values()), [(name, Kind.SEND), (name, Kind.RECEIVE)]
+        self._sent += nbytes
+        track.tasks.append(Task(wire, (sender, "to", receiver), nbytes / link.bandwidth, posts))
+        track.tasks.append(Task(arrived, None, link.latency, [wire]))
+        track.label(f"send {name}", f"to {receiver}", "communication", wire, arrived)
+        track.compute(f"start send {name}", link.message_seconds + nbytes * link.byte_seconds, "communication")
+        return InFlight([arrived], [{}])
+
+    def _all_to_all(self, bundle: Bundle, sent: Blocks) -> InFlight:
+        """Walk the exchange of inputs or of outputs. Every pipeline rank waits for the last."""
+        plan, sizes, track = self.plan, self.sizes, self.track
+        assert plan.trace and plan.staging
+        trace, staging, pp_ranks = plan.trace, plan.staging, range(plan.mesh.pipeline)
+        others = len(pp_ranks) - 1
+        if trace.whole_rows:
+            sizes = {**sizes, trace.rows: sizes[trace.whole_rows]}
+        stages = [[plan.stages[index] for index in staging.stages_at(pp_rank)] for pp_rank in pp_ranks]
+        if bundle.contents is Contents.INPUTS:
+            inputs = {v.name: evaluate(v.nbytes, sizes) for v in trace.operands if v.role is Role.INPUT}
+            read = [sum(inputs[str(index)] for index in {i for stage in own for i in stage.inputs}) for own in stages]
+            nbytes = sum(read) - read[track.rank]
+            # The script holds its own batch through the step.
+            track.new(Use.ACTIVATIONS, sum(size for name, size in inputs.items() if name.isdigit()))
+            result: Blocks = {bundle.key: track.new(Use.ACTIVATIONS, others * read[track.rank])}
+        else:
+            returned = [value for stage in stages[track.rank] for value in stage.outputs + stage.writes]
+            nbytes = others * sum(evaluate(value.nbytes, sizes) for value in returned)
+            result = {key: track.share(block) for key, block in sent.items()}
+        self._sent += nbytes
+        seconds = self._link.latency + nbytes / self._link.bandwidth
+        track.tasks.append(Task((bundle.name, track.rank), None, seconds, [track.ledger.now]))
+        return InFlight([(bundle.name, pp_rank) for pp_rank in pp_ranks], [result])

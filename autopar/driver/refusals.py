@@ -1,0 +1,53 @@
+"""Refuses the captures that a strategy cannot train as DDP would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..capture import Capture, Settings
+from ..capture.ties import Tie
+from ..errors import CaptureError, StrategyError, UsageError
+from ..ir.aten import owner, written
+from ..strategy import Strategy
+
+
+def refuse_writes_through(ties: Sequence[Tie], capture: Capture) -> None:
+    """Refuse a forward that writes to a tensor which shares a weight's memory.
+
+    The graph takes tied tensors for separate ones, so the weight's readers would not see the write in its place.
+    """
+    targets = [owner(target) for node in capture.trace.graph.nodes for target in written(node)] if ties else []
+    names = {target.meta["value"].name for target in targets if target.op == "placeholder"}
+    for tie in ties:
+        if tie.other in names:
+            raise CaptureError(f"{tie}, and forward writes to {tie.other}. Make that edit in the training loop.")
+
+
+def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
+    """Refuse a model that runs eagerly as a whole, if the strategy needs its graph."""
+    if capture.output is not None:
+        return
+    if strategy.pipeline > 1:
+        need, field = "A pipeline needs a graph to cut into stages", "pipeline"
+    elif strategy.outputs and capture.trace.trains:
+        need, field = "Without a graph, no output can be left out", "outputs"
+    else:
+        return
+    raise CaptureError(f"{capture.trace.notes[0]} {need}. Move that code into a submodule, or leave {field} out.")
+
+
+def refuse_unschedulable(capture: Capture, settings: Settings) -> None:
+    """Refuse a training call whose backward cannot run inside it."""
+    if not capture.trace.trains:
+        raise UsageError(
+            "A pipeline runs backward inside the model's call, and this call returns no scalar loss. Pass "
+            "autopar.compile(..., loss_fn=...) to train, or call the model under torch.no_grad() to evaluate."
+        )
+    weights = (parameter.dtype for parameter in settings.parameters.values())
+    if torch.float16 in (capture.mode.autocast, settings.compute_dtype, *weights):
+        raise StrategyError(
+            "A pipeline computes gradients before a GradScaler can scale the loss, so they would underflow "
+            "in float16. Use bfloat16."
+        )

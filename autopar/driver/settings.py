@@ -1,0 +1,86 @@
+"""Checks a model and a strategy against each other and against the number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..capture import Settings
+from ..capture.tracing.origins import find_layers
+from ..errors import StrategyError, UsageError
+from ..ir import Mesh
+from ..strategy import Strategy
+from ..strategy.options import suggest
+
+
+def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
+    """The settings for capturing a model. Checks that the model is one that autopar can train under this strategy."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"autopar compiles a torch.nn.Module, not a {type(model).__name__}.")
+    parameters = dict(model.named_parameters())
+    if not parameters:
+        raise UsageError("The model has no parameters, so there is nothing to train.")
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} belongs to a lazy module. Run the model once before autopar.compile.")
+        if type(parameter) is not nn.Parameter:
+            raise UsageError(
+                f"{name} is a {type(parameter).__name__}: it is sharded or quantised already. "
+                f"Compile a model with ordinary parameters, once."
+            )
+    devices = {parameter.device for parameter in parameters.values() if not parameter.is_meta}
+    if len(devices) > 1:
+        raise UsageError(
+            f"The parameters lie on {sorted(map(str, devices))}. Move the model to this rank's one device."
+        )
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise UsageError(f"{path} has sparse gradients, which autopar does not reduce. Build it with sparse=False.")
+    for field, names in (("cuts", strategy.cuts), ("opaque", strategy.opaque)):
+        for name in names:
+            if name not in modules:
+                raise StrategyError(f"{field} names {name!r}, which is no module of the model.{suggest(name, modules)}")
+    layers = find_layers(modules) | set(strategy.cuts) if strategy.recompute_layers else set()
+    for name in set(strategy.recompute_layers) - layers:
+        raise StrategyError(f"recompute_layers names {name!r}, which is no layer of the model.{suggest(name, layers)}")
+    compute_dtype: Any = strategy.compute_dtype
+    device = devices.pop() if devices else torch.device("cpu")
+    opaque, cuts, outputs = map(tuple, (strategy.opaque, strategy.cuts, strategy.outputs))
+    return Settings(model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs)
+
+
+def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
+    def divisors(number: int) -> str:
+        return ", ".join(str(size) for size in range(2, number + 1) if number % size == 0) or "none"
+
+    if world_size % strategy.pipeline:
+        raise StrategyError(
+            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. "
+            f"Depths that do: {divisors(world_size)}."
+        )
+    data = world_size // strategy.pipeline
+    shard = 1 if strategy.zero == 0 else strategy.shard_degree or data
+    if data % shard:
+        raise StrategyError(
+            f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
+        )
+    return Mesh(data // shard, strategy.pipeline, shard)
+
+
+def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:
+    """The node size of hierarchical collectives. `launched` is the number of ranks on this machine."""
+    if not strategy.hierarchical:
+        return None
+    size = launched if strategy.hierarchical is True else strategy.hierarchical
+    for axis in mesh.data_axes:
+        for first in (rank for rank in range(mesh.world_size) if mesh.coordinate(rank, axis) == 0):
+            if 1 < len({rank // size for rank in mesh.group(first, axis)}) < mesh.size(axis):
+                return size
+    raise StrategyError(
+        f"hierarchical={strategy.hierarchical} has no effect: with {mesh.world_size} ranks in nodes of {size}, no "
+        f"group both spans nodes and has two ranks in one. Leave it out, or give the node size, as hierarchical=8."
+    )

@@ -1,0 +1,212 @@
+"""Joins to autograd a call whose backward graph runs when the script asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..capture import Capture, Frame
+from ..capture.guarded import stale_backward
+from ..errors import UsageError
+from ..ir import Role
+from ..ir.order import Order
+from ..ir.values import Key
+from ..torch_compat.autograd import keeps_graph
+from ..torch_compat.tensors import version_of
+from .agreement import Executable
+from .bridge import refuse_second_backward
+from .executor import Run
+from .gradients import Backward
+from .outputs import Outputs, Tangents, observing
+from .pipeline.batches import Batch
+from .regions import Observers
+from .withheld import assemble
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+class Invocation:
+    """One call of a model, and what its forward leaves for its backward.
+
+    Backward drops the frame and the saved values: a script may keep the loss, and so this object.
+    """
+
+    def __init__(self, engine: Engine, batch: Batch, order: Order, syncs: bool, met: bool) -> None:
+        """`syncs` says that the call is made outside `no_sync`; `met`, that it met the other ranks before it began."""
+        self._engine, self._capture, self._order, self._syncs, self._met = engine, batch.capture, order, syncs, met
+        self._frame: Frame | None = Frame(batch.call, batch.sizes)
+        self._saved: dict[Key, Any] | None = None
+        self._versions: list[int] = []
+        self._leaves: dict[Key, Tensor] | None = None  # what backward returns gradients for, until they are attached
+        self._expected: list[Key] = []  # their keys
+        self._outputs: list[Tensor] = []
+
+    def forward(self, executable: Executable) -> None:
+        """Run the forward graph."""
+        capture, frame, parameters = self._capture, self._frame, self._engine.weights.parameters
+        assert frame
+        operands = capture.operands(frame.call, frame.sizes)
+        frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
+        results = self._engine.executor.run(executable.forward, Run(dict(operands), frame))
+        results |= {Key(Role.OUTPUT, str(index)): torch.empty(0, device="cpu") for index in capture.trace.withheld}
+        self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
+        if executable.backward:
+            self._leaves = {Key(Role.GRADIENT, name): p for name, p in parameters.items() if p.requires_grad}
+            self._leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}
+            self._saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
+            self._expected, self._versions = list(self._leaves), self._current_versions(executable)
+
+    def output(self) -> Any:
+        """Return what the script gets, joined to autograd."""
+        capture, frame = self._capture, self._frame
+        assert frame
+        outputs, leaves, self._outputs, self._leaves = self._outputs, self._leaves, [], None
+        escaped = [tensor for escape in frame.escapes for tensor in escape.tensors]
+        if leaves is not None:
+            flags = capture.differentiable + [True] * len(escaped)
+            kinship = capture.kinship.ordered_by(frame.results) if frame.results else capture.kinship
+            kinship = kinship.with_escapes(len(outputs), escaped) if escaped else kinship
+            both = Outputs(kinship, self._backward).attach(outputs + escaped, flags, list(leaves.values()), frame.sizes)
+            outputs, escaped = both[: len(outputs)], both[len(outputs) :]
+        else:
+            outputs = [outputs[capture.kinship.repeats.get(index, index)] for index in range(len(outputs))]
+        for escape in frame.escapes:
+            escape.hand_over(escaped[: len(escape.tensors)])
+            escaped = escaped[len(escape.tensors) :]
+        output, frame.output = frame.output, None
+        if capture.output is None:
+            return output
+        return assemble(dict(enumerate(outputs)), capture, frame.sizes, self._engine.comm_context.device)
+
+    def _executable(self, capture: Capture) -> Executable:
+        return self._engine.agreement.executable(capture, self._order, True, False)
+
+    def _current_versions(self, executable: Executable) -> list[int]:
+        saved = (self._saved or {}).items()
+        tensors = [t for key, t in saved if isinstance(t, Tensor) and key not in executable.written]
+        weights = self._engine.weights.versions(executable.read_in_backward)
+        return [version_of(tensor) for tensor in tensors if not tensor.is_inference()] + weights
+
+    def _refuse_edits(self, executable: Executable) -> None:
+        if self._current_versions(executable) != self._versions:
+            raise UsageError(
+                "A weight, buffer, input or output that backward needs was modified in place after forward. "
+                "Run backward before the optimizer's step, and edit copies of outputs."
+            )
+
+    def _backward(self, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
+        engine, frame = self._engine, self._frame
+        if frame is None:
+            with engine.collectively(self._syncs or engine.always_reduces):
+                refuse_second_backward()
+        if changes := self._capture.changes_in_backward():
+            with engine.collectively(self._syncs or engine.always_reduces):
+                self._trace_backward_again(frame, stale_backward(changes[0]))
+        capture = self._capture
+        run, frame.probing = Run(dict(self._saved or {}), frame, observers=observers), probes
+        _give_tangents(capture, frame, run.given, tangents)
+        with observing(_made_eagerly(capture, frame) if observers else {}, observers):
+            return self._probe(run) if probes else self._differentiate(run)
+
+    def _trace_backward_again(self, frame: Frame, refusal: str) -> None:
+        """Trace the call's backward again, for the script's present state."""
+        self._refuse_edits(self._executable(self._capture))
+        capture = self._engine.captures.for_backward(self._capture, frame.call)
+        executable, operands = self._executable(capture), capture.operands(frame.call, frame.sizes)
+        fresh = {key: value for key, value in operands.items() if key.role in (Role.CONSTANT, Role.SIZE)}
+        available = (self._saved or {}) | fresh
+        if capture.sizes(frame.call) is None or not available.keys() >= set(executable.saved):
+            raise UsageError(refusal)
+        self._capture, self._saved = capture, {key: available[key] for key in executable.saved}
+        self._versions = self._current_versions(executable)
+
+    def _probe(self, run: Run) -> Tangents:
+        """Run backward only for what its observers see. It reduces nothing, so it is collective only under zero=3."""
+        engine = self._engine
+        with engine.collectively(engine.gathers):
+            executable = self._executable(self._capture)
+            self._refuse_edits(executable)
+            if engine.gathers:
+                engine.control.check_equal("the gradient of an output", {"collectives": executable.sequence}).result()
+            run.unreduced, run.own = engine.weights.parameters, None
+            engine.executor.run(executable.backward, run)
+        return ()
+
+    def _differentiate(self, run: Run) -> Tangents:
+        engine, capture, gradients = self._engine, self._capture, self._engine.gradients
+        trainable = [key.name for key in self._expected if key.role is Role.GRADIENT]
+        backward = gradients.join(trainable, self._syncs, self._syncs or engine.always_reduces)
+        reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
+        engine.shows_own = not reduces
+        with engine.collectively(reduces):
+            order = self._order
+            if reduces and not engine.gathers and engine.comm_context.mesh.world_size > 1:
+                order = engine.agreement.settle("backward", capture)
+            accumulates = bool(gradients.unreduced()) or not reduces
+            executable = engine.agreement.executable(capture, order, reduces, accumulates)
+            self._refuse_edits(executable)
+            if not keeps_graph():
+                self._saved = self._frame = None
+            if accumulates:
+                totals = gradients.take(backward, trainable, reduces)
+                run.given |= {Key(Role.PENDING, name): total for name, total in totals.items()}
+            if reduces:
+                results, delivered = self._run_and_reduce(executable, run, backward, trainable)
+                if engine.buffers and not self._met and not capture.training and backward.accumulating:
+                    engine.trains_in_eval = True
+                    engine.buffers.verify(engine.control.check_equal("backward", flags=engine.buffers.flags()).result())
+            else:
+                results = engine.executor.run(executable.backward, run)
+                delivered = gradients.keep(backward, {name: results[Key(Role.PENDING, name)] for name in trainable})
+        return [delivered.get(key.name) if key.role is Role.GRADIENT else results[key] for key in self._expected]
+
+    def _run_and_reduce(
+        self, executable: Executable, run: Run, backward: Backward, trainable: list[str]
+    ) -> tuple[dict[Key, Any], dict[str, Tensor]]:
+        """Run a backward that reduces, and return its results and the gradients for autograd.
+
+        The header travels while the first region runs.
+        """
+        engine, control, gradients = self._engine, self._engine.control, self._engine.gradients
+        facts = {"collectives": executable.sequence, "training": self._capture.training, **engine.progress()}
+        engine.stepped = False
+        header = control.check_equal("backward", facts, gradients.flags(backward.seen_here))
+
+        def agree() -> None:
+            run.unreduced = gradients.agreed(backward, header.result())
+            for name in sorted(executable.transformed.intersection(run.unreduced)):
+                raise UsageError(
+                    f"The script sees this rank's gradient of {name}, through a hook or torch.autograd.grad, and a "
+                    f"pass in Strategy(passes=...) changes that gradient as it is reduced. Do both in the hook."
+                )
+
+        run.before_communicating = agree
+        engine.latest = engine.refresh_plan = executable.plan
+        results = engine.executor.run(executable.backward, run)
+        run.before_communicating = None  # one rank never calls it, and it refers to the run
+        # A parameter that no rank used keeps `grad` None.
+        flags = gradients.flags([name for name in trainable if name not in run.unused])
+        used = gradients.named(control.check_equal("the end of a call's backward", flags=flags).result())
+        parts = {name: results[Key(Role.GRADIENT, name)] for name in trainable if name in used}
+        parts = {name: part for name, part in parts.items() if part is not None}
+        return results, gradients.deliver(backward, parts, run.own or {})
+
+
+def _give_tangents(capture: Capture, frame: Frame, given: dict[Key, Any], tangents: Sequence[Any]) -> None:
+    count = len(capture.differentiable)
+    for index, tangent in enumerate(tangents[:count]):
+        given[Key(Role.TANGENT, str(index))] = None if tangent is None else tangent.contiguous()
+    for escape in frame.escapes:
+        escape.tangents = tangents[count : count + len(escape.tensors)]
+        count += len(escape.tensors)
+
+
+def _made_eagerly(capture: Capture, frame: Frame) -> dict[int, Tensor]:
+    """For the outputs that an opaque module made, the tensors in its own autograd graph."""
+    escaped = (tensor for escape in frame.escapes for tensor in escape.tensors)
+    returned = {index: frame.results[call][place] for index, (call, place) in capture.kinship.eager.items()}
+    return returned | dict(enumerate(escaped, len(capture.differentiable)))
