@@ -1,6 +1,6 @@
 """Finds the ops of a region that can write their result over a temporary which nothing reads again.
 
-Regions stay functional. The runtime does this as it builds one, and the cost model counts on it.
+Regions stay functional. The pass `reuse_memory` does this to their variants, and the cost model counts on it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from torch import Tensor, fx
 
 from ..ir.aten import aten, is_mutation, owner, viewed
 from ..ir.values import size_of
-from ..torch_compat.operators import schema_of
 from .rules import rule_for
 
 
@@ -28,20 +27,6 @@ def reusable(body: fx.Graph) -> dict[fx.Node, fx.Node]:
                 found[node] = operand
                 break
     return found
-
-
-def reuse_memory(body: fx.Graph) -> None:
-    """Make each op that can write over its operand do so."""
-    for node, operand in reusable(body).items():
-        target: Any = node.target
-        if "_backward" in target.__name__:  # these have no in-place form, but one that is told where to write
-            node.target = getattr(target.overloadpacket, "grad_input", None) or target.overloadpacket.out
-            node.update_kwarg(schema_of(node.target).arguments[-1].name, operand)
-            continue
-        name, overload = target.__name__.split(".")
-        node.args = node.args if operand is node.args[0] else node.args[::-1]
-        # `mul_.Scalar` would round its number to a 16-bit tensor's type.
-        node.target = getattr(getattr(aten, f"{name}_"), "Tensor" if name == "mul" else overload)
 
 
 def _candidates(node: fx.Node) -> list[fx.Node]:

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch import fx
 
 from ..capture import Call, Capture, Captures
 from ..capture.ties import find_ties
@@ -18,8 +19,11 @@ from ..ir import Mesh, Parameter, Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes, describe
+from ..ir.variants import Variant
 from ..passes import Instrument, hold_to_placement, pass_order, run_passes
 from ..passes.graph.split import CannotSplit
+from ..passes.lowering.specialize import usual_variants
+from ..passes.registry import LOWERING
 from ..passes.stages.request import requested
 from ..strategy import Strategy
 from .budget import Load, check_resting, fit_schedule, refit, within_limit
@@ -67,7 +71,8 @@ class Compiler:
         self._must_split = bool(self.staging and self.staging.microbatches)
         passes = pass_order(strategy.passes)
         split = [step.name for step in passes].index(_FIRST_AGREED)
-        self._front, self._back = passes[:split], passes[split:]
+        self._front, self._back = passes[:split], passes[split : -len(LOWERING)]
+        self._lowering = passes[-len(LOWERING) :]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
         self._unsplittable: WeakSet[Capture] = WeakSet()
@@ -193,7 +198,16 @@ class Compiler:
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan:
         plan = self._through_regions(capture).copy()
         plan.order, plan.reduces, plan.accumulates = order, reduces, accumulates
-        run_passes(plan, self._back, self.instruments)
+        if self.instruments:
+            plan.variants = {variant: fx.Graph() for variant in usual_variants(plan)}
+        run_passes(plan, self._back + self._lowering, self.instruments)
+        plan.variants = {}
         if self._placed and plan.strategy.passes:
             hold_to_placement(plan, self._placed)
         return plan
+
+    def lower(self, variant: Variant) -> fx.Graph:
+        """Run the lowering passes on one variant of a region, and return its verified graph."""
+        plan = Plan(self._blank.strategy, self.mesh, {}, variants={variant: fx.Graph()})
+        run_passes(plan, self._lowering)
+        return plan.variants[variant]

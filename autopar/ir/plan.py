@@ -18,6 +18,7 @@ from .pipeline import Stage, Staging
 from .placement import Axis, Layout, Mesh, Owned, Partial, Placements, Replicate
 from .region import Region
 from .values import Role, Value
+from .variants import Variant
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Progress(Flag):
     REGIONS = auto()
     COLLECTIVES = auto()
     FREES = auto()
+    LOWERED = auto()
 
 
 @dataclass
@@ -125,6 +127,8 @@ class Plan:
     progress: Progress = field(default_factory=lambda: Progress(0))
     #: The sharded weights that stay gathered from forward to backward, or between the calls of a stage's bodies.
     kept: frozenset[str] = frozenset()
+    #: The graphs that the lowering passes rewrite. The runtime asks for each as it first runs; a dump, for all.
+    variants: dict[Variant, fx.Graph] = field(default_factory=dict)
 
     def __str__(self) -> str:
         from .text import plan_text  # which imports this module
@@ -185,6 +189,7 @@ class Plan:
         """A plan that passes can rewrite without touching this one. Regions and the trace are shared."""
         plan = copy.copy(self)
         plan.parameters, plan.programs = dict(self.parameters), [program.copy() for program in self.programs]
+        plan.variants = dict(self.variants)
         return plan
 
 

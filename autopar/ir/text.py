@@ -68,6 +68,12 @@ def regions_text(plan: Plan) -> str:
     return _joined(lines)
 
 
+def variants_text(plan: Plan) -> str:
+    """The ATen ops of each variant, once it has a graph of its own."""
+    variants = plan.variants.items() if Progress.LOWERED in plan.progress else ()
+    return _joined(line for variant, graph in variants for line in ("", f"{variant}:", *_aten_lines(graph)))
+
+
 def named_graphs(plan: Plan) -> dict[str, fx.Graph]:
     names = {
         graph: f"pipeline rank {pp_rank}, {name}" if len(plan.programs) > 1 else name

@@ -2,6 +2,7 @@
 
 # Importing a pass's module registers it.
 from .graph import cast, outputs, recompute, split  # noqa: F401
+from .lowering import fuse, in_place, specialize  # noqa: F401
 from .manager import Instrument, hold_to_placement, run_passes
 from .registry import Pass, pass_order, register_pass
 from .scheduling import memory, overlap  # noqa: F401

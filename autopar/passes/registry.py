@@ -16,6 +16,8 @@ from ..strategy.options import suggest
 
 ENTRY_POINTS = "autopar.passes"
 
+#: These run last, on each variant of a region as the runtime first needs it. So no plugin can come among them.
+LOWERING = ("specialize_regions", "fuse_kernels", "accumulate_in_place", "reuse_memory")
 BUILT_IN = (
     "cast",
     "prune_outputs",
@@ -34,6 +36,7 @@ BUILT_IN = (
     "split_hierarchical",
     "overlap",
     "plan_memory",
+    *LOWERING,
 )
 
 Rewrite = Callable[[Plan], None]
@@ -140,12 +143,18 @@ def pass_order(extra: Sequence[str]) -> list[Pass]:
         if name in BUILT_IN:
             raise PassError(f"{name!r} is built in and always runs. Leave it out of passes.")
     plugins = [find(name) for name in extra]
-    running = [*BUILT_IN, *extra]
+    built_in = [name for name in BUILT_IN if name not in LOWERING]
+    running = [*built_in, *extra]
     predecessors: dict[str, set[str]] = {name: set() for name in running}
-    for first, second in itertools.pairwise(BUILT_IN):
+    for first, second in itertools.pairwise(built_in):
         predecessors[second].add(first)
     for plugin in plugins:
         for other in (*plugin.after, *plugin.before):
+            if other in LOWERING:
+                raise PassError(
+                    f"The pass {plugin.name!r} is ordered against {other!r}, which runs on each region after all "
+                    f"plugins. To run last, use after='plan_memory'."
+                )
             # A constraint on a plugin that exists but is not in use has nothing to hold.
             if other not in running and other not in plugin_names():
                 raise PassError(
@@ -176,9 +185,9 @@ def pass_order(extra: Sequence[str]) -> list[Pass]:
                 if name in anchors and anchors <= set(order):
                     place(plugin.name)
 
-    for name in BUILT_IN[:-1]:
+    for name in built_in[:-1]:
         place(name)
     loose = [plugin.name for plugin in plugins if not set(plugin.after) & set(running)]
-    for name in (*loose, BUILT_IN[-1], *extra):
+    for name in (*loose, built_in[-1], *extra):
         place(name)
-    return [_registry[name] for name in order]
+    return [_registry[name] for name in (*order, *LOWERING)]

@@ -12,7 +12,7 @@ from ..cost.step import predict
 from ..errors import UsageError
 from ..ir import Plan
 from ..ir.plan import Progress
-from ..ir.text import plan_text, regions_text
+from ..ir.text import plan_text, regions_text, variants_text
 from ..passes import Pass
 from .chrome import trace
 from .dot import dot
@@ -52,7 +52,7 @@ class Dump:
 
     def after(self, step: Pass, plan: Plan, seconds: float) -> None:
         try:
-            text = plan_text(plan)
+            text = plan_text(plan) + variants_text(plan)
         except Exception as error:  # the verifier, which is next, says more about what the pass did
             text = f"# This plan cannot be printed: {error!r}\n"
         self._stages.append(PassOutput(step.name, text, seconds))

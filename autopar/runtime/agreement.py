@@ -20,6 +20,7 @@ from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes
+from ..ir.variants import Variant
 from .comm_context import CommContext, StreamUse
 from .edits import Edits
 
@@ -47,6 +48,8 @@ class Planner(Protocol):
         """The order that suits this capture best."""
 
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan: ...
+
+    def lower(self, variant: Variant) -> fx.Graph: ...
 
 
 @dataclass(frozen=True)
@@ -158,11 +161,11 @@ class Agreement:
         captures: Sequence[Capture],
         facts: Mapping[str, Any],
         edits: Edits | None = None,
-        variant: tuple[bool, bool] = (True, False),
+        kind: tuple[bool, bool] = (True, False),
     ) -> Order:
         """Collective: agree on an order that all ranks' captures can follow. It changes only if one needs that.
 
-        Ranks compare the collectives of the plans for `variant`: whether they reduce, and whether they accumulate.
+        Ranks compare the collectives of the plans of this `kind`: whether they reduce, and whether they accumulate.
         """
         trainable, distinct = captures[0].trainable, list(dict.fromkeys(captures))
         order = self._orders.get(trainable, Order())
@@ -178,7 +181,7 @@ class Agreement:
             own = functools.reduce(Order.merged, map(self._planner.own_order, distinct))
             order = self._orders[trainable] = self._merged_with_all(doing, order, own)
         if flags:
-            executables = [self.executable(capture, order, *variant) for capture in distinct]
+            executables = [self.executable(capture, order, *kind) for capture in distinct]
             sequences = " and ".join(sorted({executable.sequence for executable in executables}))
             self._control.check_equal(doing, {"collectives": sequences}).result()
             self._comm_context.connect(executables[0].streams)

@@ -27,6 +27,7 @@ from .pipeline.batches import Batch
 from .pipeline.invocation import ScheduledInvocation
 from .pipeline.peers import Meeting, Peers
 from .pipeline.scale import LossScale
+from .regions import Regions
 from .sharded import shard_state
 from .steps import Steps
 from .weights import Weights
@@ -42,7 +43,7 @@ class Engine:
         self.pp_rank = mesh.coordinate(comm_context.rank, Axis.PIPELINE)
         #: The plan that placed the parameters, that of the latest call, and the latest that all ranks share.
         self.placed = self.latest = self.refresh_plan = placed
-        self.executor = Executor(comm_context, weights, self.strategy.backend)
+        self.executor = Executor(comm_context, weights, Regions(planner.lower))
         self.gradients = Gradients(weights.parameters, comm_context, rounds=self.strategy.reduce_dtype is not None)
         slots, sync = tensor_slots(dict(self.model.named_modules())), placed.programs[self.pp_rank].sync_buffers
         self.buffers = Buffers(placed.buffers, slots, comm_context, functools.partial(_broadcast, self.executor, sync))
@@ -144,10 +145,10 @@ class Engine:
             self.weights.refuse_own_edits()
         self.refresh()
 
-    def _order(self, call: Call, captures: list[Capture], variant: tuple[bool, bool]) -> Order:
+    def _order(self, call: Call, captures: list[Capture], kind: tuple[bool, bool]) -> Order:
         if not self._always_meets:
             return self.agreement.order_for(captures[0])
-        return self.agreement.negotiate("forward", captures, self._facts(call), self.weights.edits, variant)
+        return self.agreement.negotiate("forward", captures, self._facts(call), self.weights.edits, kind)
 
     def _follow_buffers(self, executable: Executable, meets: bool) -> Collection[str]:
         """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""

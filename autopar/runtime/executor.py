@@ -62,8 +62,8 @@ class _Code:
 class Executor:
     """Turns each graph into a list of instructions at its first run, and runs those."""
 
-    def __init__(self, comm_context: CommContext, weights: Weights, backend: str) -> None:
-        self._comm_context, self._weights, self.regions = comm_context, weights, Regions(backend)
+    def __init__(self, comm_context: CommContext, weights: Weights, regions: Regions) -> None:
+        self._comm_context, self._weights, self.regions = comm_context, weights, regions
         self._code: WeakKeyDictionary[fx.Graph, _Code] = WeakKeyDictionary()
 
     def _code_of(self, graph: fx.Graph) -> _Code:

@@ -1,14 +1,9 @@
-"""Replaces the stretches of a region that gain from fusion by kernels that Inductor compiles.
-
-A kernel returns only tensors with memory of their own. Views of them, writes to buffers and replayed random ops stay
-in the region's graph, so memory is shared exactly as the plan says.
-"""
+"""Compiles the fused stretches of regions with Inductor, for the operands that arrive."""
 
 from __future__ import annotations
 
 import importlib.util
 import itertools
-import operator
 import os
 import shutil
 from collections.abc import Sequence
@@ -19,19 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from ..errors import StrategyError
-from ..ir.aten import addresses_storage, aten, has_effect, is_mutation, is_number, viewed
-from ..ir.values import Role, size_of
+from ..ir.values import size_of
+from ..ir.variants import Symbolic, fused
 from ..torch_compat.inductor import compile_with_inductor, has_cpp_compiler
-from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from ..torch_compat.symbols import Symbols
 from ..torch_compat.tracing import FakeMode
 
-#: Inductor would call the same library kernels for these, so alone they are not worth a compilation.
-_LIBRARY = (aten.mm.default, aten.addmm.default, aten.bmm.default, operator.getitem)
 _REMEMBERED_SHAPES = 4096
-
-#: For each operand, which of its dimensions vary. A number has one.
-_Symbolic = tuple[tuple[bool, ...], ...]
 
 
 def require_compiler(device: torch.device) -> None:
@@ -48,122 +37,56 @@ def require_compiler(device: torch.device) -> None:
 
 
 class Fuser:
-    """Replaces stretches of a graph by compiled kernels.
+    """Holds the kernels of fused stretches.
 
     Equal stretches share one kernel, so compilation does not grow with the model's depth.
     """
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[str, _Symbolic], _Kernel] = {}
+        self._kernels: dict[tuple[str, Symbolic], _Kernel] = {}
 
     @property
     def compilations(self) -> int:
-        return sum(len(kernel.variants) for kernel in self._kernels.values())
+        return sum(len(kernel.compiled) for kernel in self._kernels.values())
 
-    def fuse(self, graph: fx.Graph, name: str) -> None:
-        fakes = [node.meta.get("val") for node in graph.nodes]
-        if any(isinstance(fake, Tensor) and fake.is_complex() for fake in fakes):
-            return  # Inductor has no code for them, and would overlook that an operand is a conjugate view
-        for node in list(graph.nodes):
-            if node.target is operator.getitem:  # a tuple cannot leave a kernel
-                node.all_input_nodes[0].append(node)
-        stretches = [list(nodes) for eager, nodes in itertools.groupby(graph.nodes, _stays_eager) if not eager]
-        for nodes in stretches:
-            if not all(_is_free(node) or node.target in _LIBRARY or _accumulates(node) for node in nodes):
-                self._replace(graph, nodes, name)
-
-    def _replace(self, graph: fx.Graph, nodes: list[fx.Node], name: str) -> None:
-        fused, results = set(nodes), list[fx.Node]()
-        for node in reversed(nodes):
-            if fused.issuperset(node.users):
-                continue
-            if _is_free(node):
-                fused.remove(node)
-            else:
-                results.insert(0, node)
-        body, operands = _extract(nodes, results)
-        symbolic = tuple(_symbolic_dimensions(operand.meta["val"]) for operand in operands)
-        kernel = self._kernels.setdefault((str(body), symbolic), _Kernel(body, symbolic, name))
-        with graph.inserting_before(nodes[0]):
-            call = graph.call_function(kernel.run, tuple(operands))
-            for position, result in enumerate(results):
-                taken = graph.call_function(operator.getitem, (call, position))
-                result.replace_all_uses_with(taken, propagate_meta=True)
-        for node in reversed(nodes):
-            if node in fused:
-                graph.erase_node(node)
-
-
-def _stays_eager(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _stays_eager(node.all_input_nodes[0])
-    if addresses_storage(node) and ((source := node.all_input_nodes[0]).op == "placeholder" or viewed(source)):
-        return True  # a kernel counts from its operand's first element
-    replayed = node.target in (run_and_save_rng_state, run_with_rng_state)
-    return node.op != "call_function" or replayed or is_mutation(node)
-
-
-def _is_free(node: fx.Node) -> bool:
-    return viewed(node) is not None or is_number(node)
-
-
-def _accumulates(node: fx.Node) -> bool:
-    """Whether this adds to a pending gradient, which a matrix product can do in place."""
-    first = node.all_input_nodes[0].meta.get("value") if node.target is aten.add.Tensor else None
-    return first is not None and first.role is Role.PENDING
-
-
-def _extract(nodes: Sequence[fx.Node], results: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
-    """A graph of these nodes, whose text depends on nothing around them, and what it reads."""
-    needed = set(results)
-    for node in reversed(nodes):
-        if node in needed or has_effect(node):
-            needed.update((node, *node.all_input_nodes))
-    kept = {node: None for node in nodes if node in needed}
-    operands = list({source: None for node in kept for source in node.all_input_nodes if source not in kept})
-    body = fx.Graph()
-    copies = {operand: body.placeholder(f"operand_{position}") for position, operand in enumerate(operands)}
-    for node in kept:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = body.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
-    body.output(tuple(copies[result] for result in results))
-    return body, operands
-
-
-def _symbolic_dimensions(fake: Any) -> tuple[bool, ...]:
-    sizes = fake.shape if isinstance(fake, Tensor) else [fake]
-    return tuple(isinstance(size, torch.SymInt) and not isinstance(size_of(size), int) for size in sizes)
+    def bind(self, graph: fx.Graph, name: str) -> None:
+        """Make a graph's `fused` nodes call their kernels."""
+        for node in graph.find_nodes(op="call_function", target=fused):
+            stretch, *operands = node.args
+            kernel = _Kernel(stretch.body, stretch.symbolic, name)
+            node.target = self._kernels.setdefault((str(stretch.body), stretch.symbolic), kernel).run
+            node.args = tuple(operands)
 
 
 class _Kernel:
     """One fused stretch. It is compiled for the operands that arrive, whose strides need not be the traced ones."""
 
-    def __init__(self, body: fx.Graph, symbolic: _Symbolic, name: str) -> None:
+    def __init__(self, body: fx.Graph, symbolic: Symbolic, name: str) -> None:
         self._body, self._symbolic, self._name = body, symbolic, name
-        self.variants: list[_Variant] = []
-        self._chosen: dict[tuple[Any, ...], _Variant] = {}
+        self.compiled: list[_Compilation] = []
+        self._chosen: dict[tuple[Any, ...], _Compilation] = {}
 
     def run(self, *operands: Any) -> Sequence[Any]:
         types = tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in operands])
-        if (variant := self._chosen.get(types)) is None:
+        if (compilation := self._chosen.get(types)) is None:
             if len(self._chosen) > _REMEMBERED_SHAPES:
                 self._chosen.clear()
-            variant = next((v for v in self.variants if v.accepts(operands)), None) or self._compile(operands)
-            self._chosen[types] = variant
-        return variant.run(operands)
+            compilation = next((v for v in self.compiled if v.accepts(operands)), None) or self._compile(operands)
+            self._chosen[types] = compilation
+        return compilation.run(operands)
 
-    def _compile(self, operands: Sequence[Any]) -> _Variant:
+    def _compile(self, operands: Sequence[Any]) -> _Compilation:
         try:
-            self.variants.append(_Variant(self._body, operands, self._symbolic))
+            self.compiled.append(_Compilation(self._body, operands, self._symbolic))
         except Exception as error:
             raise StrategyError(f'Inductor cannot compile {self._name}: {error}\nUse backend="eager".') from error
-        return self.variants[-1]
+        return self.compiled[-1]
 
 
-class _Variant:
+class _Compilation:
     """One compilation, and the conditions on its operands under which it holds."""
 
-    def __init__(self, body: fx.Graph, operands: Sequence[Any], symbolic: _Symbolic) -> None:
+    def __init__(self, body: fx.Graph, operands: Sequence[Any], symbolic: Symbolic) -> None:
         self._shapes, self._kinds = Symbols(), list(map(_kind, operands))
         mode = FakeMode(self._shapes)
         fakes = [self._fake(mode, *each) for each in zip(itertools.count(), operands, symbolic)]

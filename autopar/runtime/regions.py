@@ -9,13 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
-from ..analysis.reuse import reuse_memory
 from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten, completed_output
-from ..ir.plan import copy_graph
+from ..ir.variants import Variant
 from .inductor import Fuser
-from .pipeline.accumulate import accumulate_in_place
 
 Function = Callable[..., Sequence[Any]]
 #: For some outputs, a function from the complete gradient to the one that backward goes on with.
@@ -25,15 +23,16 @@ Observers = Mapping[int, Callable[[Tensor], Tensor]]
 _METHODS = {
     *(aten.reshape.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default, aten.permute.default),
     *(aten.mm.default, aten.bmm.default, aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor),
+    aten.addmm_.default,
 }
 
 
 class Regions:
-    """Builds each region at its first run, once for each set of tangents that turn out to be absent."""
+    """Runs regions. Each variant is lowered, and made into a Python function, at its first run."""
 
-    def __init__(self, backend: str) -> None:
-        self.fuser = Fuser() if backend == "inductor" else None
-        self._built: WeakKeyDictionary[Region, dict[tuple[Any, ...], Function]] = WeakKeyDictionary()
+    def __init__(self, lower: Callable[[Variant], fx.Graph]) -> None:
+        self._lower, self.fuser = lower, Fuser()
+        self._built: WeakKeyDictionary[Region, dict[tuple[tuple[int, ...], bool], Function]] = WeakKeyDictionary()
 
     def run(
         self, region: Region, operands: Sequence[Any], frame: Frame | None, observers: Observers | None = None
@@ -41,36 +40,21 @@ class Regions:
         if not isinstance(region.body, fx.Graph):
             return region.body(frame, *operands)
         absent = tuple(position for position in region.tangents if operands[position] is None)
-        variants = self._built.setdefault(region, {})
-        if observers and any(completed_output(node) in observers for node in _aliases(region.body)):
-            if (key := ("observed", *absent)) not in variants:
-                variants[key] = self._build(region.without(absent), observed=True)
-            return variants[key](observers, *operands)
-        if absent not in variants:
-            variants[absent] = self._build(region.without(absent))
-        return variants[absent](*operands)
+        observed = any(completed_output(node) in observers for node in _aliases(region.body)) if observers else False
+        functions = self._built.setdefault(region, {})
+        if (function := functions.get((absent, observed))) is None:
+            function = functions[absent, observed] = self._build(Variant(region, absent, observed))
+        return function(observers, *operands) if observed else function(*operands)
 
-    def _build(self, region: Region, observed: bool = False) -> Function:
-        assert isinstance(region.body, fx.Graph)
-        graph = copy_graph(region.body)
-        for node in graph.nodes:
-            # Real kernels may give other strides than fake ones. In a functional graph a copy is as good as a view.
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default
-        marks = [node for node in _aliases(graph) if completed_output(node) is not None]
-        if observed:
+    def _build(self, variant: Variant) -> Function:
+        """Generate the code for a variant's lowered graph. This changes only how its ops are called."""
+        graph = self._lower(variant)
+        if variant.observed:
             with graph.inserting_before(None):
                 observers = graph.placeholder("observers")
-            for node in marks:
+            for node in [node for node in _aliases(graph) if completed_output(node) is not None]:
                 node.target, node.args = _observe, (observers, completed_output(node), *node.args)
-            return fx.GraphModule(nn.Module(), graph).forward
-        for node in marks:
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            graph.erase_node(node)
-        if self.fuser:
-            self.fuser.fuse(graph, region.name)
-        accumulate_in_place(graph)
-        reuse_memory(graph)
+        self.fuser.bind(graph, variant.region.name)
         _call_methods(graph)
         return fx.GraphModule(nn.Module(), graph).forward
 

@@ -8,10 +8,11 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from autopar.analysis.reuse import reusable, reuse_memory
+from autopar.analysis.reuse import reusable
 from autopar.ir.aten import aten
 from autopar.ir.plan import copy_graph
 from autopar.ir.simplify import simplify
+from autopar.passes.lowering.in_place import overwrite_temporaries
 
 STEPS = {
     "add": lambda x, y: x + y,
@@ -58,7 +59,7 @@ def test_results_and_operands_stay_as_they_were(program):
     module, operands = joint(program)
     graph, given_ = copy_graph(module.graph), [operand.clone() for operand in operands]
     simplify(graph)
-    reuse_memory(graph)
+    overwrite_temporaries(graph)
     torch.testing.assert_close(fx.GraphModule(module, graph)(*given_), module(*operands), rtol=0, atol=0)
     torch.testing.assert_close(given_, operands, rtol=0, atol=0)
 
@@ -100,5 +101,5 @@ def test_no_bit_changes_with_other_strides_than_the_traced_ones_or_in_16_bits(tr
     module = make_fx(TRAPS[trap])(x, y)
     graph = copy_graph(module.graph)
     simplify(graph)
-    reuse_memory(graph)
+    overwrite_temporaries(graph)
     torch.testing.assert_close(fx.GraphModule(module, graph)(x.t(), y), module(x.t(), y), rtol=0, atol=0)

@@ -16,7 +16,7 @@ import autopar
 from autopar import ir
 from autopar.cli import main
 from autopar.passes import pass_order
-from autopar.passes.registry import BUILT_IN
+from autopar.passes.registry import BUILT_IN, LOWERING
 from tests import oracle, ranks
 from tests.passes.support import Tiny, batch, captured, compiler_for, plugin, scratch_registry, tiny_plan
 
@@ -60,13 +60,13 @@ def test_a_plugin_runs_next_to_its_anchor_and_only_if_named():
     assert order_of() == list(BUILT_IN)
     found = " ".join(order_of("last", "follower", "loose", "tight", "early"))
     assert "cast early follower" in found and "tight bucket_gradients" in found and "unused" not in found
-    assert found.endswith("loose plan_memory last")
+    assert found.endswith(" ".join(["loose plan_memory last", *LOWERING]))
 
 
 @settings(max_examples=100)
 @given(st.data())
 def test_any_constraints_that_can_be_met_are_met(data):
-    names, witness = list("abcd"), list(BUILT_IN)
+    names, witness = list("abcd"), [name for name in BUILT_IN if name not in LOWERING]
     for name in names:
         witness.insert(data.draw(st.integers(0, len(witness))), name)
     constraints = {}
@@ -77,7 +77,8 @@ def test_any_constraints_that_can_be_met_are_met(data):
             constraints[name] = after, others - after
             register(name, after=after, before=others - after)
         found = order_of(*data.draw(st.permutations(names)))
-    assert sorted(found) == sorted(witness) and [name for name in found if name in BUILT_IN] == list(BUILT_IN)
+    assert sorted(found) == sorted([*witness, *LOWERING])
+    assert [name for name in found if name in BUILT_IN] == list(BUILT_IN)
     for name, (after, before) in constraints.items():
         assert after <= set(found[: found.index(name)]) and before <= set(found[found.index(name) :])
 
@@ -136,7 +137,7 @@ def test_installed_plugins_are_imported_only_when_named_and_their_faults_explain
     assert [step["name"] for step in listed["passes"]] == list(BUILT_IN)
     assert "sound" in listed["available"] and listed["broken"].keys() == faults.keys()
     assert main(["passes", "--passes", "sound"]) == 0
-    assert "(plugin)" in capsys.readouterr().out.splitlines()[len(BUILT_IN) - 1]
+    assert "(plugin)" in capsys.readouterr().out.splitlines()[BUILT_IN.index("plan_memory")]
     assert main(["passes", "--passes", "sond"]) == 1
     assert "Did you mean 'sound'" in capsys.readouterr().err
 

@@ -17,12 +17,13 @@ from autopar.ir.order import Order
 from autopar.ir.plan import Progress
 from autopar.ir.rewrite import new_graph
 from autopar.passes import pass_order, run_passes
+from autopar.passes.registry import LOWERING
 from autopar.passes.sharding.zero import greedy_even, use_order
 from autopar.passes.stages.regions import chain
 
 NAMES = list("abcdefg")
 PASSES = pass_order([])
-PASSES = PASSES[[step.name for step in PASSES].index("shard_optimizer_states") :]
+PASSES = PASSES[[step.name for step in PASSES].index("shard_optimizer_states") : -len(LOWERING)]
 
 
 def parameter(name, size, dtype=torch.float32, trainable=True):

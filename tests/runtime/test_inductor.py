@@ -8,6 +8,7 @@ from torch import fx, nn
 from torch._dynamo.utils import counters
 
 import autopar
+from autopar.passes.lowering.fuse import fuse
 from autopar.runtime.inductor import Fuser
 from tests.oracle import assert_close, assert_equals_plain, engine_of, train, whole_state
 from tests.ranks import on_ranks, run
@@ -100,7 +101,8 @@ def test_results_that_simplify_to_one_tensor_keep_their_own_memory(rank):
 
     x, y = torch.randn(2, 3, 3)
     graph = fx.experimental.proxy_tensor.make_fx(function, tracing_mode="fake")(x, y).graph
-    (fuser := Fuser()).fuse(graph, "function")
+    fuse(graph)
+    (fuser := Fuser()).bind(graph, "function")
     results = fx.GraphModule({}, graph)(x, y)
     assert_close(results, function(x, y))
     assert fuser.compilations == 1 and len({t.untyped_storage().data_ptr() for t in (x, y, *results)}) == 5

@@ -9,6 +9,7 @@ from ..plan import Plan, Progress
 from .graph import Broken, check_graph, check_trace
 from .pipeline import PipelineCheck
 from .program import check_parameters, check_program
+from .variants import check_variant
 
 
 def verify(plan: Plan, pass_name: str = "(none)") -> None:
@@ -30,6 +31,9 @@ class Verifier:
     def verify(self, plan: Plan, pass_name: str) -> None:
         where, frees = "trace", Progress.FREES in plan.progress
         try:
+            for variant, graph in plan.variants.items() if Progress.LOWERED in plan.progress else ():
+                where = str(variant)
+                check_variant(variant, graph)
             if Progress.REGIONS not in plan.progress:
                 if plan.trace:
                     check_trace(plan.trace.graph)

@@ -41,18 +41,18 @@ class Broken(Exception):
 
 def check_graph(graph: fx.Graph, frees: bool) -> None:
     """Raise `Broken` if a graph breaks a rule. `frees`: whether the graph must free what it does not return."""
-    _defined_before_use(graph)
+    defined_before_use(graph)
     _GraphCheck(graph, frees).run()
 
 
 def check_trace(graph: fx.Graph) -> None:
-    _defined_before_use(graph)
+    defined_before_use(graph)
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and "origin" not in node.meta:
             raise Broken(node, "only known ops", "it has no origin and no type; add ATen ops with ir.add_node")
 
 
-def _defined_before_use(graph: fx.Graph) -> None:
+def defined_before_use(graph: fx.Graph) -> None:
     seen = set()
     for node in graph.nodes:
         for source in node.all_input_nodes:

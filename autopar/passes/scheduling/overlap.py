@@ -52,10 +52,11 @@ def _assign_streams(plan: Plan, graph: fx.Graph) -> None:
 
 
 def _pack_late(graph: fx.Graph) -> None:
-    """Move each `pack` to its bundle's first reader. The waits for its weights follow it."""
+    """Move each `pack` of weights that are waited for to its bundle's first reader. The waits follow it."""
     for pack in calls(graph, ops.pack):
         (bundle,) = pack.users
-        if bundle.users:
+        sources = (source for operand in pack.all_input_nodes for source in operand.all_input_nodes)
+        if bundle.users and any(source.target is ops.wait for source in sources):
             reader = min(bundle.users)
             reader.prepend(pack)
             reader.prepend(bundle)
