@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ from torch import nn
 
 import autopar
 from autopar import ir
+from autopar.capture.tracing import masks
 from autopar.checking.subject import batch_for
 from autopar.cli import main
 from autopar.passes import registry
 from tests import models, ranks
+from tests.capture.test_attention import MASKS, Attention, heads
 from tests.passes.support import Tiny, batch, plugin, scratch_registry
 
 VICTIM = "layers.1.0.bias"
@@ -102,6 +105,16 @@ def test_a_built_in_pass_at_fault_is_named_too(rank):
     with scratch_registry(), pytest.raises(autopar.CheckError, match="'overlap' changes"):
         registry._registry["overlap"] = registry.Pass("overlap", faulty)
         autopar.check(Tiny(), dict(zero=1), batch(), 2)
+
+
+@ranks.on_ranks(1)
+def test_a_mask_that_is_wrongly_dropped_is_named_too(rank):
+    model, example = Attention(MASKS["anticausal"][0]), heads(0, 0)
+    with (
+        mock.patch.object(masks.Mask, "patterns", return_value=[masks.Pattern.CAUSAL]),
+        pytest.raises(autopar.CheckError, match="'simplify_masks' changes"),
+    ):
+        autopar.check(model, dict(zero=0, overlap=False, grad_bucket_mb=0), example, 1)
 
 
 def test_ranks_get_different_data_that_is_as_valid():

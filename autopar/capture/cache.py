@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -40,12 +41,12 @@ class Captures:
         self._argument_changes = self._shape_changes = 0
         self._restless_sizes: set[str] = set()
         self._warned: set[str] = set()
-        self._variants: dict[tuple[tuple[str, bool], ...], Captures] = {}
+        self._variants: dict[tuple[tuple[str, Any], ...], Captures] = {}
 
-    def variant(self, **changes: bool) -> Captures:
+    def variant(self, **changes: Any) -> Captures:
         """Return the cache for the same model under other `Settings`."""
         if (key := tuple(changes.items())) not in self._variants:
-            self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic)  # type: ignore[arg-type]
+            self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic)
         return self._variants[key]
 
     def __iter__(self) -> Iterator[Capture]:

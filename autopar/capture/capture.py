@@ -98,6 +98,7 @@ def _capture(
             fakes.rows,
             custom_backward=tracer.custom_backward,
             withheld=tracer.withheld,
+            rewrites=tracer.rewrites,
         ),
         output=traced.output,
         differentiable=traced.differentiable,

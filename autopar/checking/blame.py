@@ -13,6 +13,7 @@ from torch import nn
 
 from .. import api
 from ..capture import Call
+from ..capture.tracing import attention
 from ..driver.settings import mesh_for, settings_for
 from ..errors import CheckError, Error, UsageError
 from ..ir import Plan, calls, collective_of, ops, value_of
@@ -109,7 +110,8 @@ def _check(
             "The model draws random numbers even with its dropout rates at 0, and under this strategy they match "
             "only in distribution. Check it after model.eval()."
         )
-    tolerance = _tolerance(api.plan(model, strategy, batch[1] or batch[0], world_size, loss_fn=loss_fn))
+    plan = api.plan(model, strategy, batch[1] or batch[0], world_size, loss_fn=loss_fn)
+    tolerance = _tolerance(plan)
 
     def fault(differences: list[Difference]) -> Difference | None:
         return next((difference for difference in differences if difference.size > tolerance), None)
@@ -119,12 +121,16 @@ def _check(
         worst = max(differences, key=lambda difference: difference.size)
         return Checked(world_size, len(list(model.parameters())), worst.size, worst.what, tolerance, tuple(notes))
     culprit, advice = "form_regions", "It remains under the simplest strategy, so the traced graph itself differs."
+    simpler = strategy
     for name, simpler in _simpler(strategy, plugins):
         with contextlib.suppress(Error):  # a plugin may need one that is gone, and then this trial says nothing
             if not (remaining := fault(trial.differences(simpler))):
                 culprit, advice = name, f"Without it, under {simpler}, they agree."
                 break
             found = remaining
+    else:
+        if plan.trace and plan.trace.rewrites and not fault(trial.differences(simpler, keeps_masks=True)):
+            culprit, advice = attention.NAME, "With the attention's masks kept, they agree. Name that module in opaque."
     ratio = f", with {found.ratio:.3g} times its norm" if math.isfinite(found.ratio) else ""
     raise CheckError(
         f"The pass {culprit!r} changes {found.what}: on rank {found.rank} it differs from one plain process's by "

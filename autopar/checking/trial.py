@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from .. import api
 from ..capture.call import batch_of
 from ..capture.precision import cast_floats, computing_in
+from ..capture.tracing.attention import keeping_masks
 from ..errors import Error, UsageError
 from ..runtime.sharded import ShardedTensor
 from ..strategy import Strategy
@@ -138,12 +140,13 @@ class Trial:
         weights = {name: _whole(parameter) for name, parameter in model.named_parameters()}
         return StepResult(gradients, weights, buffers, (before.detach().clone(), after.detach().clone()))
 
-    def differences(self, strategy: Strategy) -> list[Difference]:
+    def differences(self, strategy: Strategy, keeps_masks: bool = False) -> list[Difference]:
         """Take the step on real ranks, and return each quantity's largest difference among them.
 
         The differences come in the order in which one causes the next.
         """
-        found = on_ranks(self.world_size, lambda rank: list(self._compare(self._train(strategy, rank), rank)))
+        with keeping_masks() if keeps_masks else contextlib.nullcontext():
+            found = on_ranks(self.world_size, lambda rank: list(self._compare(self._train(strategy, rank), rank)))
         return [max(alike) for alike in zip(*found)]
 
     def _compare(self, outcome: StepResult, rank: int) -> Iterator[Difference]:

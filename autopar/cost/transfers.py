@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..ir import Axis, Collective, Kind, Plan, Role, Value, ops
-from ..ir.bundles import Bundle, Contents
+from ..ir.bundles import Bundle, BundleKind
 from ..ir.values import Key, evaluate
 from .collectives import link_along, local_elements, traffic
 from .memory import Allocation, Use
@@ -152,7 +152,7 @@ class Transfers:
         if trace.whole_rows:
             sizes = {**sizes, trace.rows: sizes[trace.whole_rows]}
         stages = [[plan.stages[index] for index in staging.stages_at(pp_rank)] for pp_rank in pp_ranks]
-        if bundle.contents is Contents.INPUTS:
+        if bundle.kind is BundleKind.INPUTS:
             inputs = {v.name: evaluate(v.nbytes, sizes) for v in trace.operands if v.role is Role.INPUT}
             read = [sum(inputs[str(index)] for index in {i for stage in own for i in stage.inputs}) for own in stages]
             nbytes = sum(read) - read[track.rank]

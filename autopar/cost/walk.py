@@ -10,7 +10,7 @@ from torch import fx
 
 from ..ir import Plan, Region, Role, ops, value_of
 from ..ir.aten import results_of
-from ..ir.bundles import OWN_INPUTS, BodyCall, Contents, Signature
+from ..ir.bundles import OWN_INPUTS, BodyCall, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Value, evaluate
@@ -165,10 +165,10 @@ class Walk:
             self.track.compute("accumulate", seconds)
         return self.track.share(total or term)
 
-    def _pack(self, signature: Signature, *blocks: Allocation | None) -> list[Blocks]:
+    def _pack(self, signature: BundleSignature, *blocks: Allocation | None) -> list[Blocks]:
         return [self._shared({value.key: block for value, block in zip(signature.operands, blocks)})]
 
-    def _join(self, signature: Signature, *pieces: Blocks) -> list[Blocks]:
+    def _join(self, signature: BundleSignature, *pieces: Blocks) -> list[Blocks]:
         blocks = (block for piece in pieces for block in piece.values())
         return [self._shared({Key(Role.OUTPUT, str(index)): block for index, block in enumerate(blocks)})]
 
@@ -176,7 +176,7 @@ class Walk:
         stage, before = self.plan.stages[call.stage], self.track.computation_seconds
         computes, given, sums = call.microbatch < self.transfers.filled, Blocks(), Blocks()
         for bundle, blocks in zip(call.operands, bundles):
-            if bundle.contents is Contents.SUMS and computes:
+            if bundle.kind is BundleKind.SUMS and computes:
                 keys, sums = [Key(Role.PENDING, name) for name in stage.gradients], blocks
                 given |= {key: sums.pop(key, None) for key in keys}
             elif bundle.is_consumed:

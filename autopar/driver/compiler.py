@@ -50,7 +50,7 @@ class Compiler:
         refuses: bool = True,
     ) -> None:
         settings = captures.settings
-        self.captures = captures.variant(pipelined=True) if mesh.pipeline > 1 else captures
+        self.captures = captures.variant(pipelined=True, outputs=strategy.outputs) if mesh.pipeline > 1 else captures
         #: The memory that parameters share with other tensors.
         self.ties = find_ties(settings.model)
         if self.ties and mesh.pipeline > 1:

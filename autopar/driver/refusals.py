@@ -31,7 +31,7 @@ def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
         return
     if strategy.pipeline > 1:
         need, field = "A pipeline needs a graph to cut into stages", "pipeline"
-    elif strategy.outputs and capture.trace.trains:
+    elif strategy.outputs and capture.mode.grad and any(capture.trainable):
         need, field = "Without a graph, no output can be left out", "outputs"
     else:
         return

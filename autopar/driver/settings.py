@@ -13,7 +13,7 @@ from ..capture.tracing.origins import find_layers
 from ..errors import StrategyError, UsageError
 from ..ir import Mesh
 from ..strategy import Strategy
-from ..strategy.options import suggest
+from ..strategy.options import AutoStrategy, suggest
 
 
 def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
@@ -50,6 +50,8 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
     compute_dtype: Any = strategy.compute_dtype
     device = devices.pop() if devices else torch.device("cpu")
     opaque, cuts, outputs = map(tuple, (strategy.opaque, strategy.cuts, strategy.outputs))
+    if isinstance(strategy, AutoStrategy) and strategy.any_pipeline:
+        outputs = ()  # they are for a pipeline, should the search choose one
     return Settings(model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs)
 
 

@@ -80,6 +80,7 @@ class Trace:
     custom_backward: bool = False
     linear: bool = True  # a pipeline may scale the gradients instead of the tangent, if its opaque modules allow it
     withheld: frozenset[int] = frozenset()  # the outputs that this call does not return; they have no tangent
+    rewrites: list[str] = field(default_factory=list)  # what tracing recorded otherwise than the model runs it
 
     @property
     def operands(self) -> list[Value]:

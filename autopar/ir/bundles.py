@@ -22,7 +22,7 @@ class Phase(StrEnum):
     WEIGHT_GRAD = "weight_grad"
 
 
-class Contents(StrEnum):
+class BundleKind(StrEnum):
     """What a bundle holds."""
 
     INPUTS = "inputs"  # of whole batches
@@ -40,31 +40,31 @@ class Contents(StrEnum):
 class Bundle(Value):
     """A set of tensors. `stage` is the one that it belongs to or comes from; -1 stands for all, as in `microbatch`."""
 
-    contents: Contents = Contents.INPUTS
+    kind: BundleKind = BundleKind.INPUTS
     stage: int = -1
     microbatch: int = -1
 
     @staticmethod
-    def of(contents: Contents, stage: int = -1, microbatch: int = -1) -> Bundle:
-        name = "_".join([contents, *(str(number) for number in (stage, microbatch) if number >= 0)])
-        if contents in (Contents.ACTIVATIONS, Contents.GRADIENTS):  # as a schedule names their sends
-            name = f"{stage}{'F' if contents is Contents.ACTIVATIONS else 'B'}{microbatch}"
-        return Bundle(Role.BUNDLE, name, contents=contents, stage=stage, microbatch=microbatch)
+    def of(kind: BundleKind, stage: int = -1, microbatch: int = -1) -> Bundle:
+        name = "_".join([kind, *(str(number) for number in (stage, microbatch) if number >= 0)])
+        if kind in (BundleKind.ACTIVATIONS, BundleKind.GRADIENTS):  # as a schedule names their sends
+            name = f"{stage}{'F' if kind is BundleKind.ACTIVATIONS else 'B'}{microbatch}"
+        return Bundle(Role.BUNDLE, name, kind=kind, stage=stage, microbatch=microbatch)
 
     @property
     def is_message(self) -> bool:
         """Whether it goes from one stage to its neighbour."""
-        return self.contents in (Contents.ACTIVATIONS, Contents.GRADIENTS)
+        return self.kind in (BundleKind.ACTIVATIONS, BundleKind.GRADIENTS)
 
     @property
     def is_consumed(self) -> bool:
         """Whether the call that reads it takes its tensors out, so that the body's frees are their last references."""
-        return self.is_message or self.contents in (Contents.SAVED, Contents.DEFERRED)
+        return self.is_message or self.kind in (BundleKind.SAVED, BundleKind.DEFERRED)
 
     @property
     def reader(self) -> int:
         """The stage that a message is for."""
-        return self.stage + (1 if self.contents is Contents.ACTIVATIONS else -1)
+        return self.stage + (1 if self.kind is BundleKind.ACTIVATIONS else -1)
 
     def at(self, pp_rank: int) -> Bundle:
         """This bundle, as one pipeline rank alone holds it."""
@@ -74,13 +74,13 @@ class Bundle(Value):
 # Inputs and outputs form a table, with a row for each rank's batch and a column for each rank's stages. A pipeline rank
 # holds a row where it meets the script, and a column where it computes.
 _ROW, _COLUMN = Placements(pipeline=Shard(0)), Placements(pipeline=Shard(1))
-OWN_INPUTS, STAGE_INPUTS = (replace(Bundle.of(Contents.INPUTS), placements=held) for held in (_ROW, _COLUMN))
-OWN_OUTPUTS, STAGE_OUTPUTS = (replace(Bundle.of(Contents.OUTPUTS), placements=held) for held in (_ROW, _COLUMN))
-SUMS = Bundle.of(Contents.SUMS)
+OWN_INPUTS, STAGE_INPUTS = (replace(Bundle.of(BundleKind.INPUTS), placements=held) for held in (_ROW, _COLUMN))
+OWN_OUTPUTS, STAGE_OUTPUTS = (replace(Bundle.of(BundleKind.OUTPUTS), placements=held) for held in (_ROW, _COLUMN))
+SUMS = Bundle.of(BundleKind.SUMS)
 
 
 @dataclass(frozen=True)
-class Signature:
+class BundleSignature:
     """The operands and results of a `pack`, `unpack`, `split` or `join`."""
 
     operands: tuple[Value, ...]
@@ -101,35 +101,37 @@ class BodyCall:
     def of(stage: int, phase: Phase, microbatch: int, placement: Sequence[int], trains: bool) -> BodyCall:
         """The call with the bundles that it must take and leave. `placement` is each stage's pipeline rank."""
 
-        def own(contents: Contents) -> Bundle:
-            return Bundle.of(contents, stage, microbatch)
+        def own(kind: BundleKind) -> Bundle:
+            return Bundle.of(kind, stage, microbatch)
 
-        operands = [Bundle.of(Contents.MICROBATCH, microbatch=microbatch), Bundle.of(Contents.WEIGHTS, stage)]
+        operands = [Bundle.of(BundleKind.MICROBATCH, microbatch=microbatch), Bundle.of(BundleKind.WEIGHTS, stage)]
         results = []
         if phase is not Phase.WEIGHT_GRAD:
-            sent = own(Contents.ACTIVATIONS if phase is Phase.FORWARD else Contents.GRADIENTS)
+            sent = own(BundleKind.ACTIVATIONS if phase is Phase.FORWARD else BundleKind.GRADIENTS)
             source = 2 * stage - sent.reader
             if 0 <= source < len(placement):
-                operands.append(Bundle.of(sent.contents, source, microbatch).at(placement[stage]))
+                operands.append(Bundle.of(sent.kind, source, microbatch).at(placement[stage]))
             if 0 <= sent.reader < len(placement):
                 results.append(sent.at(placement[stage]))
         if phase is Phase.FORWARD:
-            results += [own(Contents.SAVED), own(Contents.OUTPUTS)] if trains else [own(Contents.OUTPUTS)]
+            results += [own(BundleKind.SAVED), own(BundleKind.OUTPUTS)] if trains else [own(BundleKind.OUTPUTS)]
         elif phase is Phase.INPUT_GRAD:
-            operands.append(own(Contents.SAVED))
-            results.append(own(Contents.DEFERRED))
+            operands.append(own(BundleKind.SAVED))
+            results.append(own(BundleKind.DEFERRED))
         else:
-            operands += [own(Contents.SAVED if phase is Phase.BACKWARD else Contents.DEFERRED), SUMS]
+            operands += [own(BundleKind.SAVED if phase is Phase.BACKWARD else BundleKind.DEFERRED), SUMS]
         return BodyCall(stage, phase, microbatch, tuple(operands), tuple(results))
 
     def __repr__(self) -> str:
         return f"stage{self.stage}.{self.phase}[{self.microbatch}]"
 
 
-def split_signature(microbatches: int) -> Signature:
-    return Signature((STAGE_INPUTS,), tuple(Bundle.of(Contents.MICROBATCH, microbatch=k) for k in range(microbatches)))
+def split_signature(microbatches: int) -> BundleSignature:
+    return BundleSignature(
+        (STAGE_INPUTS,), tuple(Bundle.of(BundleKind.MICROBATCH, microbatch=k) for k in range(microbatches))
+    )
 
 
-def join_signature(stages: Sequence[int], microbatches: int) -> Signature:
-    pieces = (Bundle.of(Contents.OUTPUTS, stage, k) for stage in stages for k in range(microbatches))
-    return Signature(tuple(pieces), (STAGE_OUTPUTS,))
+def join_signature(stages: Sequence[int], microbatches: int) -> BundleSignature:
+    pieces = (Bundle.of(BundleKind.OUTPUTS, stage, k) for stage in stages for k in range(microbatches))
+    return BundleSignature(tuple(pieces), (STAGE_OUTPUTS,))

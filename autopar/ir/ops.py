@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .bundles import BodyCall, Signature
+from .bundles import BodyCall, BundleSignature
 from .placement import Axis
 from .region import Region
 from .values import LASTING, Role, Value
@@ -146,19 +146,19 @@ def call(body: BodyCall, *bundles: Any) -> Any:
     """Run one of the program's bodies for a microbatch. Yields bundles of its results."""
 
 
-def pack(signature: Signature, *values: Any) -> Any:
+def pack(signature: BundleSignature, *values: Any) -> Any:
     """Put values into a bundle. Yields it."""
 
 
-def unpack(signature: Signature, bundle: Any) -> Any:
+def unpack(signature: BundleSignature, bundle: Any) -> Any:
     """Take gradients out of the bundle of sums. Yields them."""
 
 
-def split(signature: Signature, inputs: Any) -> Any:
+def split(signature: BundleSignature, inputs: Any) -> Any:
     """Cut the batches' inputs by rows. Yields a bundle for each microbatch."""
 
 
-def join(signature: Signature, *outputs: Any) -> Any:
+def join(signature: BundleSignature, *outputs: Any) -> Any:
     """Add up or concatenate the microbatches' outputs. Yields a bundle of the batches'."""
 
 

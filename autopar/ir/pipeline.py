@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .bundles import Bundle, Contents, Phase
+from .bundles import Bundle, BundleKind, Phase
 from .order import Names
 from .values import Key, Value
 
@@ -76,12 +76,12 @@ class Stage:
     def values_in(self, bundle: Bundle) -> tuple[Value, ...]:
         """The values in a bundle that one of this stage's bodies returns. Their sizes may be symbolic."""
         return {
-            Contents.ACTIVATIONS: self.forward_sends,
-            Contents.GRADIENTS: self.backward_sends,
-            Contents.SAVED: self.saved,
-            Contents.DEFERRED: self.deferred,
-            Contents.OUTPUTS: self.outputs + self.writes,
-        }[bundle.contents]
+            BundleKind.ACTIVATIONS: self.forward_sends,
+            BundleKind.GRADIENTS: self.backward_sends,
+            BundleKind.SAVED: self.saved,
+            BundleKind.DEFERRED: self.deferred,
+            BundleKind.OUTPUTS: self.outputs + self.writes,
+        }[bundle.kind]
 
 
 def body_name(stage: int, phase: Phase) -> str:

@@ -13,7 +13,7 @@ from torch import fx
 
 from ..strategy.units import format_bytes
 from . import ops
-from .bundles import Bundle, Signature
+from .bundles import Bundle, BundleSignature
 from .ops import Collective, Purpose, value_of
 from .placement import Axis, Owned, Partial, Placements, Shard
 from .plan import Plan, Progress
@@ -53,7 +53,12 @@ def plan_text(plan: Plan) -> str:
     if plan.trace:
         lines += [f"# {note}" for note in plan.trace.notes]
     if plan.trace and Progress.REGIONS not in plan.progress:
-        lines += ["", "trace:", *_aten_lines(plan.trace.graph)]
+        lines += [
+            "",
+            "trace:",
+            *(f"    # {rewrite}" for rewrite in plan.trace.rewrites),
+            *_aten_lines(plan.trace.graph),
+        ]
     for name, graph in named_graphs(plan).items():
         lines += ["", f"{name}:", *(line for statement in statements(plan, graph) for line in _lines(statement))]
     return _joined(lines)
@@ -71,7 +76,7 @@ def regions_text(plan: Plan) -> str:
 def variants_text(plan: Plan) -> str:
     """The ATen ops of each variant, once it has a graph of its own."""
     variants = plan.variants.items() if Progress.LOWERED in plan.progress else ()
-    return _joined(line for variant, graph in variants for line in ("", f"{variant}:", *_aten_lines(graph)))
+    return _joined(line for variant, graph in variants for line in (f"{variant}:", *_aten_lines(graph), ""))
 
 
 def named_graphs(plan: Plan) -> dict[str, fx.Graph]:
@@ -108,7 +113,7 @@ def statements(plan: Plan, graph: fx.Graph) -> Iterator[Statement]:
         if isinstance(subject, Region):
             callee = repr(operands.pop(0))
             comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else "eager"
-        elif isinstance(subject, Signature):
+        elif isinstance(subject, BundleSignature):
             del operands[0]
         elif isinstance(subject, Collective):
             options, comment = _options(subject), _carried(plan, subject)

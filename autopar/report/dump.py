@@ -52,7 +52,7 @@ class Dump:
 
     def after(self, step: Pass, plan: Plan, seconds: float) -> None:
         try:
-            text = plan_text(plan) + variants_text(plan)
+            text = variants_text(plan) + plan_text(plan)
         except Exception as error:  # the verifier, which is next, says more about what the pass did
             text = f"# This plan cannot be printed: {error!r}\n"
         self._stages.append(PassOutput(step.name, text, seconds))

@@ -16,7 +16,7 @@ from torch import fx
 from ..capture import Frame
 from ..ir import Role, collective_of, ops, value_of
 from ..ir.aten import results_of
-from ..ir.bundles import BodyCall, Bundle, Contents, Signature
+from ..ir.bundles import BodyCall, Bundle, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
 from ..ir.values import Key
 from .collectives import Bucket, Transfer
@@ -155,7 +155,7 @@ class Executor:
             return [{} for _ in call.results]
         stage, given, sums = plan.stages[call.stage], Tensors(), Tensors()
         for bundle, tensors in zip(call.operands, bundles):
-            if bundle.contents is Contents.SUMS:
+            if bundle.kind is BundleKind.SUMS:
                 keys, sums = [Key(Role.PENDING, name) for name in stage.gradients], tensors
                 given |= {key: sums.get(key) for key in keys}
             else:
@@ -202,17 +202,17 @@ class Executor:
         return start
 
 
-def _pack(signature: Signature, run: Run, *tensors: Any) -> list[Tensors]:
+def _pack(signature: BundleSignature, run: Run, *tensors: Any) -> list[Tensors]:
     return [{value.key: tensor for value, tensor in zip(signature.operands, tensors)}]
 
 
-def _unpack(signature: Signature, run: Run, sums: Tensors) -> list[Any]:
+def _unpack(signature: BundleSignature, run: Run, sums: Tensors) -> list[Any]:
     totals = {value.name: sums.pop(Key(Role.PENDING, value.name), None) for value in signature.results}
     run.unused.update(name for name, total in totals.items() if total is None)
     return [None if total is None else total.contiguous() for total in totals.values()]
 
 
-def _split(signature: Signature, run: Run, inputs: Parts) -> list[Tensors]:
+def _split(signature: BundleSignature, run: Run, inputs: Parts) -> list[Tensors]:
     assert run.batches
     return run.batches.split(inputs)
 

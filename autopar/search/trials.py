@@ -59,6 +59,8 @@ class Trials:
         fields: dict[str, Any] = (
             (base.to_dict() if base else {"memory_limit": self.limit}) | choices | self.auto.fixed()
         )
+        if self.auto.any_pipeline and fields.get("pipeline", 1) == 1:
+            fields.pop("outputs", None)  # they say what a pipeline must return, and without one a call returns all
         zero, overlap = fields.get("zero", Strategy.zero), fields.get("overlap", True)
         idle = ["param_bucket_mb"] * (zero == 0) + ["prefetch"] * (zero < 3 or not overlap)
         try:
@@ -72,7 +74,13 @@ class Trials:
     def plain(self, **choices: Any) -> Strategy:
         """A strategy whose regions stand for all layouts', and that no pinned layout can rule out."""
         fixed = self.auto.fixed()
-        shared = ("compute_dtype", "reduce_dtype", "passes", "overlap", "outputs")
+        shared = (
+            "compute_dtype",
+            "reduce_dtype",
+            "passes",
+            "overlap",
+            *(() if self.auto.any_pipeline else ("outputs",)),
+        )
         return Strategy(**{name: fixed[name] for name in shared if name in fixed}, **choices)
 
     def placed(self, strategy: Strategy) -> Plan:

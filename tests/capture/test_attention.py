@@ -95,6 +95,11 @@ def test_nothing_of_a_llama_s_mask_is_left(use_cache, symbolic):
     assert all(getattr(node.meta.get("val"), "dtype", None) != torch.bool for node in plan.trace.graph.nodes)
 
 
+def test_a_dump_says_where_a_mask_was_dropped(tmp_path):
+    autopar.plan(nn.Sequential(Attention(causal)), {}, heads(0, 0)["x"], 1, dump=tmp_path)
+    assert "# simplify_masks: in 0, is_causal replaces a causal mask" in (tmp_path / "00-capture.txt").read_text()
+
+
 @pytest.mark.parametrize("extra", ["attention_mask", "position_ids"])
 def test_padding_and_packing_keep_a_llama_s_mask(extra):
     batch = models.tokens(0, 0)

@@ -75,6 +75,26 @@ def test_overlapping_calls_give_the_or_and_the_gather(flags, seed):
         assert call.done and call.parts == [b"%d" % ((rank - back) % size) for back in range(size)]
 
 
+@given(st.integers(2, 13), st.sets(st.tuples(st.integers(0, 12), st.integers(0, 12))), st.integers())
+def test_each_letter_reaches_its_reader_alone(size, pairs, seed):
+    pairs = {(writer % size, reader % size) for writer, reader in pairs}
+
+    def letters(rank, end):
+        return {(pair[1] - pair[0]) % size: b"from %d to %d" % pair for pair in pairs if pair[end] == rank}
+
+    calls = Network(size, seed).call(lambda rank: Exchange("forward", "{}", 1 << rank, letters=letters(rank, 0)))
+    assert [(call.flags, call.letters) for call in calls] == [(2**size - 1, letters(rank, 1)) for rank in range(size)]
+
+
+@pytest.mark.parametrize("size", [60, 1020])
+def test_a_message_carries_the_calls_of_at_most_two_pipelines_however_large_the_world(size, depth=4):
+    shard, network = size // depth, Network(size)
+    ahead = [[(peer - rank) % size for peer in range(rank % shard, size, shard)] for rank in range(size)]
+    network.call(lambda rank: Exchange("forward", "{}", letters=dict.fromkeys(ahead[rank], bytes(1000))))
+    assert set(network.messages.values()) == {2 * len(protocol.distances(size))}
+    assert max(network.bytes[rank] / network.messages[rank] for rank in range(size)) < 2 * depth * 1000
+
+
 @given(st.integers(3, 13), st.integers(0), st.integers())
 def test_no_rank_completes_a_call_on_which_one_differs(size, odd, seed):
     odd, network = odd % size, Network(size, seed)

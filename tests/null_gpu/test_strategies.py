@@ -9,7 +9,7 @@ from autopar import schedules
 from tests import models
 from tests.null_gpu import log
 from tests.null_gpu.training import SMALL, compiled, nccl_calls, train
-from tests.passes.support import columns_plugin
+from tests.passes.support import columns_plugin, keeping
 from tests.runtime.stack import WIDTH, Stack
 
 pytestmark = pytest.mark.null_gpu
@@ -86,6 +86,15 @@ def train_each(rank, cases, make):
 )
 def test_a_stack_trains(gpus, world_size, cases, make):
     gpus.run(world_size, train_each, cases, make)
+
+
+def train_by_layer(rank):
+    with keeping(0):
+        train_each(rank, [(dict(pipeline=2, zero=3, prefetch=2, param_streams=2, **SMALL), MESSAGES | ROWS)], stack(4))
+
+
+def test_a_pipeline_gathers_layer_by_layer(gpus):
+    gpus.run(4, train_by_layer)
 
 
 def train_by_columns(rank):

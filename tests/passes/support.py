@@ -54,6 +54,12 @@ def tiny_plan(world_size=4, reduces=True, accumulates=False, **fields):
     return compiler.plan(trace, compiler.own_order(trace), reduces, accumulates)
 
 
+def keeping(spare):
+    """Leave this many bytes for gathered weights, as a memory limit would that is tight in just the right way."""
+    own_order = Compiler.own_order
+    return mock.patch.object(Compiler, "own_order", lambda *args: replace(own_order(*args), spare=spare))
+
+
 def scratch_registry():
     """Forgets, at its end, the passes that were registered within it."""
     return mock.patch.dict(registry._registry)

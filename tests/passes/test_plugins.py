@@ -63,6 +63,12 @@ def test_a_plugin_runs_next_to_its_anchor_and_only_if_named():
     assert found.endswith(" ".join(["loose plan_memory last", *LOWERING]))
 
 
+def test_no_plugin_comes_among_the_lowering_passes():
+    with scratch_registry(), pytest.raises(autopar.PassError, match=r"'reuse_memory'.*after='plan_memory'"):
+        register("late", after="reuse_memory")
+        order_of("late")
+
+
 @settings(max_examples=100)
 @given(st.data())
 def test_any_constraints_that_can_be_met_are_met(data):
@@ -109,7 +115,7 @@ def test_a_notebook_may_define_its_pass_again(monkeypatch):
     for _ in range(2):
         latest = eval("lambda plan: None", {"__name__": "__main__"})
         autopar.register_pass("mine")(latest)
-    assert pass_order(["mine"])[-2].rewrite is latest
+    assert pass_order(["mine"])[BUILT_IN.index("plan_memory")].rewrite is latest
 
 
 def test_installed_plugins_are_imported_only_when_named_and_their_faults_explained(tmp_path, monkeypatch, capsys):

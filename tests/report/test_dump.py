@@ -15,13 +15,15 @@ from torch import nn
 import autopar
 from autopar import ir
 from autopar.cost.step import predict
-from autopar.passes.registry import BUILT_IN
+from autopar.passes.registry import BUILT_IN, LOWERING
 from autopar.report.dump import dumps_to
 from autopar.report.folder import MAX_PLANS
 from tests import ranks
 from tests.passes.support import Tiny, batch, captured, compiler_for, plugin, tiny_plan
+from tests.pipeline import zoo
 
 STAGES = [f"{number:02}-{name}.txt" for number, name in enumerate(("capture", *BUILT_IN))]
+UNLOWERED = STAGES[: -len(LOWERING)]
 OTHERS = ["graph.dot", "index.html", "regions.txt", "timings.txt", "trace.json"]
 NASTY = '<script>document["title"]="ran"</script><img src=x>&amp;\\'
 
@@ -32,6 +34,10 @@ def dump(folder, **fields):
 
 def files(folder):
     return {path.name: path.read_text() for path in sorted(Path(folder).glob("[!.]*")) if path.is_file()}
+
+
+def stage(found, name):
+    return found[STAGES[1 + BUILT_IN.index(name)]]
 
 
 def scale(plan):
@@ -45,7 +51,7 @@ def test_a_dump_has_a_file_for_each_pass_and_the_predicted_step(tmp_path):
     assert list(found) == STAGES + OTHERS
     assert [line.split()[-1] for line in found["timings.txt"].splitlines()[1:]] == list(BUILT_IN)
     assert "aten.tanh.default(" in found[STAGES[0]] and "aten.tanh.default(" in found["regions.txt"]
-    before, last = found[STAGES[-2]], found[STAGES[-1]]
+    before, last = stage(found, "overlap"), stage(found, "plan_memory")
     assert "free(" in last and "free(" not in before and "getitem" not in last and last.endswith(str(plan))
     assert "    weight[layers.1.0.weight] = wait(handle[layers.1.0.weight])\n" in last
     assert last.count("start(") == sum(len(ir.calls(graph, ir.ops.start)) for graph in plan.graphs())
@@ -53,6 +59,19 @@ def test_a_dump_has_a_file_for_each_pass_and_the_predicted_step(tmp_path):
     assert max(e["ts"] + e["dur"] for e in events) == pytest.approx(predict(plan).step_seconds * 1e6)
     drawn = set(re.findall(r"(n\d+_\d+) \[label", found["graph.dot"]))
     assert drawn == {end for edge in re.findall(r"(\w+) -> (\w+)", found["graph.dot"]) for end in edge}
+
+
+def test_a_dump_shows_what_each_lowering_pass_makes_of_the_regions(tmp_path):
+    fields = dict(pipeline=2, microbatches=2, schedule="1F1B")
+    plan = autopar.plan(zoo.Tokens(2), fields, zoo.tokens(0, 0), 2, dump=tmp_path)
+    found = files(tmp_path)
+    assert "region.head_backward without pending[embedding.weight]:" in stage(found, "specialize_regions")
+    assert "addmm_." not in stage(found, "fuse_kernels") and "addmm_." in stage(found, "accumulate_in_place")
+    assert "tanh_." not in stage(found, "accumulate_in_place") and "tanh_." in stage(found, "reuse_memory")
+    assert "start(send(pipeline[0, 1]), bundle[0F0], stream=link0)  # float32[5, 6, 8]" in str(plan)
+    dump(tmp_path, backend="inductor")
+    found = files(tmp_path)
+    assert "fused(" not in stage(found, "specialize_regions") and "fused([t addmm tanh]" in stage(found, "fuse_kernels")
 
 
 def test_two_dumps_of_one_plan_are_equal_but_for_timings(tmp_path, monkeypatch):
@@ -89,16 +108,16 @@ def test_a_failed_pass_leaves_its_input_and_a_wrong_one_its_output(tmp_path):
         dump(tmp_path, passes=["plugin"])
     found = files(tmp_path)
     assert (
-        list(found) == [*STAGES, "error.txt", "index.html", "timings.txt"]
+        list(found) == [*UNLOWERED, "error.txt", "index.html", "timings.txt"]
         and str(tmp_path) in caught.value.__notes__[0]
     )
-    assert "free(" in found[STAGES[-1]].split("backward:")[1].split("refresh:")[0]
+    assert "free(" in found[UNLOWERED[-1]].split("backward:")[1].split("refresh:")[0]
     assert NASTY in found["error.txt"] and "<script" not in found["index.html"]
 
     with plugin(drop_frees, after="plan_memory"), pytest.raises(autopar.VerificationError):
         dump(tmp_path, passes=["plugin"])
     found = files(tmp_path)
-    assert "free(" not in found[f"{len(STAGES)}-plugin.txt"].split("backward:")[1].split("refresh:")[0]
+    assert "free(" not in found[f"{len(UNLOWERED)}-plugin.txt"].split("backward:")[1].split("refresh:")[0]
     assert "no buffer leaks" in found["error.txt"]
 
 
@@ -154,7 +173,8 @@ def test_each_rank_dumps_its_own_plans(tmp_path):
 
 PROBE = """<iframe src="index.html" width="1250" height="900" onload="
   const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
-  const sections = all('details'), last = sections.at(-1), folded = last.offsetHeight;
+  const sections = all('details'), last = sections.find(s => s.textContent.includes('plan_memory')),
+    folded = last.offsetHeight;
   last.querySelector('summary').click();
   document.querySelector('pre').textContent = JSON.stringify({
     title: page.title, foreign: all('script, img, link, [src], [href]').length,

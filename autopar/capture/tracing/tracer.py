@@ -65,6 +65,7 @@ class Tracer:
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
         self.withheld: frozenset[int] = frozenset()
+        self.rewrites: list[str] = []
         # A pipeline's ranks know each other's calls by their shapes alone.
         self.repeats = None if subject.settings.pipelined else first_positions(call.tensors)
         self.inputs = [fakes.inputs[index] for index in self.repeats] if self.repeats else fakes.inputs
@@ -140,7 +141,7 @@ class Tracer:
         else:
             args, kwargs = unflatten(self.inputs, self.call.structure)
             tracker.watching = True
-            with SimplerMasks(fakes), computing_in(subject.compute_dtype):
+            with SimplerMasks(fakes, tracker.origins, self.rewrites), computing_in(subject.compute_dtype):
                 output = subject.run(*args, **kwargs)
             tracker.watching = False
             fakes.attribute_conditions("")

@@ -50,7 +50,7 @@ class PendingHeader:
 
     def letters(self) -> dict[int, Any]:
         """The letters for this rank, by their senders. Call `result` first."""
-        rank, size = self._control._rank, self._control._size
+        rank, size = self._control._rank, len(self._control._ranks)
         return {(rank - far) % size: json.loads(text) for far, text in self._call.letters.items()}
 
 

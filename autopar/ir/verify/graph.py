@@ -9,7 +9,7 @@ from torch import fx
 
 from .. import ops
 from ..aten import results_of
-from ..bundles import BodyCall, Signature
+from ..bundles import BodyCall, BundleSignature
 from ..ops import Collective, Kind, collective_of, value_of
 from ..placement import Owned, Partial, Replicate, Shard
 from ..region import Region
@@ -28,7 +28,7 @@ _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
 }
 #: The type of each ordered op's first argument.
 _SUBJECTS = {ops.run: Region, ops.call: BodyCall} | dict.fromkeys(
-    (ops.pack, ops.unpack, ops.split, ops.join), Signature
+    (ops.pack, ops.unpack, ops.split, ops.join), BundleSignature
 )
 
 

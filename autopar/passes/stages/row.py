@@ -18,9 +18,9 @@ from ...ir.bundles import (
     SUMS,
     BodyCall,
     Bundle,
-    Contents,
+    BundleKind,
+    BundleSignature,
     Phase,
-    Signature,
     join_signature,
     split_signature,
 )
@@ -50,7 +50,7 @@ class RowWriter:
         self.exchange(OWN_INPUTS, STAGE_INPUTS)
         self.emit(ops.split, split_signature(plan.microbatches))
         if plan.trains:
-            self.emit(ops.pack, Signature((), (SUMS,)))
+            self.emit(ops.pack, BundleSignature((), (SUMS,)))
         for action in actions:
             stage, kind, microbatch = action
             if kind in _PHASES:
@@ -75,7 +75,7 @@ class RowWriter:
         add_results(self.graph, {OWN_OUTPUTS.key: self.nodes[OWN_OUTPUTS.key], **returned})
         return self.graph
 
-    def emit(self, op: Callable[..., Any], subject: Signature | BodyCall) -> None:
+    def emit(self, op: Callable[..., Any], subject: BundleSignature | BodyCall) -> None:
         for node in add_op(self.graph, op, subject, [self.nodes[value.key] for value in subject.operands]):
             self.nodes[value_of(node).key] = node
 
@@ -92,18 +92,18 @@ class RowWriter:
         for value in values:
             if value.key not in self.nodes:
                 self.nodes[value.key] = add_placeholder(self.graph, value)
-        self.emit(ops.pack, Signature(values, (Bundle.of(Contents.WEIGHTS, stage),)))
+        self.emit(ops.pack, BundleSignature(values, (Bundle.of(BundleKind.WEIGHTS, stage),)))
 
     def take(self, names: Sequence[str]) -> None:
         if names:
-            self.emit(ops.unpack, Signature((SUMS,), tuple(map(self.plan.summed, names))))
+            self.emit(ops.unpack, BundleSignature((SUMS,), tuple(map(self.plan.summed, names))))
 
     def post(self, action: Action) -> None:
         """Start a send or a receive."""
         sends = action.kind in (ActionKind.SEND_F, ActionKind.SEND_B)
         send = action if sends else action.other_end
-        contents = Contents.GRADIENTS if send.kind is ActionKind.SEND_B else Contents.ACTIVATIONS
-        bundle = Bundle.of(contents, send.stage, send.microbatch or 0)
+        kind = BundleKind.GRADIENTS if send.kind is ActionKind.SEND_B else BundleKind.ACTIVATIONS
+        bundle = Bundle.of(kind, send.stage, send.microbatch or 0)
         sender, receiver = self.staging.placement[bundle.stage], self.staging.placement[bundle.reader]
         pair = min(sender, receiver), max(sender, receiver)
         step = Step(Kind.SEND if sends else Kind.RECEIVE, Axis.PIPELINE, members=pair)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...capture import Call, Capture, Frame
 from ...ir import Plan, Role, Value
 from ...ir.aten import Trace
-from ...ir.bundles import Bundle, Contents
+from ...ir.bundles import Bundle, BundleKind
 from ...ir.pipeline import Stage
 from ...ir.values import Key, Sizes, evaluate
 
@@ -108,9 +108,9 @@ class Batches:
     def own_inputs(self) -> Parts:
         return {pp_rank: self._read_at(self.pp_rank, pp_rank) for pp_rank in range(len(self._batches))}
 
-    def expected(self, contents: Contents, source: int) -> Tensors:
+    def expected(self, kind: BundleKind, source: int) -> Tensors:
         """New memory for the inputs or the outputs that another pipeline rank sends to this one."""
-        if contents is Contents.INPUTS:
+        if kind is BundleKind.INPUTS:
             likes = self._read_at(source, self.pp_rank).items()
             return {key: torch.empty(like.shape, dtype=like.dtype, device=self._device) for key, like in likes}
         sizes = self._batches[self.pp_rank].sizes

@@ -31,7 +31,7 @@ class Messenger:
 
     def _all_to_all(self, batches: Batches, parts: Parts) -> Transfer:
         others = [member for member in range(len(self._ranks)) if member != self._me]
-        received = {member: batches.expected(self._bundle.contents, member) for member in others}
+        received = {member: batches.expected(self._bundle.kind, member) for member in others}
         sends = {member: parts[member].values() for member in others}
         receives = {member: received[member].values() for member in others}
         return self._launch(sends, receives, received | {self._me: parts[self._me]})
