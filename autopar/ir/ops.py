@@ -64,11 +64,11 @@ class Step:
     node_size: int | None = None
     #: The positions along the axis that take part, if not all do.
     members: tuple[int, ...] | None = None
-    #: What a reduction divides its sum by. With None it averages over its members.
+    #: What a reduction divides its sum by. Left out, a step averages over a data axis, and sums over a pipeline.
     divisor: int | None = None
 
     def __post_init__(self) -> None:
-        if self.divisor is None and self.axis is Axis.PIPELINE:  # plugins that predate `divisor` count on a sum
+        if self.divisor is None and self.axis is Axis.PIPELINE:  # its ranks hold terms of one gradient
             object.__setattr__(self, "divisor", 1)
 
     def __str__(self) -> str:

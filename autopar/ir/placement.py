@@ -110,11 +110,19 @@ class Layout:
     placements: Placements
     shape: tuple[int, ...]
 
+    def _dim_of(self, placement: Shard) -> int:
+        rank = len(self.shape)
+        return placement.dim % rank if -rank <= placement.dim < rank else 0
+
+    @cached_property
+    def _cuts(self) -> list[tuple[Axis, int]]:
+        """Each axis that cuts the tensor, outermost first, with the dimension that it cuts."""
+        return [(axis, self._dim_of(each)) for axis, each in zip(Axis, self.placements) if isinstance(each, Shard)]
+
     @cached_property
     def dim(self) -> int:
-        """The dimension that is cut, or else the first."""
-        placement, rank = self.placements.shard, len(self.shape)
-        return placement.dim % rank if isinstance(placement, Shard) and -rank <= placement.dim < rank else 0
+        """The dimension that the innermost of those axes cuts, or else the first."""
+        return self._cuts[-1][1] if self._cuts else 0
 
     def holds(self, rank: int) -> bool:
         """Whether no `Owned` placement leaves this rank out. Its part may still be empty."""
@@ -126,30 +134,32 @@ class Layout:
 
     def indices(self, rank: int) -> range:
         """The indices of `dim` that this rank holds."""
-        size = self.shape[self.dim] if self.shape else 1
-        if not self.holds(rank):
-            return range(0)
-        if not isinstance(self.placements.shard, Shard):
-            return range(size)
-        chunk = -(-size // self.mesh.shard)
-        first = self.mesh.coordinate(rank, Axis.SHARD) * chunk
-        return range(min(first, size), min(first + chunk, size))
+        return self.box(rank)[self.dim]
 
     def box(self, rank: int) -> Box:
-        """This rank's part. A scalar's has one dimension."""
-        whole = whole_box(self.shape)
-        return (*whole[: self.dim], self.indices(rank), *whole[self.dim + 1 :])
+        """This rank's part. Each axis cuts what the axes outside it have left. A scalar's box has one dimension."""
+        box = list(whole_box(self.shape or (1,)))
+        for axis, dim in self._cuts:
+            chunk = -(-len(box[dim]) // self.mesh.size(axis))
+            first = self.mesh.coordinate(rank, axis) * chunk
+            box[dim] = box[dim][first : first + chunk]
+        if not self.holds(rank):
+            box[self.dim] = range(0)
+        return tuple(box)
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         return shape_of(self.box(rank))
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """Return this rank's part, as a view of a tensor that broadcasts to the whole shape."""
-        indices = self.indices(rank)
-        return whole.expand(self.shape or (1,)).narrow(self.dim, indices.start, len(indices))
+        part = whole.expand(self.shape or (1,))
+        for dim in {self.dim, *(dim for _, dim in self._cuts)}:
+            indices = self.box(rank)[dim]
+            part = part.narrow(dim, indices.start, len(indices))
+        return part
 
     def elements(self, rank: int) -> slice:
-        """This rank's part, as a slice of the packed tensor."""
+        """This rank's part, as a slice of the packed tensor. Only one dimension may be cut."""
         indices, others = self.indices(rank), math.prod(self.shape[: self.dim] + self.shape[self.dim + 1 :])
         return slice(indices.start * others, indices.stop * others)
 

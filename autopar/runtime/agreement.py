@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntFlag, auto
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -121,22 +122,40 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
+class _AnyRank(IntFlag):
+    """What holds for a capture of at least one rank."""
+
+    UNCOVERED = auto()  # it cannot follow the agreed order
+    NEW = auto()
+
+
 class Agreement:
     """The agreed order for each set of trainable parameters, and each capture's plans under it."""
 
     def __init__(self, planner: Planner, comm_context: CommContext) -> None:
         self._planner, self._comm_context, self._control = planner, comm_context, comm_context.control
         self._pp_rank = comm_context.mesh.coordinate(comm_context.rank, Axis.PIPELINE)
-        self._orders: dict[tuple[bool, ...], Order] = {}
-        # Orders are compared by identity: hashing one at every step would cost time in the number of parameters.
+        self._orders: dict[Hashable, Order] = {}
+        # Orders are first compared by identity: their contents would cost time in the number of parameters.
         self._plans: WeakKeyDictionary[Capture, dict[tuple[bool, bool], tuple[Order, Executable]]] = WeakKeyDictionary()
         self._covered: WeakKeyDictionary[Capture, Order] = WeakKeyDictionary()
         #: How often ranks have had to exchange their orders.
         self.negotiations = 0
 
+    def _key(self, capture: Capture) -> Hashable:
+        """Which captures share an order. A pipeline's evaluation keeps weights too, and must not hold training back."""
+        return capture.trainable, self._comm_context.mesh.pipeline > 1 and capture.mode.grad
+
     def order_for(self, capture: Capture) -> Order:
         """Return the order for a forward that needs no other rank: the agreed one, or else the capture's own."""
-        return self._orders.get(capture.trainable) or self._planner.own_order(capture)
+        return self._orders.get(self._key(capture)) or self._planner.own_order(capture)
+
+    def proposal(self, capture: Capture) -> Order:
+        """Return the agreed order if the capture can follow it, or else what this rank would make of that order."""
+        order, own = self.order_for(capture), self._planner.own_order(capture)
+        if self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0):
+            return order
+        return order if (merged := order.merged(own)) == order else merged
 
     def executable(self, capture: Capture, order: Order, reduces: bool, accumulates: bool) -> Executable:
         plans = self._plans.setdefault(capture, {})
@@ -151,55 +170,44 @@ class Agreement:
 
         With whole weights any order of reductions suits any graph, so the first one stays.
         """
-        if capture.trainable not in self._orders:
-            self.negotiate(doing, [capture], {})
-        return self._orders[capture.trainable]
+        if self._key(capture) not in self._orders:
+            self.negotiate(doing, capture, {})
+        return self._orders[self._key(capture)]
 
-    def negotiate(
-        self,
-        doing: str,
-        captures: Sequence[Capture],
-        facts: Mapping[str, Any],
-        edits: Edits | None = None,
-        kind: tuple[bool, bool] = (True, False),
-    ) -> Order:
-        """Collective: agree on an order that all ranks' captures can follow. It changes only if one needs that.
-
-        Ranks compare the collectives of the plans of this `kind`: whether they reduce, and whether they accumulate.
-        """
-        trainable, distinct = captures[0].trainable, list(dict.fromkeys(captures))
-        order = self._orders.get(trainable, Order())
-        covered = trainable in self._orders and all(self._covers(order, capture) for capture in distinct)
-        facts = {**facts, "requires_grad of each parameter": "".join("01"[flag] for flag in trainable)}
+    def negotiate(self, doing: str, capture: Capture, facts: Mapping[str, Any], edits: Edits | None = None) -> Order:
+        """Collective: agree on an order, in a header of its own, and check that new plans have the same collectives."""
+        facts = {**facts, **trainable_fact(capture.trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
-        unchecked = any(capture not in self._covered for capture in distinct)
-        flags = int(not covered) | unchecked << 1 | (edits.flags() if edits else 0) << 2
-        of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << 2)
+        flags = _AnyRank.UNCOVERED * (not self.covers([capture])) | _AnyRank.NEW * (capture not in self._covered)
+        flags |= (edits.flags() if edits else 0) << len(_AnyRank)
+        of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << len(_AnyRank))
         if edits:
             edits.verify(of_edits)
-        if flags & 1:
-            own = functools.reduce(Order.merged, map(self._planner.own_order, distinct))
-            order = self._orders[trainable] = self._merged_with_all(doing, order, own)
+        order = self.follow(doing, [capture], bool(flags & _AnyRank.UNCOVERED))
         if flags:
-            executables = [self.executable(capture, order, *kind) for capture in distinct]
-            sequences = " and ".join(sorted({executable.sequence for executable in executables}))
-            self._control.check_equal(doing, {"collectives": sequences}).result()
-            self._comm_context.connect(executables[0].streams)
-        for capture in distinct:
-            self._covered[capture] = order
+            executable = self.executable(capture, order, True, False)
+            self._control.check_equal(doing, {"collectives": executable.sequence}).result()
+            self._comm_context.connect(executable.streams)
         return order
 
-    def _covers(self, order: Order, capture: Capture) -> bool:
-        own = self._planner.own_order(capture)
-        known = self._covered.get(capture) is order and (order.spare or 0) <= (own.spare or 0)
-        return known or order.merged(own) == order
+    def covers(self, captures: Sequence[Capture]) -> bool:
+        """Whether there is an agreed order that these captures can follow."""
+        return all(self.proposal(capture) is self._orders.get(self._key(capture)) for capture in captures)
 
-    def _merged_with_all(self, doing: str, order: Order, own: Order) -> Order:
-        """Collective: merge every rank's own order into `order`."""
-        self.negotiations += 1
-        # Most ranks have the same graph, and only the first of each kind sends its order.
-        digests = self._control.all_gather_object(doing, _digest(own.to_json()))
-        first = digests.index(_digest(own.to_json())) == dist.get_rank()
-        for wanted in filter(None, self._control.all_gather_object(doing, own.to_json() if first else None)):
-            order = order.merged(Order.from_json(wanted))
-        return order
+    def follow(self, doing: str, captures: Sequence[Capture], uncovered: bool) -> Order:
+        """Return the agreed order. If any rank's captures are `uncovered`, all ranks first merge their own into it."""
+        key = self._key(captures[0])
+        if uncovered:
+            self.negotiations += 1
+            own = functools.reduce(Order.merged, map(self._planner.own_order, dict.fromkeys(captures))).to_json()
+            # Most ranks have the same graph, and only the first of each kind sends its order.
+            first = self._control.all_gather_object(doing, _digest(own)).index(_digest(own)) == dist.get_rank()
+            for wanted in filter(None, self._control.all_gather_object(doing, own if first else None)):
+                self._orders[key] = self._orders.get(key, Order()).merged(Order.from_json(wanted))
+        for capture in captures:
+            self._covered[capture] = self._orders[key]
+        return self._orders[key]
+
+
+def trainable_fact(trainable: Sequence[bool]) -> dict[str, str]:
+    return {"requires_grad of each parameter": "".join("01"[flag] for flag in trainable)}

@@ -11,21 +11,20 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..capture import Call, Capture
+from ..capture import Call
 from ..capture.state import tensor_slots
 from ..errors import UsageError
 from ..ir import Axis, Plan
-from ..ir.order import Order
 from ..ir.values import Key
-from .agreement import Agreement, Executable, Planner, streams_of
+from .agreement import Agreement, Planner, streams_of, trainable_fact
 from .buffers import Buffers
 from .comm_context import CommContext
 from .executor import Executor, Run
 from .gradients import Gradients
 from .invocation import Invocation
-from .pipeline.batches import Batch
+from .meeting import Batch, Meeting
 from .pipeline.invocation import ScheduledInvocation
-from .pipeline.peers import Meeting, Peers
+from .pipeline.peers import Peers
 from .pipeline.scale import LossScale
 from .regions import Regions
 from .sharded import shard_state
@@ -49,7 +48,7 @@ class Engine:
         self.buffers = Buffers(placed.buffers, slots, comm_context, functools.partial(_broadcast, self.executor, sync))
         self.agreement = Agreement(planner, comm_context)
         self.steps, self.loss_scale = Steps(), LossScale(comm_context)
-        self._peers = Peers(planner, comm_context) if mesh.pipeline > 1 else None
+        self._peers = Peers(planner, self.agreement, weights.edits, comm_context) if mesh.pipeline > 1 else None
         self._is_placed = planner.is_cut
         self.gathers = self.strategy.zero == 3 and mesh.shard > 1
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
@@ -89,49 +88,55 @@ class Engine:
         trains = call.mode.grad and (self.model.training or self.trains_in_eval)
         meets = self._always_meets or (trains and self._synced and bool(self.buffers))
         with self.collectively(meets):
-            meeting = self._capture(call, reduces)
+            self.control.check()
+            self.weights.edits.refuse_ties()
+            meeting = self._meet(call, reduces, meets)
         if meeting.refusal:  # every rank raises, so none waits, and the model stays usable
             raise meeting.refusal
 
+        capture, executable = meeting.batches[self.pp_rank].capture, meeting.executables[self.pp_rank]
+        invocation: Invocation | ScheduledInvocation
         with self.collectively(meets):
+            alike = self._follow_buffers(meeting.buffers)
             self._prepare_weights()
-            accumulates = call.mode.grad and (meeting.has_pending or not reduces)
-            captures = [batch.capture for batch in meeting.batches]
-            order = self._order(call, captures, (reduces, accumulates))
-            executables = [self.agreement.executable(capture, order, reduces, accumulates) for capture in captures]
-            batch, own = meeting.batches[self.pp_rank], executables[self.pp_rank]
-            alike = self._follow_buffers(own, meets)
-            self.latest = own.plan
-            invocation: Invocation | ScheduledInvocation
+            self.latest = executable.plan
+            if executable.plan.stages:  # its schedule runs backward too
+                invocation = ScheduledInvocation(self, meeting, syncs, alike)
+            else:
+                invocation = Invocation(self, meeting, syncs, meets or trains)
             try:
-                if own.plan.stages:  # its schedule runs backward too
-                    self.comm_context.connect(own.streams)
-                    invocation = ScheduledInvocation(self, meeting, own, syncs)
-                    invocation.forward(meeting, executables, alike)
-                else:
-                    invocation = Invocation(self, batch, order, syncs, meets or trains)
-                    invocation.forward(own)
+                invocation.forward(meeting)
             except Exception:
-                self.captures.failed(batch.capture)
+                self.captures.failed(capture)
                 raise
-            self.captures.succeeded(batch.capture)
+            self.captures.succeeded(capture)
             self._synced = syncs if trains else self._synced
             self.buffers.after_forward(syncs and call.mode.grad, sends_ahead=trains and not self._always_meets)
         return invocation.output()
 
-    def _capture(self, call: Call, reduces: bool) -> Meeting:
-        """Capture the calls that this rank works on: its own, or those of its pipeline."""
-        self.control.check()
-        self.weights.edits.refuse_ties()
-        if self._peers is None:
-            return Meeting([Batch(call, *self.planner.capture(call))])
-        facts = {
-            **self._facts(call),
-            "autocast": str(call.mode.autocast),
-            "outside no_sync": reduces,
-            "requires_grad of each parameter": "".join("01"[flag] for flag in call.trainable),
-        }
-        return self._peers.meet(call, facts, bool(self.gradients.unreduced()))
+    def _meet(self, call: Call, reduces: bool, meets: bool) -> Meeting:
+        """Plan the batches that this rank works on: those of its pipeline, or its own. Collective, if it `meets`."""
+        facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self.progress()}
+        if self._peers:
+            modes = {"autocast": str(call.mode.autocast), "outside no_sync": reduces, **trainable_fact(call.trainable)}
+            pending = bool(self.gradients.unreduced())
+            return self._peers.meet(call, {**facts, **modes}, reduces, pending, self.buffers.flags())
+        capture, sizes = self.planner.capture(call)
+        if self.gathers:
+            order = self.agreement.negotiate("forward", capture, facts, self.weights.edits)
+        else:
+            order = self.agreement.order_for(capture)
+        executable, buffers = self.agreement.executable(capture, order, reduces, not reduces), None
+        if meets and self.buffers:
+            buffers = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers)).result()
+        return Meeting([Batch(call, capture, sizes)], [executable], order, buffers)
+
+    def _follow_buffers(self, flags: int | None) -> Collection[str]:
+        """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""
+        if flags is None:
+            self.buffers.follow_alone()
+            return ()
+        return self.placed.buffers if self.buffers.follow(flags) else ()
 
     def _prepare_weights(self) -> None:
         """Place the parameters if they have waited for a call to cut the stages, and start refreshing stale ones."""
@@ -144,22 +149,6 @@ class Engine:
         if self.shows_own:
             self.weights.refuse_own_edits()
         self.refresh()
-
-    def _order(self, call: Call, captures: list[Capture], kind: tuple[bool, bool]) -> Order:
-        if not self._always_meets:
-            return self.agreement.order_for(captures[0])
-        return self.agreement.negotiate("forward", captures, self._facts(call), self.weights.edits, kind)
-
-    def _follow_buffers(self, executable: Executable, meets: bool) -> Collection[str]:
-        """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""
-        if not (meets and self.buffers):
-            self.buffers.follow_alone()
-            return ()
-        header = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers))
-        return self.placed.buffers if self.buffers.follow(header.result()) else ()
-
-    def _facts(self, call: Call) -> dict[str, bool]:
-        return {"gradients enabled": call.mode.grad, "training": self.model.training, **self.progress()}
 
     def progress(self) -> dict[str, bool]:
         """The fact for ranks to compare in a header: whether the optimizer has stepped.

@@ -12,7 +12,6 @@ from ..capture import Capture, Frame
 from ..capture.guarded import stale_backward
 from ..errors import UsageError
 from ..ir import Role
-from ..ir.order import Order
 from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph
 from ..torch_compat.tensors import version_of
@@ -20,8 +19,8 @@ from .agreement import Executable
 from .bridge import refuse_second_backward
 from .executor import Run
 from .gradients import Backward
+from .meeting import Meeting
 from .outputs import Outputs, Tangents, observing
-from .pipeline.batches import Batch
 from .regions import Observers
 from .withheld import assemble
 
@@ -35,9 +34,11 @@ class Invocation:
     Backward drops the frame and the saved values: a script may keep the loss, and so this object.
     """
 
-    def __init__(self, engine: Engine, batch: Batch, order: Order, syncs: bool, met: bool) -> None:
+    def __init__(self, engine: Engine, meeting: Meeting, syncs: bool, met: bool) -> None:
         """`syncs` says that the call is made outside `no_sync`; `met`, that it met the other ranks before it began."""
-        self._engine, self._capture, self._order, self._syncs, self._met = engine, batch.capture, order, syncs, met
+        (batch,) = meeting.batches
+        self._engine, self._capture, self._order = engine, batch.capture, meeting.order
+        self._syncs, self._met = syncs, met
         self._frame: Frame | None = Frame(batch.call, batch.sizes)
         self._saved: dict[Key, Any] | None = None
         self._versions: list[int] = []
@@ -45,8 +46,9 @@ class Invocation:
         self._expected: list[Key] = []  # their keys
         self._outputs: list[Tensor] = []
 
-    def forward(self, executable: Executable) -> None:
+    def forward(self, meeting: Meeting) -> None:
         """Run the forward graph."""
+        (executable,) = meeting.executables
         capture, frame, parameters = self._capture, self._frame, self._engine.weights.parameters
         assert frame
         operands = capture.operands(frame.call, frame.sizes)

@@ -50,7 +50,7 @@ class Withheld(Wrapper):
 
     def _refusal(self) -> UsageError:
         return UsageError(
-            f"With a pipeline or with outputs, a training call does not return {self.field!r}. To read it, name it, "
+            f"Under this strategy, a training call does not return {self.field!r}. To read it, name it, "
             f"as in Strategy(outputs=[{self.field!r}]). To compute the loss from it, pass "
             f"autopar.compile(..., loss_fn=...)."
         )

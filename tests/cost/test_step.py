@@ -1,3 +1,4 @@
+import collections
 import copy
 import functools
 import gc
@@ -162,6 +163,39 @@ def test_real_runs_send_and_hold_what_was_predicted(world_size, strategies):
         sent, peak, predicted_sent, predicted_peak = map(max, zip(*by_rank))
         assert predicted_sent == pytest.approx(sent, rel=0.02), strategy
         assert predicted_peak == pytest.approx(peak, rel=0.10), strategy
+
+
+class _Deep(Stack):
+    """Its weights outweigh its activations. Only the ends are trained."""
+
+    def __init__(self):
+        super().__init__(12, 256)
+        self.layers[1:-1].requires_grad_(False)
+
+    def forward(self, x):
+        return _Output(super().forward(x))
+
+
+_Output = collections.namedtuple("_Output", "loss")
+
+
+def _real_peaks(rank, world_size, strategies):
+    batch = dict(x=torch.ones(4, 256))
+    builds = (functools.partial(autopar.compile, strategy=each, example=batch, hardware="cpu") for each in strategies)
+    trainings = [Training(lambda: build(_Deep()), batch) for build in builds]  # noqa: B023
+    return [(training.footprint()[1], autopar.explain(training.model).peak_bytes) for training in trainings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [dict(pipeline=2, zero=3, schedule="1F1B", microbatches=2), dict(zero=1)])
+def test_a_limit_really_holds_for_a_pipeline_that_gathers_by_layer_and_for_the_search_s_choice(fields):
+    fields |= dict(grad_bucket_mb=0, param_bucket_mb=0)
+    limit = int(0.85 * predict(autopar.plan(_Deep(), fields, torch.ones(4, 256), 4)).peak_bound)
+    limited = (fields if "pipeline" in fields else dict(auto=True)) | dict(memory_limit=limit)
+    roomy, tight = (tuple(map(max, zip(*found))) for found in zip(*ranks.run(4, _real_peaks, [fields, limited])))
+    assert tight[0] <= limit < roomy[0]
+    for real, predicted in (roomy, tight):
+        assert predicted == pytest.approx(real, rel=0.10)
 
 
 def _logits_outlive_the_output(rank, world_size):

@@ -1,12 +1,14 @@
 import math
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autopar.ir import Axis, Mesh, Owned, Placements, Replicate, Shard
+from autopar.ir import Axis, Mesh, Owned, Partial, Placements, Replicate, Shard
 from autopar.ir.boxes import boxes_of_run, slices, whole_box
 from autopar.ir.placement import Layout
+from autopar.ir.redistribute import steps_between
 
 meshes = st.builds(Mesh, st.integers(1, 3), st.integers(1, 3), st.integers(1, 5))
 shapes = st.lists(st.integers(0, 7), max_size=3).map(tuple)
@@ -41,6 +43,26 @@ def test_a_ranks_part_is_one_run_of_the_packed_tensor(layout):
     for rank in range(layout.mesh.world_size):
         run = packed[layout.elements(rank)]
         assert torch.equal(layout.unpacked(run, layout.local_shape(rank)), layout.part(whole, rank))
+
+
+@given(meshes, shapes, st.lists(st.none() | st.integers(0, 2), min_size=3, max_size=3))
+def test_any_axes_cut_any_dimensions_into_boxes_that_cover_the_tensor_evenly(mesh, shape, dims):
+    layout = Layout(mesh, Placements(*(Replicate() if dim is None else Shard(dim) for dim in dims)), shape)
+    counts = torch.zeros(shape or (1,))
+    for rank in range(mesh.world_size):
+        assert layout.part(counts, rank).add_(1).shape == layout.local_shape(rank)
+    assert (counts == math.prod(size for size, dim in zip(mesh, dims) if dim is None)).all()
+
+
+@pytest.mark.parametrize("axis", Axis)
+def test_the_steps_between_placements_do_not_depend_on_the_axis_but_for_their_scale(axis):
+    mesh, on = Mesh(2, 3, 4), Placements().having
+    changes = [(Shard(1), Replicate()), (Owned((1,)), Replicate())]
+    changes += [(Partial(), target) for target in (Shard(), Replicate(), Owned((1,)))]
+    steps = [step for ends in changes for step in steps_between(mesh, *(on(axis, end) for end in ends))]
+    assert [step.kind for step in steps] == ["all_gather", "broadcast", "reduce_scatter", "all_reduce", "reduce"]
+    assert {step.axis for step in steps} == {axis}
+    assert {step.divisor for step in steps[2:]} == {1 if axis is Axis.PIPELINE else mesh.size(axis)}
 
 
 @given(shapes, st.data())

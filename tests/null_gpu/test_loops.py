@@ -165,3 +165,20 @@ def drop_a_model(rank):
 
 def test_the_next_compile_frees_a_dropped_models_communicators(gpus):
     gpus.run(2, drop_a_model)
+
+
+def fail_on_one_rank(rank):
+    with log.recording() as events:
+        train(model := compiled(dict(zero=3)), rank)
+        control = engine_of(model).control
+        control.check_equal("the end of training").result()
+        if rank:
+            control.fail(ValueError("no more data"))
+        with pytest.raises(autopar.RankError, match="no more data"):
+            control.check_equal("another step").result()
+    made, aborted = ({event["name"] for event in log.of_kind(kind, events)} for kind in ("communicator", "aborted"))
+    assert len(made) > 2 and aborted == made
+
+
+def test_a_fault_aborts_every_communicator_on_every_rank(gpus):
+    gpus.run(2, fail_on_one_rank)

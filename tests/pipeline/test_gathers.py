@@ -164,16 +164,30 @@ def test_pipelines_with_different_graphs_and_empty_microbatches_gather_alike():
 
 def _within_a_limit(rank, world_size):
     """The limit leaves room for whole stages until one rank's batch grows."""
-    fields, counts = BY_LAYER | dict(microbatches=2), [(4, 4, 4, 4), (4, 4, 24, 4), (6, 6, 6, 6)]
+    fields, counts = BY_LAYER | dict(microbatches=2), [(4, 4, 4, 4), (4, 4, 4, 4), (4, 4, 24, 4), (6, 6, 6, 6)]
     make = functools.partial(_Frozen, 8)
     limit = predict(autopar.plan(make(), fields, torch.zeros(4, 64), world_size)).peak_bound
 
     def batches(step, rank):
         return dict(x=torch.randn(counts[step][rank], 64, generator=seeded(step, rank)))
 
-    model = oracle.assert_equals_plain(rank, world_size, make, batches, [fields | dict(memory_limit=limit)])
-    assert _gathers_in_bodies(oracle.engine_of(model).latest)
-    assert oracle.engine_of(model).agreement.negotiations == 2
+    losses, state = oracle.train_plain(make, batches, world_size, steps=len(counts))
+    torch.manual_seed(0)
+    model = autopar.compile(make(), fields | dict(memory_limit=limit))
+    engine, optimizer, by_layer = oracle.engine_of(model), oracle.sgd(model.parameters()), []
+    for step in range(len(counts)):
+        if step == 1:
+            with torch.no_grad():
+                model(x=torch.zeros(256, 64))
+            by_layer.append(bool(_gathers_in_bodies(engine.latest)))
+        loss = model(**batches(step, rank))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        oracle.assert_close(loss, losses[rank][step])
+        by_layer.append(bool(_gathers_in_bodies(engine.latest)))
+    oracle.assert_close(oracle.whole_state(model), state)
+    assert by_layer == [False, True, False, True, True]  # an evaluation's needs do not bind training
 
 
 def test_a_larger_batch_in_one_pipeline_makes_all_gather_by_layer():

@@ -69,3 +69,33 @@ def test_a_steady_step_gathers_nothing_from_the_whole_world(rank):
     ):
         oracle.train(model, zoo.pairs, rank, steps=2)
     assert not gather.called and not each.called
+
+
+class _Ways(zoo.Stack):
+    def forward(self, x, y, way):
+        return super().forward({"sin": x.sin, "cos": x.cos, "tan": x.tan}[way](), y)
+
+
+def _by_graph(plan):
+    """Treats one graph's gradients otherwise than the others', and refuses a third graph."""
+    targets = {node.target for node in plan.trace.graph.nodes}
+    if torch.ops.aten.tan.default in targets:
+        raise autopar.StrategyError("no tangents")
+    for graph in plan.graphs() if torch.ops.aten.cos.default in targets else ():
+        for node in ir.reductions(graph):
+            ir.change_collective(plan, node, dtype=torch.bfloat16)
+
+
+@ranks.on_ranks(4)
+def test_a_pass_s_refusal_leaves_the_model_usable_and_differing_collectives_are_never_run(rank):
+    def step(way):
+        model(**zoo.pairs(0, rank), way=way).backward()
+
+    with plugin(_by_graph):
+        model = autopar.compile(_Ways(), dict(pipeline=2, microbatches=2, schedule="1F1B", passes=["plugin"]))
+        step("sin")
+        with pytest.raises(autopar.Error, match="no tangents"):
+            step("sin" if rank else "tan")
+        step("cos")
+        with pytest.raises(autopar.RankError, match=r"collectives.*plugin"):
+            step("cos" if rank in (1, 2) else "sin")

@@ -13,7 +13,7 @@ from torch import fx
 from .. import ops
 from ..aten import results_of
 from ..bundles import OWN_OUTPUTS, SUMS, BodyCall, Bundle, Phase, join_signature, split_signature
-from ..ops import COMPUTE, Kind, collective_of, value_of
+from ..ops import COMPUTE, Kind, Purpose, collective_of, value_of
 from ..pipeline import Staging, body_name
 from ..placement import Axis
 from ..plan import Plan
@@ -74,6 +74,10 @@ def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
             for node in placeholders(graph, Role.ACTIVATION).values():
                 if value_of(node) not in known:
                     yield node, "operands agree", f"nothing hands {value_of(node).key} to {name} as it reads it"
+            for node in calls(graph, ops.start):  # a rank joins these even if its microbatch is empty
+                collective = collective_of(node)
+                if collective.purpose is not Purpose.WEIGHT or any(s.axis is Axis.PIPELINE for s in collective.steps):
+                    yield node, "only known ops", f"{name} may only gather weights; other transfers are the schedule's"
             for value in owed:
                 if value.key not in results or value_of(results[value.key]) != value:
                     yield "output", "results are delivered", f"{name} does not return {value.key} as it is expected"

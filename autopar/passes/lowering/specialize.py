@@ -9,7 +9,7 @@ from torch import fx
 
 from ...cost.walk import present_tangents
 from ...ir import Plan, Role, calls, ops
-from ...ir.aten import aten, completed_output
+from ...ir.aten import aten, completed_output, is_mutation
 from ...ir.plan import Progress, copy_graph
 from ...ir.rewrite import placeholders
 from ...ir.variants import Variant
@@ -30,6 +30,8 @@ def specialize_regions(plan: Plan) -> None:
             # Real kernels may give other strides than fake ones. In a functional graph a copy is as good as a view.
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
+            elif is_mutation(node):  # the model's own, which the verifier lets pass
+                node.meta["writes_buffer"] = True
             elif completed_output(node) is not None and not variant.observed:
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 graph.erase_node(node)

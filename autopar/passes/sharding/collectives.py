@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ...ir import Axis, Collective, Kind, Owned, Parameter, Placements, Plan, Program, Role, Shard, Step, ops, value_of
+from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program, Replicate, Role, ops, value_of
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
 from ...ir.order import Names
 from ...ir.plan import Progress
+from ...ir.redistribute import steps_between
 from ...ir.rewrite import (
     add_handle,
     add_placeholder,
@@ -46,28 +47,22 @@ def insert_collectives(plan: Plan) -> None:
     plan.progress |= Progress.COLLECTIVES
 
 
-def _gather_of(parameter: Parameter) -> Collective:
-    kind = Kind.ALL_GATHER if isinstance(parameter.state.shard, Shard) else Kind.BROADCAST
-    part = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state)
-    steps = (Step(kind, Axis.SHARD),)
-    return Collective(steps, (part,), (parameter.whole,), parameter.compute_dtype, in_place=parameter.mirrored)
+def _gather_of(plan: Plan, parameter: Parameter) -> Collective:
+    part, whole = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state), parameter.whole
+    assert whole.placements
+    steps = steps_between(plan.mesh, parameter.state, whole.placements)
+    return Collective(steps, (part,), (whole,), parameter.compute_dtype, in_place=parameter.mirrored)
 
 
 def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
     """The collective that averages a gradient over the data axes, and sums it over the pipeline ranks that share it."""
-    mesh, steps, holders = plan.mesh, [], parameter.state.pipeline
-    if mesh.shard > 1:
-        kind = Kind.REDUCE_SCATTER if isinstance(parameter.state.shard, Shard) else Kind.REDUCE
-        steps.append(Step(Kind.ALL_REDUCE if parameter.tied else kind, Axis.SHARD, divisor=mesh.shard))
-    if mesh.replica > 1:
-        steps.append(Step(Kind.ALL_REDUCE, Axis.REPLICA, divisor=mesh.replica))
-    if isinstance(holders, Owned) and len(holders.indices) > 1:
-        steps.append(Step(Kind.ALL_REDUCE, Axis.PIPELINE, members=holders.indices, divisor=1))
-    value = value_of(gradient)
+    mesh, value = plan.mesh, value_of(gradient)
+    assert value.placements
     result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
-    stays_whole = mesh.shard == 1 or parameter.tied or parameter.gradient != parameter.state
+    stays_whole = parameter.state.shard == Replicate() or parameter.gradient != parameter.state
     in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(mesh).dim
-    return Collective(tuple(steps), (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+    steps = steps_between(mesh, value.placements, parameter.state)
+    return Collective(steps, (value,), (result,), parameter.reduce_dtype, in_place=in_place)
 
 
 def _in_order(plan: Plan) -> list[Parameter]:
@@ -80,17 +75,17 @@ def _refresh_weights(plan: Plan, program: Program) -> None:
     for parameter in _in_order(plan):
         if parameter.mirrored:
             graph = program.refresh = program.refresh or new_graph()
-            collective = _gather_of(parameter)
+            collective = _gather_of(plan, parameter)
             with graph.inserting_before(graph.output_node()):
                 start = add_start(graph, collective, [add_placeholder(graph, collective.operands[0])])
             add_results(graph, {collective.handle.key: start})
 
 
 def _sync_buffers(plan: Plan, program: Program) -> None:
-    steps = tuple(Step(Kind.BROADCAST, axis) for axis in Axis if plan.mesh.size(axis) > 1)
+    source = Placements(**{axis.value: Owned((0,)) for axis in Axis if plan.mesh.size(axis) > 1})
+    steps = steps_between(plan.mesh, source, Placements())
     if not steps or not plan.buffers:
         return
-    source = Placements(**{step.axis.value: Owned((0,)) for step in steps})
     graph = program.sync_buffers = new_graph()
     for dtype in dict.fromkeys(value.dtype for value in plan.buffers.values()):
         values = [value for value in plan.buffers.values() if value.dtype == dtype]
@@ -137,8 +132,8 @@ class _Inserter:
         self.cast_whole_weights()
         if graph is self.program.forward:
             with graph.inserting_before(graph.output_node()):
-                copies = [parameter for parameter in _in_order(self.plan) if parameter.mirrored]
-                self.provide({p.name: add_wait(graph, add_handle(graph, _gather_of(p)))[0] for p in copies})
+                refreshes = [_gather_of(self.plan, p) for p in _in_order(self.plan) if p.mirrored]
+                self.provide({each.names[0]: add_wait(graph, add_handle(graph, each))[0] for each in refreshes})
         accesses = list(self.scheduled() if self.program.bodies and graph is self.program.forward else self.agreed())
         for before, reads, completes, pack in accesses:
             with graph.inserting_before(before):
@@ -184,7 +179,7 @@ class _Inserter:
                 apply_to(node, ops.Cast(parameter.compute_dtype))
 
     def gather(self, parameter: Parameter) -> fx.Node:
-        collective = _gather_of(parameter)
+        collective = _gather_of(self.plan, parameter)
         if parameter.name not in self.parts:
             self.parts[parameter.name] = add_placeholder(self.graph, collective.operands[0])
         return add_wait(self.graph, add_start(self.graph, collective, [self.parts[parameter.name]]))[0]

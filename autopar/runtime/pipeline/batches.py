@@ -10,24 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...capture import Call, Capture, Frame
+from ...capture import Frame
 from ...ir import Plan, Role, Value
 from ...ir.aten import Trace
 from ...ir.bundles import Bundle, BundleKind
 from ...ir.pipeline import Stage
 from ...ir.values import Key, Sizes, evaluate
+from ..meeting import Batch
 
 Tensors = dict[Key, Any]  # a bundle
 #: A bundle of inputs or outputs, by the pipeline rank that each part goes to or has come from.
 Parts = dict[int, Tensors]
-
-
-class Batch(NamedTuple):
-    """One rank's call, and its capture. Another rank's tensors have the right types, and no values."""
-
-    call: Call
-    capture: Capture
-    sizes: Sizes
 
 
 class Microbatch(NamedTuple):

@@ -15,15 +15,14 @@ from ...ir import Role
 from ...ir.bundles import OWN_INPUTS, OWN_OUTPUTS
 from ...ir.values import Key
 from ...torch_compat.autograd import keeps_graph
-from ..agreement import Executable
 from ..bridge import attach, refuse_second_backward
 from ..executor import Run
 from ..gradients import Backward
 from ..initialise import seeded
+from ..meeting import Meeting
 from ..withheld import assemble
 from .batches import Batches
 from .eager import EagerModules
-from .peers import Meeting
 from .scale import rescale
 from .watched import Watched
 
@@ -34,8 +33,10 @@ if TYPE_CHECKING:
 class ScheduledInvocation:
     """One call of a model that follows a schedule. It keeps the gradients for a loss of scale one until backward."""
 
-    def __init__(self, engine: Engine, meeting: Meeting, executable: Executable, syncs: bool) -> None:
-        self._engine, self._executable, self._syncs = engine, executable, syncs
+    def __init__(self, engine: Engine, meeting: Meeting, syncs: bool, alike: Collection[str]) -> None:
+        """`alike` names the buffers that are equal on all ranks."""
+        self._engine, self._syncs, self._alike = engine, syncs, alike
+        self._executable = meeting.executables[engine.pp_rank]
         _, self._capture, self._sizes = meeting.batches[engine.pp_rank]
         self._linear = meeting.linear
         # Gradients are averaged over all ranks. The data axes' reductions divide, and a tangent divides by the depth;
@@ -50,12 +51,13 @@ class ScheduledInvocation:
         self._loss = 0  # its position among them
         self._watched: Watched | None = None
 
-    def forward(self, meeting: Meeting, executables: Sequence[Executable], alike: Collection[str]) -> None:
-        """Collective: run the schedule. `alike` names the buffers that are equal on all ranks."""
+    def forward(self, meeting: Meeting) -> None:
+        """Collective: run the schedule."""
         engine, device = self._engine, self._engine.comm_context.device
         eager = EagerModules(engine.model, {path for batch in meeting.batches for path in batch.capture.opaque})
-        plans, tangent = [each.plan for each in executables], 1 / len(executables) if self._averaged else 1
-        batches = Batches(meeting.batches, plans, engine.pp_rank, device, alike, tangent)
+        plans = [executable.plan for executable in meeting.executables]
+        tangent = 1 / len(plans) if self._averaged else 1
+        batches = Batches(meeting.batches, plans, engine.pp_rank, device, self._alike, tangent)
         run = Run({OWN_INPUTS.key: batches.own_inputs()}, batches=batches)
         with self._own_randomness() if meeting.draws else contextlib.nullcontext():
             results = engine.executor.run(self._executable.forward, run)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any
@@ -20,33 +20,23 @@ from ...distributed.control.plane import ControlPlane
 from ...errors import Error, RankError, UsageError
 from ...ir import Axis, Plan
 from ...ir.aten import is_random
-from ..agreement import Planner
+from ..agreement import Agreement, Planner
 from ..comm_context import CommContext
-from ..edits import digest_flags, digests_differ
-from .batches import Batch
+from ..edits import Edits, digest_flags, digests_differ
+from ..meeting import Batch, Meeting
 from .header import Header
 
 
 class _AnyRank(IntFlag):
-    """What holds in a call for at least one rank."""
+    """What holds in a call for at least one rank. Above these, a header carries one more set of flags."""
 
     NOT_CUT = auto()
-    HAS_PENDING = auto()
+    HAS_PENDING = auto()  # gradients from under `no_sync`
     REFUSES = auto()
+    UNCOVERED = auto()  # it cannot follow the agreed order
     RUNS_EAGERLY = auto()
     NOT_LINEAR = auto()
-
-
-@dataclass(frozen=True)
-class Meeting:
-    """The batches that this rank works on in one call, and what holds for all ranks' calls."""
-
-    batches: Sequence[Batch]
-    refusal: Error | None = None  # every rank has one, or none has
-    has_pending: bool = False  # gradients from under `no_sync`
-    runs_eagerly: bool = False  # some module
-    linear: bool = True  # if not, backward must be fed the very tangent that DDP would feed it
-    draws: bool = False  # these batches' graphs may draw at random
+    OTHER_GRAPHS = auto()  # than another rank of its pipeline
 
 
 @dataclass(frozen=True)
@@ -80,44 +70,62 @@ def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> N
 class Peers:
     """The ranks of this rank's pipeline. Each traces all their calls, in one order, and must get the same graphs."""
 
-    def __init__(self, planner: Planner, comm_context: CommContext) -> None:
-        self._planner, self._comm_context, self._control = planner, comm_context, comm_context.control
+    def __init__(self, planner: Planner, agreement: Agreement, edits: Edits, comm_context: CommContext) -> None:
+        self._planner, self._agreement, self._edits = planner, agreement, edits
+        self._comm_context, self._control = comm_context, comm_context.control
         self._ranks, self._header = comm_context.group(Axis.PIPELINE), Header(comm_context.device)
         self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
 
-    def meet(self, call: Call, facts: Mapping[str, object], has_pending: bool) -> Meeting:
-        """Collective: check that all ranks have the same `facts`, and capture the calls of this pipeline."""
-        control, description = self._control, self._header.describe(call)
+    def meet(self, call: Call, facts: Mapping[str, object], reduces: bool, has_pending: bool, buffers: int) -> Meeting:
+        """Collective: check that all ranks have the same `facts`, and plan the calls of this pipeline.
+
+        It takes three headers: for the calls, for their captures, and for their plans.
+        """
+        control, agreement, description = self._control, self._agreement, self._header.describe(call)
         flags = _AnyRank.NOT_CUT * (not self._planner.is_cut) | _AnyRank.HAS_PENDING * has_pending
-        header = control.check_equal("forward", facts, flags, dict.fromkeys(self._ranks, description))
-        flags = header.result()
-        first = control.all_gather_object("forward", description, [0])[0] if flags & _AnyRank.NOT_CUT else None
-        batches, refusal = list[Batch](), None
+        of_calls, edits, descriptions = self._exchange(flags, self._edits.flags(), facts, description)
+        self._edits.verify(edits)
+        accumulates = call.mode.grad and (_AnyRank.HAS_PENDING in of_calls or not reduces)
+        first = control.all_gather_object("forward", description, [0])[0] if _AnyRank.NOT_CUT in of_calls else None
         try:
             if first and not self._planner.is_cut:
                 self._planner.cut(self._header.stand_in(first, call))
-            batches = self._capture(call, description, header.letters())
+            batches, refusal = self._capture(call, description, descriptions), None
+            for batch in batches:  # a pass's error is a refusal too
+                agreement.executable(batch.capture, agreement.proposal(batch.capture), reduces, accumulates)
         except Error as error:
-            refusal = error
+            batches, refusal = [], error
 
-        summaries = [self._summaries[batch.capture] for batch in batches]
+        captures = [batch.capture for batch in batches]
+        summaries = [self._summaries[capture] for capture in captures]
         graphs, staging = _digest([summary.graph for summary in summaries]), summaries[0].staging if summaries else 0
-        flags |= _AnyRank.REFUSES * bool(refusal) | _AnyRank.RUNS_EAGERLY * any(b.capture.opaque for b in batches)
+        flags = _AnyRank.REFUSES * bool(refusal) | _AnyRank.UNCOVERED * (not agreement.covers(captures))
+        flags |= _AnyRank.RUNS_EAGERLY * any(capture.opaque for capture in captures)
         flags |= _AnyRank.NOT_LINEAR * (not all(summary.linear for summary in summaries))
-        flags |= digest_flags(staging) << len(_AnyRank)
-        header = control.check_equal("forward", flags=flags, letters=dict.fromkeys(self._ranks, graphs))
-        stagings, flags = divmod(header.result(), 1 << len(_AnyRank))
-        differ = control.check_equal("forward", flags=len(set(header.letters().values())) > 1).result()
-        if differ or flags & _AnyRank.REFUSES or digests_differ(stagings):
-            reports = control.all_gather_object("forward", [refusal and str(refusal), graphs, staging])
-            return Meeting(batches, refusal or self._disagreement(reports))
-        return Meeting(
-            batches,
-            has_pending=bool(flags & _AnyRank.HAS_PENDING),
-            runs_eagerly=bool(flags & _AnyRank.RUNS_EAGERLY),
-            linear=not flags & _AnyRank.NOT_LINEAR,
-            draws=any(summary.draws for summary in summaries),
-        )
+        of_captures, stagings, theirs = self._exchange(flags, digest_flags(staging), {}, graphs)
+        if _AnyRank.REFUSES in of_captures or digests_differ(stagings):
+            return self._refuse(refusal, graphs, staging)
+
+        order = agreement.follow("forward", captures, _AnyRank.UNCOVERED in of_captures)
+        executables = [agreement.executable(capture, order, reduces, accumulates) for capture in captures]
+        own = executables[self._ranks.index(self._comm_context.rank)]
+        flags = _AnyRank.OTHER_GRAPHS * (set(theirs.values()) != {graphs})
+        of_plans, buffers, _ = self._exchange(flags, buffers, {"collectives": own.sequence})
+        if _AnyRank.OTHER_GRAPHS in of_plans:
+            return self._refuse(None, graphs, staging)
+        self._comm_context.connect(own.streams)
+        eager, linear = _AnyRank.RUNS_EAGERLY in of_captures, _AnyRank.NOT_LINEAR not in of_captures
+        draws = any(summary.draws for summary in summaries)
+        return Meeting(batches, executables, order, buffers, runs_eagerly=eager, linear=linear, draws=draws)
+
+    def _exchange(
+        self, flags: int, others: int, facts: Mapping[str, object], letter: object = None
+    ) -> tuple[_AnyRank, int, dict[int, Any]]:
+        """Collective: return the OR of all ranks' two sets of flags, and the letters from this pipeline's ranks."""
+        letters = {} if letter is None else dict.fromkeys(self._ranks, letter)
+        header = self._control.check_equal("forward", facts, others << len(_AnyRank) | int(flags), letters)
+        others, flags = divmod(header.result(), 1 << len(_AnyRank))
+        return _AnyRank(flags), others, header.letters()
 
     def _capture(self, call: Call, own: str, descriptions: Mapping[int, str]) -> list[Batch]:
         planner, found = self._planner, dict[str, Batch]()
@@ -129,23 +137,27 @@ class Peers:
                 self._summaries[capture] = _Summary.of(capture, planner.outline(capture), self._comm_context.device)
         return [found[descriptions[rank]] for rank in self._ranks]
 
-    def _disagreement(self, reports: list[Any]) -> Error:
+    def _refuse(self, refusal: Error | None, graphs: int, staging: int) -> Meeting:
+        """Collective: hear from all ranks, to name those at fault."""
+        reports = self._control.all_gather_object("forward", [refusal and str(refusal), graphs, staging])
+        return Meeting(refusal=refusal or next(self._disagreements(reports)))
+
+    def _disagreements(self, reports: list[Any]) -> Iterator[Error]:
         for rank, (refusal, *_) in enumerate(reports):
             if refusal:
-                return RankError(f"Rank {rank} cannot run this call: {refusal}")
+                yield RankError(f"Rank {rank} cannot run this call: {refusal}")
         for rank, (_, digest, staging) in enumerate(reports):
             if staging != reports[0][2]:
-                return UsageError(
+                yield UsageError(
                     f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
                     f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
                 )
             if digest != reports[first := self._comm_context.mesh.group(rank, Axis.PIPELINE)[0]][1]:
-                break
-        return UsageError(
-            f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
-            f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
-            f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
-        )
+                yield UsageError(
+                    f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
+                    f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
+                    f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
+                )
 
 
 def _digest(value: object) -> int:

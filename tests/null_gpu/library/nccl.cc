@@ -99,6 +99,11 @@ int ncclCommDestroy(Communicator* group) {
   return kSuccess;
 }
 
+int ncclCommAbort(Communicator* group) {
+  if (group) record("aborted", R"("name": "%s")", group->name.c_str());
+  return kSuccess;
+}
+
 int ncclGroupStart() {
   if (!group_depth++) group_launch = ++launches;
   return kSuccess;

@@ -1,0 +1,36 @@
+"""What the ranks settle before a call of the model runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..capture import Call, Capture
+from ..errors import Error
+from ..ir.order import Order
+from ..ir.values import Sizes
+from .agreement import Executable
+
+
+class Batch(NamedTuple):
+    """One rank's call, and its capture. Another rank's tensors have the right types, and no values."""
+
+    call: Call
+    capture: Capture
+    sizes: Sizes
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What a rank knows of a call once it has met the ranks that it needs: the batches that it works on, and how."""
+
+    batches: Sequence[Batch] = ()  # by pipeline rank
+    executables: Sequence[Executable] = ()
+    order: Order = field(default_factory=Order)
+    buffers: int | None = None  # the OR of the ranks' flags for `Buffers`, if they have met
+    refusal: Error | None = None  # every rank has one, or none has
+    # For a schedule, which runs backward inside the call:
+    runs_eagerly: bool = False  # some module, on any rank
+    linear: bool = True  # if not, backward must be fed the very tangent that DDP would feed it
+    draws: bool = False  # these batches' graphs may draw at random
