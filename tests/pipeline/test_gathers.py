@@ -178,7 +178,7 @@ def _within_a_limit(rank, world_size):
     for step in range(len(counts)):
         if step == 1:
             with torch.no_grad():
-                model(x=torch.zeros(256, 64))
+                model(x=torch.zeros(176, 64))
             by_layer.append(bool(_gathers_in_bodies(engine.latest)))
         loss = model(**batches(step, rank))
         loss.backward()

@@ -61,7 +61,8 @@ def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collec
     result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
     stays_whole = parameter.state.shard == Replicate() or parameter.gradient != parameter.state
     in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(mesh).dim
-    steps = steps_between(mesh, value.placements, parameter.state)
+    # The search costs one set of regions on many meshes, so the data axes are the plan's and not the value's.
+    steps = steps_between(mesh, plan.unreduced.having(Axis.PIPELINE, value.placements.pipeline), parameter.state)
     return Collective(steps, (value,), (result,), parameter.reduce_dtype, in_place=in_place)
 
 
