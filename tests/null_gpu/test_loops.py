@@ -175,7 +175,8 @@ def fail_on_one_rank(rank):
         if rank:
             control.fail(ValueError("no more data"))
         with pytest.raises(autopar.RankError, match="no more data"):
-            control.check_equal("another step").result()
+            for _ in range(10_000):  # a header may overtake the report
+                control.check_equal("another step").result()
     made, aborted = ({event["name"] for event in log.of_kind(kind, events)} for kind in ("communicator", "aborted"))
     assert len(made) > 2 and aborted == made
 

@@ -67,8 +67,9 @@ def train_each(rank, cases, make):
     for strategy, calls in cases:
         steady = train(compiled(strategy, make), rank)
         assert nccl_calls(steady) >= calls, strategy
-        # NVLink SHARP can sum, but not average.
-        assert {call["reduction"] for call in log.of_kind("nccl", steady)} <= {"", "sum"}, strategy
+        # NVLink SHARP can sum, but not average. A pipeline also compares its loss scales, as a maximum of four numbers.
+        reductions = {(call["reduction"], call["count"]) for call in log.of_kind("nccl", steady)} - {("max", 4)}
+        assert {reduction for reduction, _ in reductions} <= {"", "sum"}, strategy
 
 
 @pytest.mark.parametrize(
