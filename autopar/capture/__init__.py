@@ -3,7 +3,7 @@
 from .cache import Captures
 from .call import Call
 from .capture import capture
-from .eager.opaque import Frame
+from .eager.frame import Frame
 from .guarded import Capture
 from .tracing.subject import Settings
 

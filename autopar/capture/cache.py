@@ -144,7 +144,7 @@ class Captures:
         for note in found.trace.notes:
             if note not in self._warned:
                 self._warned.add(note)
-                warnings.warn(f"{note} Its weights stay sharded, and are gathered all at once.", OpaqueWarning, 5)
+                warnings.warn(f"{note} Its weights stay sharded.", OpaqueWarning, 5)
 
     def failed(self, found: Capture) -> None:
         if found.opaque and found in self._captures:

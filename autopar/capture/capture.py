@@ -24,7 +24,7 @@ from .state import StateSource, substituted
 from .structure import Constant, is_sealed, leaves
 from .tracing.fakes import Fakes
 from .tracing.normalise import normalise
-from .tracing.subject import Settings, Subject, within
+from .tracing.subject import Settings, Subject, is_sparse, within
 from .tracing.tracer import Tracer
 from .untraceable import Untraceable, first_line
 
@@ -99,6 +99,7 @@ def _capture(
             custom_backward=tracer.custom_backward,
             withheld=tracer.withheld,
             rewrites=tracer.rewrites,
+            opaque_layers=tracer.marks.layers,
         ),
         output=traced.output,
         differentiable=traced.differentiable,
@@ -150,6 +151,9 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
         reasons.append(Untraceable([""], "takes a Python value that keeps changing (pass it as a tensor)", root))
     for path in subject.settings.restless_sizes:
         reasons.append(Untraceable([path], "needs another trace for nearly every shape", subject.first_line(path)))
+    for path, module in subject.modules.items() if subject.settings.sparse else ():
+        if is_sparse(module):
+            reasons.append(Untraceable([path], "has sparse gradients", subject.first_line(path)))
     if has_global_hooks():
         reasons.append(Untraceable([""], "runs under a global module hook", root))
     if any(isinstance(leaf, Constant) and is_sealed(leaf.value) for leaf in leaves(call.structure)):

@@ -58,7 +58,12 @@ class Compiler:
                 f"{self.ties[0]}, and a pipeline's stages would each update their own copy. Keep one Parameter, "
                 f"and transpose or detach it in forward; or leave pipeline out."
             )
-        tied = {name for tie in self.ties for name in tie}
+        if settings.sparse and mesh.pipeline > 1:
+            raise StrategyError(
+                f"{min(settings.sparse)} has sparse gradients, which a pipeline does not reduce. Build it with "
+                f"sparse=False, or leave pipeline out."
+            )
+        tied = {name for tie in self.ties for name in tie} | settings.sparse
         parameters = {
             name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype, tied=name in tied)
             for name, p in settings.parameters.items()

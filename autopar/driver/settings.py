@@ -10,6 +10,7 @@ from torch import nn
 
 from ..capture import Settings
 from ..capture.tracing.origins import find_layers
+from ..capture.tracing.subject import is_sparse
 from ..errors import StrategyError, UsageError
 from ..ir import Mesh
 from ..strategy import Strategy
@@ -37,9 +38,6 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
             f"The parameters lie on {sorted(map(str, devices))}. Move the model to this rank's one device."
         )
     modules = dict(model.named_modules())
-    for path, module in modules.items():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            raise UsageError(f"{path} has sparse gradients, which autopar does not reduce. Build it with sparse=False.")
     for field, names in (("cuts", strategy.cuts), ("opaque", strategy.opaque)):
         for name in names:
             if name not in modules:
@@ -52,7 +50,9 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
     opaque, cuts, outputs = map(tuple, (strategy.opaque, strategy.cuts, strategy.outputs))
     if isinstance(strategy, AutoStrategy) and strategy.any_pipeline:
         outputs = ()  # they are for a pipeline, should the search choose one
-    return Settings(model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs)
+    tables = {id(module.weight) for module in modules.values() if is_sparse(module)}
+    sparse = frozenset(name for name, parameter in parameters.items() if id(parameter) in tables)
+    return Settings(model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs, sparse=sparse)
 
 
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:

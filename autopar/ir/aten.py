@@ -58,6 +58,15 @@ class Dimension:
     example: int
 
 
+@dataclass(frozen=True)
+class OpaqueLayer:
+    """A layer inside an opaque module: its own weights, and in backward the positions of their gradients."""
+
+    path: str
+    weights: tuple[str, ...]
+    gradients: frozenset[int]
+
+
 @dataclass
 class Trace:
     """Forward and backward in one graph.
@@ -81,6 +90,8 @@ class Trace:
     linear: bool = True  # a pipeline may scale the gradients instead of the tangent, if its opaque modules allow it
     withheld: frozenset[int] = frozenset()  # the outputs that this call does not return; they have no tangent
     rewrites: list[str] = field(default_factory=list)  # what tracing recorded otherwise than the model runs it
+    #: For some of `opaque`, by index, the module's layers in the order in which they are expected to run.
+    opaque_layers: dict[int, list[OpaqueLayer]] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Value]:

@@ -16,7 +16,7 @@ from . import aten as graphs
 from .aten import Trace, aten, origin_of
 from .placement import Placements
 from .plan import copy_graph
-from .region import Region, separate_gradients
+from .region import OpaqueBody, Region, separate_gradients
 from .simplify import simplify
 from .values import Key, Role, Storage, Value, describe, size_of
 
@@ -135,7 +135,7 @@ class Outliner:
         body: Any
         if nodes[0].target is graphs.OPAQUE:
             operands: Any = nodes[0].args[0]
-            body = _Picking(self.trace.opaque[nodes[0].args[2]], [node.args[1] for node, _ in results])  # type: ignore[index, misc]
+            body = OpaqueBody(self.trace.opaque[nodes[0].args[2]], tuple(node.args[1] for node, _ in results))  # type: ignore[index, misc]
         else:
             operands = list(dict.fromkeys([*self._sizes, *self.sources(nodes)]))
             body = self._body(operands, nodes, [node for node, _ in results])
@@ -165,17 +165,6 @@ class Outliner:
             copy(node)
         body.output(tuple(copies[node] for node in results))
         return body
-
-
-class _Picking:
-    """An opaque call, of whose results only some are wanted."""
-
-    def __init__(self, function: Any, positions: list[int]) -> None:
-        self.function, self.positions = function, positions
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        results = self.function(*operands)
-        return [results[position] for position in self.positions]
 
 
 def _role(node: fx.Node) -> Role | None:

@@ -37,7 +37,7 @@ class Parameter:
     gradient: Placements = field(default_factory=Placements)
     #: Where the weight lives between uses.
     weight: Placements = field(default_factory=Placements)
-    #: It shares memory with another tensor of the model, and so stays whole on every rank.
+    #: It shares memory with another tensor of the model, or has sparse gradients, and so stays whole on every rank.
     tied: bool = False
 
     def value(self, role: Role, dtype: torch.dtype, placements: Placements) -> Value:

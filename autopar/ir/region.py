@@ -60,6 +60,48 @@ class Region:
         return replace(self, body=graph)
 
 
+@dataclass(frozen=True)
+class OpaqueBody:
+    """An opaque call, of whose results those at `positions` are wanted."""
+
+    function: Callable[..., Any]
+    positions: tuple[int, ...]
+
+    def __call__(self, frame: Any, *operands: Any) -> list[Any]:
+        results = self.function(frame, *operands)
+        return [results[position] for position in self.positions]
+
+
+@dataclass(frozen=True)
+class StartBody:
+    """An opaque call that runs layer by layer. The regions of its layers follow, and return its results.
+
+    The first of those begins with the call's operands at the positions in `common`. The other operands are None.
+    """
+
+    function: Callable[..., Any]
+    common: tuple[int, ...]
+    count: int
+
+    def __call__(self, frame: Any) -> list[Any]:
+        frame.cursor.arrive(must=True)
+        given, frame.made, frame.by_layer = dict(zip(self.common, frame.cursor.operands())), {}, True
+        frame.made.update(enumerate(self.function(frame, *map(given.get, range(self.count)))))
+        frame.by_layer = False
+        return []
+
+
+@dataclass(frozen=True)
+class LayerBody:
+    """A layer of such a call. It returns the results at `positions`, as far as the call has made them."""
+
+    positions: tuple[int, ...]
+
+    def __call__(self, frame: Any, *operands: Any) -> list[Any]:
+        results = {position: frame.made.pop(position, None) for position in set(self.positions)}
+        return [results[position] for position in self.positions]
+
+
 def _drop_zeros(node: fx.Node, zero: set[fx.Node]) -> fx.Node | None:
     """Rewrite a node of which only some tangents are zero. Return what replaces it, if anything does."""
     graph = node.graph

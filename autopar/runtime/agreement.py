@@ -63,6 +63,7 @@ class Executable:
     saved: list[Key]  # what backward takes from forward's operands and results
     differentiable: list[Key]  # the operands, weights aside, that get a gradient
     read_in_backward: list[str]
+    read_by_graphs: set[str]  # the weights that traced code reads
     touches_buffers: bool
     transformed: set[str]  # the gradients to which a plugin applies a function
     written: set[Key]  # the buffers that the graph itself writes
@@ -80,6 +81,7 @@ class Executable:
         targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
         applied = calls(program.backward or fx.Graph(), ops.apply)
         changed = [value_of(node) for node in applied if not isinstance(node.args[0], ops.Cast)]
+        traced = [region for region in program.regions if isinstance(region.body, fx.Graph)]
         return Executable(
             plan,
             program.forward,
@@ -89,6 +91,7 @@ class Executable:
             ),
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
             read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
+            read_by_graphs={v.name for r in traced for v in r.operands if v.role is Role.WEIGHT},
             touches_buffers=bool(plan.trace.opaque or targets),
             transformed={value.name for value in changed if value.role is Role.GRADIENT},
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
@@ -127,6 +130,7 @@ class _AnyRank(IntFlag):
 
     UNCOVERED = auto()  # it cannot follow the agreed order
     NEW = auto()
+    BY_LAYER = auto()  # it has an opaque module with layers
 
 
 class Agreement:
@@ -141,6 +145,8 @@ class Agreement:
         self._covered: WeakKeyDictionary[Capture, Order] = WeakKeyDictionary()
         #: How often ranks have had to exchange their orders.
         self.negotiations = 0
+        #: Whether, in the latest negotiation, any rank had a module to run layer by layer.
+        self.by_layer = False
 
     def _key(self, capture: Capture) -> Hashable:
         """Which captures share an order. A pipeline's evaluation keeps weights too, and must not hold training back."""
@@ -179,12 +185,14 @@ class Agreement:
         facts = {**facts, **trainable_fact(capture.trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
         flags = _AnyRank.UNCOVERED * (not self.covers([capture])) | _AnyRank.NEW * (capture not in self._covered)
+        flags |= _AnyRank.BY_LAYER * bool(capture.trace.opaque_layers)
         flags |= (edits.flags() if edits else 0) << len(_AnyRank)
         of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << len(_AnyRank))
         if edits:
             edits.verify(of_edits)
         order = self.follow(doing, [capture], bool(flags & _AnyRank.UNCOVERED))
-        if flags:
+        self.by_layer = bool(flags & _AnyRank.BY_LAYER)
+        if flags & (_AnyRank.UNCOVERED | _AnyRank.NEW):
             executable = self.executable(capture, order, True, False)
             self._control.check_equal(doing, {"collectives": executable.sequence}).result()
             self._comm_context.connect(executable.streams)

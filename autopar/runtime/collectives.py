@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -128,6 +128,13 @@ class Bucket:
         if collective.stream == COMPUTE:
             transfer.wait()
         return transfer
+
+
+def only(collective: Collective, names: Collection[str]) -> Collective:
+    """The same collective, for those of its tensors that have these names."""
+    places = [place for place, name in enumerate(collective.names) if name in names]
+    operands, results = (tuple(each[place] for place in places) for each in (collective.operands, collective.results))
+    return replace(collective, operands=operands, results=results)
 
 
 def _shape(value: Value) -> tuple[int, ...]:

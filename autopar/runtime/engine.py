@@ -43,7 +43,8 @@ class Engine:
         #: The plan that placed the parameters, that of the latest call, and the latest that all ranks share.
         self.placed = self.latest = self.refresh_plan = placed
         self.executor = Executor(comm_context, weights, Regions(planner.lower))
-        self.gradients = Gradients(weights.parameters, comm_context, rounds=self.strategy.reduce_dtype is not None)
+        rounds, sparse = self.strategy.reduce_dtype is not None, self.captures.settings.sparse
+        self.gradients = Gradients(weights.parameters, comm_context, rounds, sparse)
         slots, sync = tensor_slots(dict(self.model.named_modules())), placed.programs[self.pp_rank].sync_buffers
         self.buffers = Buffers(placed.buffers, slots, comm_context, functools.partial(_broadcast, self.executor, sync))
         self.agreement = Agreement(planner, comm_context)
@@ -129,7 +130,8 @@ class Engine:
         executable, buffers = self.agreement.executable(capture, order, reduces, not reduces), None
         if meets and self.buffers:
             buffers = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers)).result()
-        return Meeting([Batch(call, capture, sizes)], [executable], order, buffers)
+        by_layer = self.gathers and self.agreement.by_layer and not self.strategy.passes
+        return Meeting([Batch(call, capture, sizes)], [executable], order, buffers, by_layer=by_layer)
 
     def _follow_buffers(self, flags: int | None) -> Collection[str]:
         """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,13 +18,16 @@ from ..ir import Role, collective_of, ops, value_of
 from ..ir.aten import results_of
 from ..ir.bundles import BodyCall, Bundle, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
+from ..ir.region import StartBody
 from ..ir.values import Key
-from .collectives import Bucket, Transfer
+from .collectives import Bucket, Transfer, only
 from .comm_context import CommContext
+from .cursor import Cursor, Stop
 from .pipeline.batches import Batches, Parts, Tensors
 from .pipeline.messages import Messenger
 from .recorder import Activity, Recorder
 from .regions import Observers, Regions
+from .rendezvous import Rendezvous
 from .weights import Weights
 
 
@@ -44,6 +47,7 @@ class Run:
     #: Receives this rank's terms of those. With None they are dropped.
     own: dict[str, Any] | None = field(default_factory=dict)
     observers: Observers | None = None
+    rendezvous: Rendezvous | None = None  # if any rank gathers for a module layer by layer
     slots: list[Any] = field(default_factory=list)
 
 
@@ -57,6 +61,10 @@ class _Code:
     collectives: list[Instruction]  # those that a rank must run even if it has nothing to compute
     results: Mapping[Key, int]
     size: int
+    #: For a `Cursor`, the positions of the regions and of the collectives' starts.
+    stops: Mapping[int, Stop]
+    starts: Collection[int]
+    by_layer: bool  # an opaque module moves the cursor on
 
 
 class Executor:
@@ -74,7 +82,14 @@ class Executor:
             plain = [self._instruction(node, slots) for node in nodes]
             named = [_named(instruction, node, self._comm_context.recorder) for instruction, node in zip(plain, nodes)]
             collectives = [instruction for instruction, node in zip(plain, nodes) if _serves_collectives(node)]
-            self._code[graph] = _Code(plain, named, collectives, results, len(slots))
+            stops = {
+                position: Stop(node.args[0], [slots[source] for source in ops.operands_of(node)])
+                for position, node in enumerate(nodes)
+                if node.target is ops.run
+            }
+            starts = {position for position, node in enumerate(nodes) if node.target is ops.start}
+            by_layer = any(isinstance(stop.region.body, StartBody) for stop in stops.values())
+            self._code[graph] = _Code(plain, named, collectives, results, len(slots), stops, starts, by_layer)
         return self._code[graph]
 
     def run(self, graph: fx.Graph, run: Run) -> dict[Key, Any]:
@@ -86,10 +101,24 @@ class Executor:
             torch.no_grad(),
             torch.autocast(self._comm_context.device.type, enabled=False),
         ):
-            for instruction in code.named if self._comm_context.recorder.observed else code.instructions:
-                instruction(run)
+            instructions = code.named if self._comm_context.recorder.observed else code.instructions
+            if code.by_layer or run.rendezvous:
+                self._run_with_cursor(code, instructions, run)
+            else:
+                for instruction in instructions:
+                    instruction(run)
         slots_, run.slots = run.slots, []
         return {key: slots_[slot] for key, slot in code.results.items()}
+
+    def _run_with_cursor(self, code: _Code, instructions: list[Instruction], run: Run) -> None:
+        assert run.frame
+        bound = [functools.partial(instruction, run) for instruction in instructions]
+        cursor = Cursor(bound, code.stops, code.starts, run.slots, self._comm_context.device, run.rendezvous)
+        run.frame.cursor = cursor
+        try:
+            cursor.finish()
+        finally:
+            run.frame.cursor, run.frame.by_layer = None, False
 
     def _instruction(self, node: fx.Node, slots: Mapping[Any, int]) -> Instruction:
         """A function that does what the node says. It refers to no node, or the graph would never be collected."""
@@ -191,8 +220,7 @@ class Executor:
                     run.own[name] = operand
             transfer = Transfer([])
             if places:
-                given, results = (tuple(each[p] for p in places) for each in (collective.operands, collective.results))
-                smaller = Bucket(replace(collective, operands=given, results=results), comm_context)
+                smaller = Bucket(only(collective, [collective.names[place] for place in places]), comm_context)
                 transfer = smaller.reduce([operands[place] for place in places])
             reduced = dict(zip(places, transfer.results))
             transfer.results = [reduced.get(place) for place in range(len(operands))]

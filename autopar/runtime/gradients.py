@@ -26,6 +26,7 @@ from .sharded import ShardedTensor
 from .sharded.parameters import ShardGradient
 from .sharded.tensor import ShardedBase
 from .sharded.unaveraged import Carrier, Unaveraged, terms_of
+from .sparse import average_sparse
 
 
 @dataclass
@@ -55,8 +56,9 @@ class Gradients:
     A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool) -> None:
-        """`rounds` says that gradients travel in another dtype than their own."""
+    def __init__(self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool, sparse: Collection[str]) -> None:
+        """`rounds` says that gradients travel in another dtype than their own. No graph carries the `sparse` ones."""
+        self._sparse = set(sparse) if comm_context.mesh.world_size > 1 else set()
         self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
         self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
@@ -88,7 +90,7 @@ class Gradients:
 
     def _current(self) -> Backward:
         if (backward := self._running.get(backward_id())) is None:
-            backward = self._running[backward_id()] = Backward(seen_here=self.hooked())
+            backward = self._running[backward_id()] = Backward(seen_here=self.hooked() | self._sparse)
             for name in backward.seen_here:
                 skip_when_unused(self._parameters[name])
             after_backward(functools.partial(self._finish, backward))
@@ -115,7 +117,9 @@ class Gradients:
             parameter = self._parameters[name]
             if type(gradient := parameter.grad) is not Tensor or self._comm_context.mesh.world_size == 1:
                 continue
-            if self._comm_context.mesh.pipeline == 1:
+            if gradient.is_sparse:
+                self._local.add(name)
+            elif self._comm_context.mesh.pipeline == 1:
                 self._local.add(name)
                 backward.taken.setdefault(name, gradient)
                 if self._rounds and self._versions.get(name) == version_of(gradient):
@@ -211,6 +215,15 @@ class Gradients:
                     backward.delivered[name] = given[name]
                     backward.deliveries[name] += 1
         return given
+
+    def add_late(self, name: str, part: Tensor | None, term: Tensor | None) -> Tensor:
+        """Collective: average a term that missed its gradient's reduction on some rank, and add it to the result."""
+        parameter = self._parameters[name]
+        if term is None:
+            term = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        self._comm_context.average(term)
+        term = parameter.part_of(term) if isinstance(parameter, ShardedTensor) else term
+        return term if part is None else part.add_(term.reshape(part.shape))
 
     def _carry(self, backward: Backward, name: str, term: Tensor) -> Tensor:
         """What to give autograd for a term of this rank's alone."""
@@ -332,6 +345,8 @@ class Gradients:
                 self._comm_context.average(whole)
                 terms.add(parameter.like(parameter.part_of(whole)))
                 parameter.grad, terms.own = terms.reduced, None
+            elif name in self._sparse:
+                parameter.grad = average_sparse(parameter, self._comm_context)
             else:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture import Capture, Frame
+from ..capture.eager.opaque import add_terms
 from ..capture.guarded import stale_backward
 from ..errors import UsageError
 from ..ir import Role
@@ -22,6 +24,7 @@ from .gradients import Backward
 from .meeting import Meeting
 from .outputs import Outputs, Tangents, observing
 from .regions import Observers
+from .rendezvous import Rendezvous
 from .withheld import assemble
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ class Invocation:
         """`syncs` says that the call is made outside `no_sync`; `met`, that it met the other ranks before it began."""
         (batch,) = meeting.batches
         self._engine, self._capture, self._order = engine, batch.capture, meeting.order
-        self._syncs, self._met = syncs, met
+        self._syncs, self._met, self._by_layer = syncs, met, meeting.by_layer
         self._frame: Frame | None = Frame(batch.call, batch.sizes)
         self._saved: dict[Key, Any] | None = None
         self._versions: list[int] = []
@@ -53,7 +56,8 @@ class Invocation:
         assert frame
         operands = capture.operands(frame.call, frame.sizes)
         frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
-        results = self._engine.executor.run(executable.forward, Run(dict(operands), frame))
+        frame.keep_write = functools.partial(self._engine.weights.keep_write, executable.read_by_graphs)
+        results = self._run(executable, executable.forward, Run(dict(operands), frame))
         results |= {Key(Role.OUTPUT, str(index)): torch.empty(0, device="cpu") for index in capture.trace.withheld}
         self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         if executable.backward:
@@ -84,6 +88,12 @@ class Invocation:
             return output
         return assemble(dict(enumerate(outputs)), capture, frame.sizes, self._engine.comm_context.device)
 
+    def _run(self, executable: Executable, graph: Any, run: Run) -> dict[Key, Any]:
+        engine = self._engine
+        if self._by_layer:
+            run.rendezvous = Rendezvous(executable.plan, engine.weights, engine.comm_context)
+        return engine.executor.run(graph, run)
+
     def _executable(self, capture: Capture) -> Executable:
         return self._engine.agreement.executable(capture, self._order, True, False)
 
@@ -110,6 +120,7 @@ class Invocation:
                 self._trace_backward_again(frame, stale_backward(changes[0]))
         capture = self._capture
         run, frame.probing = Run(dict(self._saved or {}), frame, observers=observers), probes
+        frame.late = {}
         _give_tangents(capture, frame, run.given, tangents)
         with observing(_made_eagerly(capture, frame) if observers else {}, observers):
             return self._probe(run) if probes else self._differentiate(run)
@@ -135,7 +146,7 @@ class Invocation:
             if engine.gathers:
                 engine.control.check_equal("the gradient of an output", {"collectives": executable.sequence}).result()
             run.unreduced, run.own = engine.weights.parameters, None
-            engine.executor.run(executable.backward, run)
+            self._run(executable, executable.backward, run)
         return ()
 
     def _differentiate(self, run: Run) -> Tangents:
@@ -162,8 +173,10 @@ class Invocation:
                     engine.trains_in_eval = True
                     engine.buffers.verify(engine.control.check_equal("backward", flags=engine.buffers.flags()).result())
             else:
-                results = engine.executor.run(executable.backward, run)
-                delivered = gradients.keep(backward, {name: results[Key(Role.PENDING, name)] for name in trainable})
+                results = self._run(executable, executable.backward, run)
+                totals = {name: results[Key(Role.PENDING, name)] for name in trainable}
+                totals |= {name: add_terms(totals[name], term) for name, term in self._late(run).items()}
+                delivered = gradients.keep(backward, totals)
         return [delivered.get(key.name) if key.role is Role.GRADIENT else results[key] for key in self._expected]
 
     def _run_and_reduce(
@@ -174,6 +187,7 @@ class Invocation:
         The header travels while the first region runs.
         """
         engine, control, gradients = self._engine, self._engine.control, self._engine.gradients
+        parameters = engine.weights.parameters
         facts = {"collectives": executable.sequence, "training": self._capture.training, **engine.progress()}
         engine.stepped = False
         header = control.check_equal("backward", facts, gradients.flags(backward.seen_here))
@@ -188,14 +202,26 @@ class Invocation:
 
         run.before_communicating = agree
         engine.latest = engine.refresh_plan = executable.plan
-        results = engine.executor.run(executable.backward, run)
+        results = self._run(executable, executable.backward, run)
         run.before_communicating = None  # one rank never calls it, and it refers to the run
+        late, own = self._late(run), run.own or {}
+        own |= {name: add_terms(own.get(name), late.pop(name)) for name in late.keys() & set(run.unreduced)}
         # A parameter that no rank used keeps `grad` None.
-        flags = gradients.flags([name for name in trainable if name not in run.unused])
-        used = gradients.named(control.check_equal("the end of a call's backward", flags=flags).result())
+        flags = gradients.flags([name for name in trainable if name not in run.unused or name in late])
+        flags |= gradients.flags(late) << len(parameters)
+        flags = control.check_equal("the end of a call's backward", flags=flags).result()
+        used = gradients.named(flags)
         parts = {name: results[Key(Role.GRADIENT, name)] for name in trainable if name in used}
+        for name in sorted(gradients.named(flags >> len(parameters))):
+            parts[name] = gradients.add_late(name, parts[name], late.pop(name, None))
         parts = {name: part for name, part in parts.items() if part is not None}
-        return results, gradients.deliver(backward, parts, run.own or {})
+        return results, gradients.deliver(backward, parts, own)
+
+    def _late(self, run: Run) -> dict[str, Tensor]:
+        """Take the terms of gradients that the graph has not carried."""
+        assert run.frame
+        late, run.frame.late = run.frame.late, {}
+        return {name: term.to(self._engine.weights.parameters[name].dtype) for name, term in late.items()}
 
 
 def _give_tangents(capture: Capture, frame: Frame, given: dict[Key, Any], tangents: Sequence[Any]) -> None:

@@ -30,6 +30,7 @@ class Meeting:
     order: Order = field(default_factory=Order)
     buffers: int | None = None  # the OR of the ranks' flags for `Buffers`, if they have met
     refusal: Error | None = None  # every rank has one, or none has
+    by_layer: bool = False  # some rank gathers for an opaque module layer by layer
     # For a schedule, which runs backward inside the call:
     runs_eagerly: bool = False  # some module, on any rank
     linear: bool = True  # if not, backward must be fed the very tangent that DDP would feed it

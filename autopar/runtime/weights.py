@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..capture.eager.tampering import writes_weight
+from ..errors import CaptureError, UsageError
 from ..ir import Parameter, Placements, Plan, Value
 from ..ir.placement import Layout
 from ..torch_compat.tensors import version_of
@@ -136,6 +137,21 @@ class Weights:
         for name in self._unsharded_copies if names is None else names:
             if settle := self._unsharded_copies[name].settle:
                 settle()
+
+    def keep_write(self, traced: Collection[str], name: str, whole: Tensor, read_in_backward: bool) -> None:
+        """Keep what an eager forward has written to a whole weight. `traced` are the weights that its graph reads."""
+        parameter, spec = self.parameters[name], self._specs[name]
+        if spec.compute_dtype != spec.dtype:
+            raise CaptureError(writes_weight(name, "under compute_dtype it sees only a rounded copy"))
+        if name in traced:
+            raise CaptureError(writes_weight(name, 'traced code reads it too, as it would not with opaque=[""]'))
+        if not isinstance(parameter, ShardedTensor):
+            if read_in_backward:  # so that an earlier call's backward raises
+                torch.autograd.graph.increment_version(parameter)
+            return
+        self._comm_context.ledger.witness(parameter, whole)
+        parameter.local.copy_(parameter.part_of(whole).clone())  # `whole` may be the unsharded copy
+        self._unsharded_copies[name].writes += read_in_backward
 
     def lend(self, name: str) -> Tensor:
         """Collective: return a whole weight, which has the parameter's values until `restore`."""

@@ -33,7 +33,8 @@ class CandidatePlanner:
         node_size = node_size_for(strategy, mesh, self._hardware.node_size)
         # What shapes the regions. Their gradients' placements matter to a plugin, but not to a cost.
         shape = strategy.recompute, strategy.recompute_layers, world_size > 1, strategy.overlap and mesh.shard > 1
-        key = shape, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
+        by_layer = bool(self._capture.trace.opaque_layers) and strategy.zero == 3 and mesh.shard > 1
+        key = shape, by_layer, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
         if key not in self._fronts:
             unlimited = replace(strategy, memory_limit=None)
             self._compiler = Compiler(self._captures, unlimited, mesh, node_size, self._hardware)

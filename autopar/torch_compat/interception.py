@@ -13,10 +13,11 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from .patching import patched
+from .patching import patched, patched_unlocked
 
 Handler = Callable[..., Any]
 
@@ -50,6 +51,22 @@ def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
     """Intercept `torch.compiler.is_compiling`. Where it is true, libraries do not look at tensors' values."""
     importlib.import_module("torch._dynamo")  # it keeps tables of torch's functions, which must hold the real one
     return patched(torch.compiler, "is_compiling", handle)
+
+
+@contextlib.contextmanager
+def world_collectives(before: Callable[[], None]) -> Iterator[None]:
+    """Call `before` ahead of each collective on a group of all ranks. Every function for one calls such a method."""
+
+    def handle(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group.size() == dist.get_world_size():
+            before()
+        return original(group, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in list(vars(dist.ProcessGroup)):
+            if name.lstrip("_").startswith(("all", "barrier", "broadcast", "gather", "reduce", "scatter")):
+                stack.enter_context(patched_unlocked(dist.ProcessGroup, name, handle))
+        yield
 
 
 class CheckpointOptions(NamedTuple):

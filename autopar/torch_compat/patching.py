@@ -19,19 +19,25 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
 
     Other threads reach the original, and so does code that has kept the patched function after the block.
     """
-    with _PATCHING:
-        found, thread = getattr(owner, name), threading.get_ident()
-        original = found.fget if isinstance(found, property) else found
-        assert callable(original)
+    with _PATCHING, patched_unlocked(owner, name, replacement):
+        yield
 
-        @functools.wraps(original)
-        def switch(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread:
-                return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
 
-        try:
-            with mock.patch.object(owner, name, property(switch) if isinstance(found, property) else switch):
-                yield
-        finally:
-            thread = -1
+@contextlib.contextmanager
+def patched_unlocked(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """The same without the tracer's lock, for a function that no trace patches."""
+    found, thread = getattr(owner, name), threading.get_ident()
+    original = found.fget if isinstance(found, property) else found
+    assert callable(original)
+
+    @functools.wraps(original)
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    try:
+        with mock.patch.object(owner, name, property(switch) if isinstance(found, property) else switch):
+            yield
+    finally:
+        thread = -1

@@ -13,59 +13,29 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CaptureError
+from ...ir.aten import OpaqueLayer
 from ...ir.values import Size, Sizes, evaluate
-from ...torch_compat.autograd import hide_from_selective_checkpoints, hooks_so_far, is_custom, keeps_graph, nodes_behind
+from ...torch_compat.autograd import hooks_so_far, is_custom, keeps_graph, nodes_behind
 from ...torch_compat.tensors import version_of
-from ..call import Call, Mode
+from ..call import Mode
 from ..guards.snapshot import Snapshot
 from ..precision import computing_in
-from ..state import Slot, StateSource, lend_attributes, substituted
+from ..state import StateSource
 from ..structure import Structure, first_positions, flatten, unflatten
-from .tampering import WeightCheck
-
-
-@dataclass
-class Escape:
-    """Tensors with a gradient that left an opaque module by another way than its result, such as an attribute.
-
-    The autograd bridge returns them too, so that a loss made from them reaches the weights.
-    """
-
-    tensors: list[Tensor]
-    deliver: Callable[[list[Tensor]], None] | None
-    tangents: Sequence[Tensor | None] = ()
-
-    def hand_over(self, outer: list[Tensor]) -> None:
-        """Put the bridge's tensors where the script will find them, and forget that place, which may lead back here."""
-        deliver, self.deliver = self.deliver, None
-        assert deliver
-        deliver(outer)
-
-
-@dataclass
-class Frame:
-    """What the opaque regions of one call share with the autograd bridge."""
-
-    call: Call
-    sizes: Sizes
-    escapes: list[Escape] = field(default_factory=list)
-    output: Any = None  # of an opaque root
-    results: dict[OpaqueCall, list[Tensor]] = field(default_factory=dict)  # filled in for the calls that it names
-    probing: bool = False  # this backward will be run again
-    #: If not None: whether the modules' backward runs a custom function or a hook.
-    custom_backward: bool | None = None
+from .frame import Escape, Frame
+from .loan import Loan, ModuleWeights, address_of
+from .stand_ins import LazyWeight
 
 
 @dataclass
 class _Context:
     """What an opaque module's forward leaves for its backward."""
 
-    weights: list[Tensor]  # autograd's leaves; they hold memory only while the module runs
+    loan: Loan
     inputs: list[Tensor]
     outputs: list[Tensor] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     running: bool = True
-    written: Tensor | None = None  # whether forward wrote to its weights, if only their device knows
 
 
 @dataclass(eq=False)
@@ -76,7 +46,7 @@ class OpaqueCall:
     function: Callable[..., Any]
     modules: dict[str, nn.Module]  # the module and those inside it
     skip: frozenset[StateSource]
-    slots: list[list[Slot]]  # for each weight
+    weights: ModuleWeights
     differentiable: list[bool]  # for each operand
     arguments: Structure | None  # None for the root, which takes the call's own arguments and may return anything
     repeats: tuple[int, ...]  # where each tensor argument first occurs
@@ -87,27 +57,40 @@ class OpaqueCall:
     result_types: list[tuple[tuple[Size, ...], torch.dtype]] = field(default_factory=list)
     #: The attributes in here that traced code read, and so froze.
     read_outside: set[StateSource] = field(default_factory=set)
+    #: The weights whose gradients stay sparse.
+    sparse: frozenset[str] = frozenset()
 
-    def __post_init__(self) -> None:
-        self._check = WeightCheck(self.path or "the model")
+    def layers(self, backward: bool) -> list[OpaqueLayer]:
+        """The layers in the order of their regions, in forward or in backward."""
+        positions = self._gradient_positions() if backward else {}
+        found = [
+            OpaqueLayer(layer.path, layer.names, frozenset(positions[p] for p in layer.places if p in positions))
+            for layer in self.weights.layers
+        ]
+        return found[::-1] if backward else found
 
-    def forward(self, frame: Frame, *operands: Tensor) -> tuple[Any, ...]:
-        """Run the module eagerly. Returns a context for backward, then the module's tensors."""
-        count = len(self.slots)
-        weights: list[Tensor] = [nn.Parameter(t, flag) for t, flag in zip(operands[:count], self.differentiable)]
-        inputs = [t.detach().requires_grad_() if flag else t for t, flag in zip(operands, self.differentiable)][count:]
-        for slots, weight in zip(self.slots, weights):
-            lend_attributes(slots[0].get(), weight)
-        context = _Context(weights, inputs)
+    def _gradient_positions(self) -> dict[int, int]:
+        """For each differentiable operand, the position of its gradient among backward's results."""
+        places = (place for place, flag in enumerate(self.differentiable) if flag)
+        return {place: position for position, place in enumerate(places)}
+
+    def forward(self, frame: Frame, *operands: Any) -> tuple[Any, ...]:
+        """Run the module eagerly. Returns a context for backward, then the module's tensors.
+
+        A weight is None if it is gathered with its layer.
+        """
+        count = len(self.weights.names)
+        loan = Loan(self.weights, operands[:count], self.differentiable)
+        given = zip(operands[count:], self.differentiable[count:])
+        weights, inputs = loan.leaves, [t.detach().requires_grad_() if flag else t for t, flag in given]
+        context = _Context(loan, inputs)
         for leaf in weights + inputs:
             if leaf.requires_grad:
                 leaf.register_hook(self._guard_against_side_doors(context))
-        sums = self._check.before(weights)
         snapshot, hooks = Snapshot(self.modules, self.skip), hooks_so_far()
-        with self._lending_gradients(weights), self._running(weights), _saving_no_weights(weights), self._ambient():
+        with self._lending_gradients(weights), loan.forward(frame, operands[:count]), self._ambient():
             args, kwargs = self._arguments(frame, inputs)
-            output = self.function(*args, **kwargs)
-        context.written = self._check.after(weights, sums)
+            output = _with_plain_weights(self.function(*args, **kwargs))
         if self.mode.grad:
             refuse_training_inside(self.path or "the model", weights, self.differentiable)
         context.running = False
@@ -132,9 +115,9 @@ class OpaqueCall:
                 context.escapes.append(_escape(change.after, change.slot.set))
         frame.escapes += context.escapes
         # A result may be a view of a weight, which is about to be freed.
-        memory = {_address(weight) for weight in weights}
-        results = [t.detach().clone() if _address(t) in memory else t.detach().contiguous() for t in context.outputs]
-        _unload(weights)
+        memory = set(map(address_of, weights))
+        results = [t.detach().clone() if address_of(t) in memory else t.detach().contiguous() for t in context.outputs]
+        loan.unload()
         return (context, *results)
 
     def backward(
@@ -144,38 +127,44 @@ class OpaqueCall:
 
         `operands` are the weights again, then the tangents of the results listed in `present`.
         """
-        count = len(self.slots)
-        pairs = [(context.outputs[index], tangent) for index, tangent in zip(present, operands[count:])]
+        names, loan, positions = self.weights.names, context.loan, self._gradient_positions()
+        leaves = loan.leaves + context.inputs
+        pairs = [(context.outputs[index], tangent) for index, tangent in zip(present, operands[len(names) :])]
         pairs += [pair for escape in context.escapes for pair in zip(escape.tensors, escape.tangents)]
         pairs = [(root, tangent) for root, tangent in pairs if tangent is not None and root.requires_grad]
-        for leaf, weight in zip(context.weights, operands):
-            leaf.data = weight
+        factor = torch.where(torch.stack(loan.written).any(), math.nan, 1.0) if loan.written else None
+
+        def take(place: int, late: bool = False) -> Tensor | None:
+            """Take a leaf's gradient. One that the graph cannot carry goes to the frame instead."""
+            gradient, leaves[place].grad = leaves[place].grad, None
+            if gradient is None:
+                return None
+            gradient = gradient if factor is None else gradient * factor
+            is_sparse = gradient.is_sparse and place < len(names) and names[place] in self.sparse
+            gradient = gradient if is_sparse else gradient.to_dense().resolve_conj().contiguous()
+            if not late and not is_sparse:
+                return gradient
+            frame.late[names[place]] = add_terms(frame.late.get(names[place]), gradient)
+            return None
+
+        def hand_over(place: int) -> None:
+            if place in positions:
+                frame.made[positions[place]] = take(place)
+
         context.running = True
-        # The weights go back into the module because `checkpoint` runs its forward again.
-        with self._running(context.weights):
+        with loan.backward(frame, operands[: len(names)], hand_over) as has_left:
             if pairs:
                 roots, tangents = zip(*pairs)
                 torch.autograd.backward(roots, tangents, retain_graph=keeps_graph() or frame.probing)
         context.running = False
-        leaves = [leaf for leaf, flag in zip(context.weights + context.inputs, self.differentiable) if flag]
-        gradients = tuple(
-            None if leaf.grad is None else leaf.grad.to_dense().resolve_conj().contiguous() for leaf in leaves
-        )
-        for leaf in leaves:
-            leaf.grad = None
-        if context.written is not None:
-            factor = torch.where(context.written, math.nan, 1.0)
-            gradients = tuple(None if gradient is None else gradient * factor for gradient in gradients)
-        _unload(context.weights)
+        gradients = tuple(take(place, has_left(place)) for place in positions)
+        loan.unload()
         return gradients
-
-    def _running(self, weights: list[Tensor]) -> contextlib.AbstractContextManager[None]:
-        return substituted([(slot, weight) for slots, weight in zip(self.slots, weights) for slot in slots])
 
     @contextlib.contextmanager
     def _lending_gradients(self, weights: list[Tensor]) -> Iterator[None]:
         """Let forward read what earlier calls have left in `.grad`."""
-        gradients = (slots[0].get().grad for slots in self.slots)
+        gradients = (slots[0].get().grad for slots in self.weights.slots)
         lent = [(w, gradient, version_of(gradient)) for w, gradient in zip(weights, gradients) if gradient is not None]
         for weight, gradient, _ in lent:
             weight.grad_dtype, weight.grad = None, gradient  # under compute_dtype the two dtypes differ
@@ -197,7 +186,7 @@ class OpaqueCall:
     def _arguments(self, frame: Frame, inputs: list[Tensor]) -> Any:
         if self.arguments is not None:
             return unflatten([inputs[index] for index in self.repeats], self.arguments, frame.sizes)
-        if not any(self.differentiable[len(self.slots) :]):
+        if not any(self.differentiable[len(self.weights.names) :]):
             return frame.call.args, frame.call.kwargs  # the objects themselves: the model may fill a cache among them
         inputs = [t.clone() if t.requires_grad else t for t in inputs]
         return unflatten([inputs[index] for index in first_positions(frame.call.tensors)], frame.call.structure)
@@ -251,35 +240,16 @@ def _escape(value: Any, put: Callable[[Any], None]) -> Escape:
     return Escape(live, deliver)
 
 
-def _address(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided and tensor.numel() else None
+def add_terms(total: Tensor | None, term: Tensor) -> Tensor:
+    """Add two terms of a gradient, of which either may be sparse."""
+    if total is None:
+        return term
+    return term + total if total.is_sparse else total + term
 
 
-def _unload(weights: list[Tensor]) -> None:
-    for weight in weights:
-        weight.data = weight.new_empty(0)
-
-
-def _saving_no_weights(weights: list[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
-    """Make autograd remember where in a weight a saved tensor lies, so that the weight can be freed until backward."""
-    spans = [(weight, weight.data_ptr(), weight.data_ptr() + weight.nbytes) for weight in weights if weight.numel()]
-    by_address: dict[int | None, list[tuple[Tensor, int, int]]] = {}
-    for span in spans:
-        by_address.setdefault(_address(span[0]), []).append(span)
-
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        for weight, first, end in by_address.get(_address(tensor), ()):
-            if first <= tensor.data_ptr() < end and tensor.dtype == weight.dtype and not tensor.is_conj():
-                shape, strides, offset = tensor.shape, tensor.stride(), (tensor.data_ptr() - first) // tensor.itemsize
-                return lambda: weight.detach().as_strided(shape, strides, weight.storage_offset() + offset)
-        saved, version = tensor.detach(), version_of(tensor)
-
-        def unpack() -> Tensor:
-            if version_of(saved) != version:  # autograd skips its own check under these hooks
-                raise RuntimeError("A tensor needed for gradient computation was modified by an inplace operation")
-            return saved
-
-        return unpack
-
-    hide_from_selective_checkpoints(pack)
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+def _with_plain_weights(output: Any) -> Any:
+    """Give their memory to the weights that a module returns."""
+    tensors, structure = flatten(output)
+    if not any(isinstance(tensor, LazyWeight) for tensor in tensors):
+        return output
+    return unflatten([tensor.plain() if isinstance(tensor, LazyWeight) else tensor for tensor in tensors], structure)

@@ -137,9 +137,9 @@ def _run(
     with contextlib.ExitStack() as stack:
         stack.callback(Snapshot(call.modules, call.skip).restore)
         operands = list(map(stand_in, shapes, dtypes))
-        weights, inputs = operands[: len(call.slots)], operands[len(call.slots) :]
+        weights, inputs = operands[: len(call.weights.names)], operands[len(call.weights.names) :]
         stand_ins: list[tuple[Slot, Any]] = [
-            (slot, nn.Parameter(weight * 0.02)) for slots, weight in zip(call.slots, weights) for slot in slots
+            (slot, nn.Parameter(weight * 0.02)) for slots, weight in zip(call.weights.slots, weights) for slot in slots
         ]
         for slot, weight in stand_ins:
             lend_attributes(slot.get(), weight)

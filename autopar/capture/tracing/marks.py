@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from ...ir.aten import OPAQUE
+from ...ir.aten import OPAQUE, OpaqueLayer
 from ..call import Mode
+from ..eager.layers import Layer
+from ..eager.loan import ModuleWeights
 from ..eager.opaque import OpaqueCall
 from ..eager.probe import Unpredictable, probe
 from ..precision import computing_in
@@ -29,7 +31,7 @@ class _Placeholder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, marks: Marks, call: OpaqueCall, like: Any, flags: list[bool], *operands: Tensor) -> Any:
         ctx.marks, ctx.call, ctx.operands = marks, call, operands
-        context, *results = marks.mark(call.forward, list(operands), [torch.empty(0), *like()])
+        context, *results = marks.mark(call.forward, list(operands), [torch.empty(0), *like()], call.layers(False))
         ctx.context = context.detach()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(result for result, flag in zip(results, flags) if not flag))
@@ -40,8 +42,8 @@ class _Placeholder(torch.autograd.Function):
         call: OpaqueCall = ctx.call
         like = [t.new_empty(t.shape) for t, flag in zip(ctx.operands, call.differentiable) if flag]
         present = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
-        operands = [ctx.context, *ctx.operands[: len(call.slots)], *present.values()]
-        gradients = iter(ctx.marks.mark(functools.partial(call.backward, list(present)), operands, like))
+        operands = [ctx.context, *ctx.operands[: len(call.weights.names)], *present.values()]
+        gradients = iter(ctx.marks.mark(functools.partial(call.backward, list(present)), operands, like, call.layers(True)))
         return None, None, None, None, *(next(gradients) if flag else None for flag in call.differentiable)
 
 
@@ -58,6 +60,7 @@ class Marks:
     def __init__(self, subject: Subject, fakes: Fakes, volatile: set[StateSource]) -> None:
         self.subject, self.fakes, self.volatile = subject, fakes, volatile
         self.calls: list[Callable[..., Any]] = []  # what each mark stands for
+        self.layers: dict[int, list[OpaqueLayer]] = {}  # and its layers
         self.contexts: list[Tensor] = []
         self.read_outside: set[StateSource] = set()
 
@@ -104,13 +107,12 @@ class Marks:
 
     def _opaque_call(self, path: str, function: Any, inputs: list[Tensor], arguments: Structure | None) -> OpaqueCall:
         subject = self.subject
-        names = subject.weights_within(path)
         return OpaqueCall(
             path=path,
             function=function,
             modules={inner: module for inner, module in subject.modules.items() if within(inner, path)},
             skip=subject.skip,
-            slots=[subject.slots[name] for name in names],
+            weights=self._weights(path),
             differentiable=[t.requires_grad and torch.is_grad_enabled() for t in self._operands(path, inputs)],
             arguments=arguments,
             repeats=first_positions(inputs),
@@ -118,7 +120,19 @@ class Marks:
             device=subject.device,
             compute_dtype=subject.compute_dtype,
             read_outside=self.read_outside,
+            sparse=subject.settings.sparse,
         )
+
+    def _weights(self, path: str) -> ModuleWeights:
+        subject, names = self.subject, self.subject.weights_within(path)
+        dtypes = [self.fakes.weights[name].dtype for name in names]
+        weights = ModuleWeights(path or "the model", names, [subject.slots[name] for name in names], dtypes)
+        weights.check.expects_writes = subject.writes_weights
+        places = {name: place for place, name in enumerate(names)}
+        for layer, own in ({} if subject.writes_weights else subject.layers_within(path)).items():
+            weights.layers.append(Layer(layer, tuple(places[name] for name in own), tuple(own)))
+            weights.modules.append(subject.modules[layer])
+        return weights
 
     def _operands(self, path: str, inputs: list[Tensor]) -> list[Tensor]:
         return [*(self.fakes.weights[name] for name in self.subject.weights_within(path)), *inputs]
@@ -128,6 +142,8 @@ class Marks:
         self.contexts.append(context)
         return results
 
-    def mark(self, function: Callable[..., Any], operands: list[Tensor], like: list[Tensor]) -> list[Tensor]:
+    def mark(self, function: Callable[..., Any], operands: list[Tensor], like: list[Tensor], layers: list[OpaqueLayer]) -> list[Tensor]:
+        if layers:
+            self.layers[len(self.calls)] = layers
         self.calls.append(function)
         return list(OPAQUE(operands, like, len(self.calls) - 1))

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from ...errors import CaptureError
 from ...ir import aten as graphs
 from ...ir.aten import aten, origin_of
 from ...ir.values import Key, Role, Sizes, describe
 from ...torch_compat.tracing import is_fake
 from ..aliases import StorageView
-from ..eager.tampering import writes_weight
 from ..untraceable import Untraceable
 from .fakes import Fakes
 from .functional import NotFunctional, functionalise, sibling_arguments, written_memory
@@ -123,7 +121,7 @@ def _lift(module: fx.GraphModule, fakes: Fakes, subject: Subject) -> dict[str, T
 def _writers(graph: fx.Graph, subject: Subject, opaque: Collection[str]) -> dict[Key, str]:
     """For each buffer or constant that is written, the module that first does so.
 
-    Raises if a weight or an input is written.
+    Raises `Untraceable` if a weight or an input is written.
     """
     first = {root: nodes[0] for root, nodes in written_memory(graph).items()}
     for node in filter(graphs.updates_statistics, graph.nodes):
@@ -134,7 +132,7 @@ def _writers(graph: fx.Graph, subject: Subject, opaque: Collection[str]) -> dict
         if value is None or value.role is Role.TANGENT:
             continue
         if value.role is Role.WEIGHT:
-            raise CaptureError(writes_weight(value.name))
+            raise subject.blame_write(value.name, origin_of(node).path)
         if value.role is Role.INPUT:
             raise Untraceable([""], "changes its arguments", subject.first_line(""))
         # A write lands at the end of forward, and eager code reads the buffer itself.

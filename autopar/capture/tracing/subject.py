@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import UsageError
-from ...torch_compat.modules import HOOKS, parameters_of
+from ...torch_compat.modules import HOOKS, WEIGHT_CACHES, parameters_of
 from ..call import Call, batch_of
 from ..guards.snapshot import Snapshot
 from ..precision import cast_floats
 from ..state import Slot, StateSource, tensor_slots
 from ..structure import Constant, leaves
-from ..untraceable import first_line
+from ..untraceable import Untraceable, first_line
 from .origins import find_layers
 
 
@@ -35,6 +35,7 @@ class Settings:
     outputs: tuple[str, ...] = ()  # if there are any, a training call returns only these fields and its scalars
     restless_arguments: bool = False
     restless_sizes: tuple[str, ...] = ()  # modules that need another trace for nearly every shape
+    sparse: frozenset[str] = frozenset()  # the weights that get sparse gradients
     pipelined: bool = False  # backward is traced for the loss alone
     splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
 
@@ -50,6 +51,7 @@ class Subject:
         self.device, self.compute_dtype = settings.device, settings.compute_dtype
         self.modules = dict(settings.model.named_modules())
         self.layers = find_layers(self.modules) | set(settings.cuts)
+        self.writes_weights = False  # an attempt at tracing has found that forward does
         given = [leaf.value for leaf in leaves(call.structure) if isinstance(leaf, Constant)]
         given += (value for tensor in call.tensors for value in vars(tensor).values())
         self._others = {"<forward>": self.forward, "<loss_fn>": settings.loss_fn, "<arguments>": tuple(given)}
@@ -99,6 +101,11 @@ class Subject:
     def first_line(self, path: str) -> str:
         return first_line(self.modules[path].forward if path else self.forward)
 
+    def blame_write(self, weight: str, path: str) -> Untraceable:
+        """Note that the module at `path` writes to a weight. A graph would not keep that in order with its readers."""
+        self.writes_weights = True
+        return Untraceable([""], f"writes to a weight, {weight}", self.first_line(path))
+
     def weights_within(self, path: str) -> list[str]:
         """The weights that a module can reach: its own, and those of modules that it refers to."""
         if not path:
@@ -108,6 +115,30 @@ class Subject:
         owned = {id(parameters_of(module)) for top in reached for module in top.modules()}
         return [name for name, slots in self.slots.items() if any(id(slot.container) in owned for slot in slots)]
 
+    def layers_within(self, path: str) -> dict[str, list[str]]:
+        """The layers inside a module, if it has several, each with the weights that nothing else holds.
+
+        A layer without a matrix, such as a last norm, is too small to count. A recurrent one keeps references.
+        """
+        unshared: dict[int, list[str]] = {}
+        for name, slots in self.slots.items():
+            if len(slots) == 1:
+                unshared.setdefault(id(slots[0].container), []).append(name)
+        found: dict[str, list[str]] = {}
+        for layer, top in self.modules.items():
+            if layer in self.layers and layer != path and within(layer, path) and not self.settings.pipelined:
+                modules = (module for module in top.modules() if vars(module).keys().isdisjoint(WEIGHT_CACHES))
+                # A module that two layers hold belongs to the first.
+                own = [name for module in modules for name in unshared.pop(id(parameters_of(module)), ())]
+                if any(self.settings.parameters[name].ndim > 1 for name in own):
+                    found[layer] = own
+        return found if len(found) > 1 else {}
+
 
 def within(path: str, top: str) -> bool:
     return not top or path == top or path.startswith(top + ".")
+
+
+def is_sparse(module: nn.Module) -> bool:
+    """Whether a module gives its weight a sparse gradient."""
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse

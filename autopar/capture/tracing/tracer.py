@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...errors import CaptureError, Error
+from ...errors import Error
 from ...ir.values import Key, Role, describe
 from ...torch_compat.tensors import version_of
 from ...torch_compat.tracing import record, recorded_graph
 from ..call import Call
 from ..eager.opaque import refuse_training_inside
-from ..eager.tampering import writes_weight
 from ..guards.places import Change
 from ..precision import computing_in
 from ..state import StateSource, substituted
@@ -196,7 +195,7 @@ class Tracer:
         for name, fake in (fakes.weights | fakes.state).items():
             if fake.untyped_storage() is not memory[name]:  # assigned through `.data`, which no graph records
                 if name in fakes.weights:
-                    raise CaptureError(writes_weight(name))
+                    raise self.subject.blame_write(name, "")
                 raise Untraceable([name.rpartition(".")[0]], f"assigns to {name}.data", line)
 
 

@@ -10,6 +10,7 @@ from ...ir.plan import Progress
 from ...ir.rewrite import add_results, chain, placeholders
 from ..registry import register_pass
 from .bodies import form_stages
+from .layers import by_layer
 from .pieces import cut, last_gradient_first
 
 
@@ -34,8 +35,10 @@ def form_regions(plan: Plan) -> None:
         for run in cut(outliner, layers) if plan.mesh.world_size > 1 else layers:
             origin = origin_of(run[0])
             name = f"{origin.path or 'model'}_eager" if run[0].target is OPAQUE else origin.label
-            region = outliner.region(f"{name}_{'backward' if origin.backward else 'forward'}", run)
-            phases[origin.backward].append(region)
+            phase = "backward" if origin.backward else "forward"
+            region = outliner.region(f"{name}_{phase}", run)
+            inside = plan.trace.opaque_layers.get(run[0].args[2], []) if run[0].target is OPAQUE else []  # type: ignore[arg-type]
+            phases[origin.backward] += by_layer(plan, region, inside, phase)
         program.regions = phases[False] + phases[True]
         program.forward, made = chain(phases[False])
         if phases[True]:

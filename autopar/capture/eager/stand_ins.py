@@ -1,0 +1,86 @@
+"""The tensors that eager code finds in place of weights that are gathered layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import CaptureError
+from ...torch_compat.tensors import IS_PARAMETER, Wrapper, pytree
+from ...torch_compat.tracing import outside_tracing
+from .tampering import writes_weight
+
+
+class LazyWeight(Wrapper):
+    """Autograd's leaf for a weight. It has no memory, and an operator that reads it has the weight gathered."""
+
+    _name: str
+    _gather: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(cls: Any, name: str, like: Tensor, dtype: torch.dtype, gather: Callable[[], Tensor]) -> Any:
+        self = cls.typed(like.shape, dtype=dtype, device=like.device)
+        vars(self).update({"_name": name, "_gather": gather, IS_PARAMETER: True})
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = pytree.tree_map_only(cls, lambda weight: weight._gather(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def plain(self) -> Tensor:
+        """The weight with its memory, as an `nn.Parameter` whose gradient flows on to this leaf.
+
+        Kernels that are no operators need one. Whoever holds it keeps that memory, so nothing can read a freed weight.
+        """
+        with outside_tracing(), torch.inference_mode(False), torch.enable_grad():
+            plain: Tensor = torch.ops.aten.alias.default(self)
+        plain.__class__ = nn.Parameter if self.grad is None else _WithGradient
+        vars(plain).update(vars(self), _leaf=self)
+        return plain
+
+    @property
+    def data(self) -> Tensor:
+        return self._gather().data
+
+    @data.setter
+    def data(self, value: Tensor) -> NoReturn:
+        raise CaptureError(writes_weight(self._name, GATHERED_BY_LAYER))
+
+    def tolist(self) -> Any:
+        return self.data.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.data.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.data.untyped_storage()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return nn.Parameter(self.data.clone(), self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyWeight({self._name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+GATHERED_BY_LAYER = "under zero=3 it is gathered only while its layer runs"
+
+
+class _WithGradient(nn.Parameter):
+    """A plain weight that shows the `.grad` which earlier calls have left."""
+
+    _leaf: Tensor
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._leaf.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._leaf.grad = value
