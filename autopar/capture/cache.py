@@ -16,6 +16,9 @@ from ..ir.values import Sizes
 from .call import Call
 from .capture import capture
 from .guarded import Capture, stale_backward
+from .guards.equivalence import equivalent
+from .integers import differing_integers
+from .lifting import changing_integers, lift
 from .state import StateSource, substituted
 from .tracing.subject import Settings
 
@@ -38,6 +41,7 @@ class Captures:
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
         self._changes: Counter[StateSource] = Counter()
+        self._values: dict[StateSource, list[Any]] = {}  # those that have been counted
         self._argument_changes = self._shape_changes = 0
         self._restless_sizes: set[str] = set()
         self._warned: set[str] = set()
@@ -64,7 +68,7 @@ class Captures:
                     self._captures.remove(found)
                     self._captures.insert(0, found)
                     return found, sizes
-        made = self._capture(call, [found for found in reshaped if found.mismatch(call) is None])
+        made = self._capture(call, reshaped)
         self._captures = [made, *self._captures[: MAX_CAPTURES - 1]]
         for slot, value in made.effects:
             slot.set(value)
@@ -75,18 +79,18 @@ class Captures:
     def _resembles(self, found: Capture, call: Call) -> bool:
         return list(call.kwargs) == found.keywords and found.training == self.settings.model.training
 
-    def _capture(self, call: Call, reshaped: list[Capture]) -> Capture:
-        settings = self.settings
+    def _capture(self, call: Call, misfits: list[Capture]) -> Capture:
+        """Make a capture. `misfits` are those that do not hold for the call's sizes."""
+        settings, reshaped = self.settings, [found for found in misfits if found.mismatch(call) is None]
+        changing, nearest = changing_integers(call, self._captures), None
         similar = [found for found in self._captures if (found.mode, found.kinds) == (call.mode, call.kinds)]
         if reshaped:
-            reason = max(reshaped, key=lambda found: found.symbolic).shapes.failure(call.shapes)
+            widest = max(reshaped, key=lambda found: found.symbolic)
+            reason = widest.shapes.failure(call.shapes_with(widest.lifted))
         elif self._captures:
-            nearest = (similar or self._captures)[0]
-            reason = nearest.mismatch(call) or "the keywords or the training mode changed"
-            if similar and nearest.output is not None:
-                changed = {source for change in nearest.changes() for source in change.sources}
-                self._changes.update(source for source in changed if source.attribute != "training")
-                self._argument_changes += nearest.structure != call.structure and nearest.keywords == list(call.kwargs)
+            reason = (similar or self._captures)[0].mismatch(call) or "the keywords or the training mode changed"
+            if similar and similar[0].output is not None:
+                self._count_state(nearest := similar[0])
         else:
             reason = "the first call"
         self.reasons.append(str(reason))
@@ -101,20 +105,41 @@ class Captures:
 
         self._shape_changes += bool(reshaped)
         if reshaped and self._shape_changes >= MAX_CAPTURES - MANY and not settings.pipelined:
-            culprits = {path for found in reshaped for path in found.shapes.culprits(call.shapes)}
+            culprits = {path for found in reshaped for path in found.shapes.culprits(call.shapes_with(found.lifted))}
             self._restless_sizes |= (culprits - self._restless_sizes) or {""}
             settings = replace(settings, restless_sizes=tuple(sorted(self._restless_sizes)))
         if self._argument_changes >= PATIENCE:
             settings = replace(settings, restless_arguments=True)
         volatile = [source for source, count in self._changes.items() if count >= PATIENCE]
-        symbolic = self._symbolic or bool(reshaped) or any(found.symbolic for found in similar)
+        symbolic = self._symbolic or bool(misfits if changing else reshaped) or any(found.symbolic for found in similar)
+        settings = replace(settings, lifted=() if changing else None)
         made = capture(settings, call, symbolic, volatile)
         if symbolic and made.opaque and not (similar and made.opaque.keys() <= similar[0].opaque.keys()):
             static = capture(settings, call, False, volatile)  # some code cannot take symbolic sizes
             # A pipeline cannot run the whole model eagerly.
             tired = len(reshaped) >= PATIENCE and not (settings.pipelined and made.output is None)
             made = made if tired or made.opaque.keys() == static.opaque.keys() else static
+        symbolic = made.symbolic
+        made = lift(made, changing, lambda lifted: capture(replace(settings, lifted=lifted), call, symbolic, volatile))
+        if nearest and nearest.keywords == list(call.kwargs) and not nearest.takes(call):
+            self._count_arguments(call, nearest, made.lifted == changing)
         return made
+
+    def _count_state(self, nearest: Capture) -> None:
+        """Count the state that has changed since a capture. While captures are few, only new values count."""
+        values = {source: change.after for change in nearest.changes() for source in change.sources}
+        for source, value in values.items():
+            if len(self.reasons) < MANY:
+                if any(equivalent(value, other) for other in self._values.setdefault(source, [])):
+                    continue
+                self._values[source].append(value)
+            self._changes[source] += source.attribute != "training"
+
+    def _count_arguments(self, call: Call, nearest: Capture, all_lifted: bool) -> None:
+        """Count a change of arguments. While captures are few, only new ones count that are not merely symbols."""
+        lifted = all_lifted and differing_integers(nearest.structure, call.structure) is not None
+        known = any(found.takes(call) for found in self._captures)
+        self._argument_changes += len(self.reasons) >= MANY or not (lifted or known)
 
     def for_backward(self, found: Capture, call: Call) -> Capture:
         """The capture whose backward holds now, for a call whose forward `found` has run.
@@ -128,7 +153,7 @@ class Captures:
         if found in self._captures:
             self._captures.remove(found)
         others = [(change.slot, change.before) for change in found.changes() if not change.is_among(read)]
-        settings = replace(self.settings, opaque=(*self.settings.opaque, *found.opaque))
+        settings = replace(self.settings, opaque=(*self.settings.opaque, *found.opaque), lifted=found.lifted or None)
         with substituted(others), torch.autocast(settings.device.type, call.mode.autocast, bool(call.mode.autocast)):
             made = capture(settings, call, found.symbolic)
         if not made.has_the_forward_of(found):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .integers import integers
 from .structure import Structure, flatten
 
 
@@ -84,6 +85,13 @@ class Call:
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(tensor.shape) for tensor in self.tensors)
+
+    def shapes_with(self, lifted: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        """The shapes, and as one more the magnitudes of the integers at these positions, if there are any."""
+        if not lifted:
+            return self.shapes
+        values = integers(self.structure)
+        return (*self.shapes, tuple(abs(values[position]) for position in lifted))
 
     @property
     def batch(self) -> Any:

@@ -20,10 +20,12 @@ from .call import Call
 from .collector import collecting_rarely
 from .eager.probe import is_foreign
 from .guarded import Capture, named_attributes, tensor_operands, type_of
+from .guards.equivalence import HookTables, only_requires_grad
 from .state import StateSource, substituted
 from .structure import Constant, is_sealed, leaves
 from .tracing.fakes import Fakes
 from .tracing.normalise import normalise
+from .tracing.sizes import symbols_in_shapes
 from .tracing.subject import Settings, Subject, is_sparse, within
 from .tracing.tracer import Tracer
 from .untraceable import Untraceable, first_line
@@ -51,7 +53,8 @@ def _capture(
         opaque |= dict.fromkeys(reason.paths - opaque.keys(), reason)
         changing |= reason.volatile
     while True:
-        fakes = Fakes(subject, call, symbolic and "" not in opaque)
+        lifted = () if "" in opaque else settings.lifted or ()
+        fakes = Fakes(subject, call, symbolic and "" not in opaque, lifted)
         tracer = Tracer(subject, call, fakes, set(opaque), changing, compiling)
         try:
             # Opaque modules are tried on real tensors, whose garbage is large.
@@ -64,7 +67,7 @@ def _capture(
                 why = f"writes {pair[0]}, which shares memory with {pair[1]}"
                 raise Untraceable([writers[pair[0]]], why, subject.first_line(writers[pair[0]]))
             shapes = fakes.guard()
-            if "" not in opaque and (failure := shapes.failure(call.shapes)):
+            if "" not in opaque and (failure := shapes.failure(call.shapes_with(lifted))):
                 raise Untraceable([""], f"has sizes that no formula gives ({failure})", subject.first_line(""))
             if traced.initialised and initialised:
                 raise tracer.tracker.blame(traced.initialised)
@@ -107,6 +110,9 @@ def _capture(
         state=state,
         opaque=tops,
         symbolic=symbolic,
+        lifted=lifted,
+        scalars=frozenset(lifted and set(fakes.integer_symbols) - symbols_in_shapes(graph)),
+        transcript=tracer.tracker.transcript.entries,
         keywords=list(call.kwargs),
         training=settings.model.training,
         structure=call.structure,
@@ -115,6 +121,7 @@ def _capture(
         trainable=call.trainable,
         shapes=shapes,
         snapshot=subject.snapshot,
+        hooks=HookTables(subject.modules),
         read_outside=traced.read_outside,
         state_types={name: type_of(slot.get()) for name, slot in state.items()},
         repeats=tracer.repeats,
@@ -169,7 +176,7 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
     for path, module in list(subject.modules.items())[1:]:
         for name in HOOKS:
             for hook in vars(module)[name].values():
-                if "backward" in name or is_foreign(hook):
+                if "backward" in name or (is_foreign(hook) and not only_requires_grad(hook)):
                     # Whatever the hook can reach, it may change.
                     sources = snapshot.sharing(StateSource(path, name))
                     reached = [paths[id(m)] for m in snapshot.reaches[StateSource(path, name)] if id(m) in paths]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +15,12 @@ from ..ir.values import Key, Role, Sizes
 from ..torch_compat.modules import has_global_hooks
 from .aliases import written_alias
 from .call import Call, Mode, TensorKind
+from .guards.equivalence import HookTables, equivalent, holds_only_handles
 from .guards.places import Change
 from .guards.snapshot import Snapshot
+from .integers import integers, symbol_sign, with_integers
 from .state import Slot, StateSource
-from .structure import Structure, first_positions, is_sealed, same
+from .structure import Constant, Structure, first_positions, is_sealed, same
 from .tracing.fakes import ShapeGuard
 from .tracing.kinship import Kinship
 from .tracing.subject import Subject, within
@@ -34,6 +38,9 @@ class Capture:
     state: dict[str, Slot]  # where the buffers that the graph reads are held
     opaque: dict[str, Untraceable]
     symbolic: bool
+    lifted: tuple[int, ...]  # the positions of the integer arguments that are symbols
+    scalars: frozenset[sympy.Symbol]  # those of their symbols on which no shape depends
+    transcript: list[Any]  # empty, unless some integer arguments change
 
     keywords: list[str]
     training: bool
@@ -43,6 +50,7 @@ class Capture:
     trainable: tuple[bool, ...]
     shapes: ShapeGuard
     snapshot: Snapshot
+    hooks: HookTables
     read_outside: set[StateSource]
     state_types: dict[str, tuple[TensorKind, torch.Size]]
     repeats: tuple[int, ...] | None  # where each tensor argument first occurs, if the trace knows
@@ -68,7 +76,7 @@ class Capture:
             return f"the tensor arguments are {list(kinds)}, not {list(self.kinds)}"
         if self.output is None:
             return None
-        if call.structure != self.structure:
+        if not self.takes(call):
             return "the arguments that are not tensors changed"
         if self.repeats is not None and first_positions(call.tensors) != self.repeats:
             return "other arguments are the same tensor"
@@ -92,9 +100,22 @@ class Capture:
             return f"{min(change.sources)} changed from {_brief(change.before)} to {_brief(change.after)}"
         return None
 
+    def takes(self, call: Call) -> bool:
+        """Whether a call has the traced arguments, but for its tensors and for what symbols can stand for."""
+        if not self.lifted:
+            return call.structure == self.structure
+        ours, theirs = integers(self.structure), integers(call.structure)
+        if len(ours) != len(theirs) or any(symbol_sign(ours[p]) != symbol_sign(theirs[p]) for p in self.lifted):
+            return False
+        return with_integers(call.structure, {p: Constant(ours[p]) for p in self.lifted}) == self.structure
+
     def changes(self) -> list[Change]:
         """The changes in Python state that traced code may have read."""
-        return [change for change in self.snapshot.changes() if self._matters(change)]
+        found: list[Change] = []
+        for identity, changes in itertools.groupby(self.snapshot.changes(), lambda change: id(change.slot.container)):
+            if not self.hooks.does_the_same(identity):
+                found += filter(self._matters, changes)
+        return found
 
     def changes_in_backward(self) -> list[Change]:
         """Those of the changes that traced code may have read in backward."""
@@ -122,13 +143,21 @@ class Capture:
             alike = (change.before.shape, change.before.dtype) == (change.after.shape, change.after.dtype)
             if alike and (id(change.slot.container), change.slot.key) in self.tensor_slots:
                 return False  # the graph reads it from its slot at each call
+        if any(source.attribute == change.slot.key for source in change.sources):  # a module's own attribute
+            handles = holds_only_handles(change.before) and holds_only_handles(change.after)
+            if handles and change.slot.key not in self.snapshot.names:
+                return False
+            if not same(change.before, change.after) and equivalent(change.before, change.after):
+                return False
         return any(
             source in self.read_outside or not any(within(source.path, top) for top in self.opaque)
             for source in change.sources - Subject.skip
         )
 
     def sizes(self, call: Call) -> Sizes | None:
-        return {} if self.output is None else self.shapes.sizes(call.shapes)
+        if self.output is None:
+            return {}
+        return None if self.lifted and not self.takes(call) else self.shapes.sizes(call.shapes_with(self.lifted))
 
     def operands(self, call: Call, sizes: Sizes) -> dict[Key, Any]:
         """All that the graph takes, the weights aside."""

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.symbols import SYMBOLIC
 from ..torch_compat.tensors import pytree
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, type(...))
 _BY_IDENTITY = (type, nn.Module, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_WHOLE = (*SCALARS, *_BY_IDENTITY, *SYMBOLIC)
 _MAX_DEPTH = 32
 
 
@@ -39,7 +41,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Computed:
-    """A number that depends on the input's shape."""
+    """A number that depends on the input's shape, or on an integer argument."""
 
     size: Size
 
@@ -74,7 +76,7 @@ def flatten(value: Any) -> tuple[list[Tensor], Structure]:
             return Leaf()
         if isinstance(value, torch.SymInt):
             return Computed(size_of(value))
-        if isinstance(value, SCALARS + _BY_IDENTITY) or id(value) in ancestors or len(ancestors) > _MAX_DEPTH:
+        if isinstance(value, _WHOLE) or id(value) in ancestors or len(ancestors) > _MAX_DEPTH:
             return Constant(value)
         inner = (*ancestors, id(value))
         if isinstance(value, torch.Size):
@@ -135,6 +137,12 @@ def leaves(structure: Structure) -> Iterator[Leaf | Computed | Constant]:
             yield from leaves(child)
     else:
         yield structure
+
+
+def has_symbols(structure: Structure) -> bool:
+    """Whether a structure holds a symbolic number, which means nothing outside its trace."""
+    values = (leaf.value if isinstance(leaf, Constant) else leaf for leaf in leaves(structure))
+    return any(isinstance(value, (Computed, *SYMBOLIC)) for value in values)
 
 
 def is_sealed(value: Any) -> bool:

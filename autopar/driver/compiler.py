@@ -175,6 +175,7 @@ class Compiler:
         """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less."""
         if not (self._refuses and self._blank.strategy.memory_limit):
             return
+        sizes = {symbol: size for symbol, size in sizes.items() if symbol not in capture.scalars}
         load = Load(sizes, capture.trace.trains and any(weight.grad is not None for weight in self._weights.values()))
         front = self._through_regions(capture)
         if capture not in self._admitted:

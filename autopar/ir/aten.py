@@ -50,7 +50,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Dimension:
-    """The dimension of an input that a symbol stands for."""
+    """The dimension of an input that a symbol stands for. For an integer argument, `input` and `dim` are -1."""
 
     name: str
     input: int

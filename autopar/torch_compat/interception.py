@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -78,9 +79,14 @@ class CheckpointOptions(NamedTuple):
 
 @contextlib.contextmanager
 def checkpoints(
-    wanted: Callable[[], bool], region: Callable[[CheckpointOptions], AbstractContextManager[None]]
+    wanted: Callable[[], bool],
+    region: Callable[[CheckpointOptions], AbstractContextManager[None]],
+    run_reentrant: Handler = operator.call,
 ) -> Iterator[None]:
-    """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region(options)`."""
+    """While `wanted()`, run what `torch.utils.checkpoint` is given just once, inside `region(options)`.
+
+    A reentrant checkpoint's function is called through `run_reentrant(function, *args)`.
+    """
 
     def once(options: CheckpointOptions) -> Iterator[None]:
         with region(options):
@@ -101,7 +107,7 @@ def checkpoints(
         # Autograd sees only the arguments of a reentrant checkpoint, and none of the weights inside.
         connected = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
         with region(CheckpointOptions(keeps_random_state)), torch.set_grad_enabled(connected):
-            return function(*args)
+            return run_reentrant(function, *args)
 
     older = "_checkpoint_without_reentrant_generator"
     name = f"{older}_impl" if hasattr(checkpoint, f"{older}_impl") else older  # since torch 2.14

@@ -24,6 +24,14 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def forward_hooks_of(module: nn.Module) -> list[tuple[Any, list[Any]]]:
+    """The tables of hooks that run before and after forward, each with those that hold the keys that have an option."""
+    return [
+        (module._forward_pre_hooks, [module._forward_pre_hooks_with_kwargs]),
+        (module._forward_hooks, [module._forward_hooks_with_kwargs, module._forward_hooks_always_called]),
+    ]
+
+
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules."""
     return any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)

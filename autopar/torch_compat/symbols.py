@@ -7,10 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
-from torch import Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ..errors import PassError
+
+SYMBOLIC = (SymInt, SymFloat, SymBool)
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbolic number has in the call that is traced."""
+    hint = number.node.hint
+    return hint if hint is None else number.node.pytype(hint)
 
 
 def expression_of(number: Any) -> Any:

@@ -43,3 +43,18 @@ def test_a_region_whose_second_run_differs_runs_eagerly(rank):
         checkpointed(normalising),
     ):
         assert eager_modules(lambda self, x, function=function: function(self, x).float()) == {"middle"}
+
+
+@on_ranks(1)
+def test_only_the_results_of_a_reentrant_region_have_gradients(rank):
+    def leaks(self, x):
+        kept = []
+
+        def region(x):
+            inner = functional.linear(x, self.weight)
+            kept.extend([inner, inner.tanh().mT])
+            return kept[-1]
+
+        return checkpoint.checkpoint(region, x, use_reentrant=True).mT * kept[0] + kept[1].mT.sin()
+
+    assert not eager_modules(leaks)

@@ -189,11 +189,26 @@ def test_restless_values_stop_causing_captures_and_each_says_why(rank):
         model = autopar.compile(Scales(), {})
         with pytest.warns(autopar.OpaqueWarning):
             for step in range(1, 20):
-                model.calls, factor = (step, 1) if change == "attribute" else (1, step)
+                model.calls, factor = (step, 1) if change == "attribute" else (1, float(step))
                 assert_close(model(torch.ones(4), factor=factor), step * (model.weight.sum(1) + model.bias))
         reasons = engine_of(model).captures.reasons
         assert len(reasons) <= 6
         assert ("calls changed from 1 to 2" if change == "attribute" else "not tensors changed") in reasons[1]
+
+
+@on_ranks(1)
+def test_hooks_that_pile_up_count_unless_they_only_require_a_gradient(rank):
+    def requires(module, args, output):
+        output.requires_grad_(True)
+
+    def doubles(module, args, output):
+        return output * 2
+
+    doubles.__module__ = "peft"  # so that it is traced
+    for hook, count in ((requires, 2), (doubles, 4)):
+        model = Host(nn.Linear(4, 4))
+        assert _compare(model, lambda model, _, hook=hook: model.inner.register_forward_hook(hook)) == (set(), [])
+        assert len(engine_of(model).captures.reasons) == count
 
 
 @on_ranks(1)

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...torch_compat.modules import HOOKS
 from ..state import MISSING, Slot, StateSource
-from ..structure import SCALARS, flatten, same
+from ..structure import SCALARS, flatten, has_symbols, same
+from .equivalence import is_self_contained
 
 GLOBALS, LIBRARY = "<globals>", "<a library's globals>"
 
@@ -30,11 +32,15 @@ class Change(NamedTuple):
 
     @property
     def initialises(self) -> bool:
-        """Whether this may happen only once: a setting gets its first value, or a global cache is filled."""
-        if not isinstance(self.slot.container, dict):
+        """Whether this may happen only once: a first value, an entry in a global cache, or a library's new hook."""
+        table = self.slot.container
+        if not isinstance(table, dict):
             return False
+        if self.before is MISSING and is_self_contained(self.after) and any(s.attribute in HOOKS for s in self.sources):
+            return all(type(key) is int for key in table) and list(table) == sorted(table)  # none was put in front
         if all(source.attribute == GLOBALS for source in self.sources):
-            return not flatten(self.after)[0]
+            tensors, structure = flatten(self.after)
+            return not tensors and not has_symbols(structure)
         return (self.before is None or self.before is MISSING) and isinstance(self.after, SCALARS)
 
     def is_among(self, changes: Iterable[Change]) -> bool:

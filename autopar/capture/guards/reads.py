@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ...torch_compat import interception
 from ...torch_compat.operators import schema_of
+from ...torch_compat.symbols import expression_of
 from ...torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_tracing
 from ..twins import written_tensors
 from ..untraceable import Untraceable, line_of, what_it_does
@@ -49,9 +51,13 @@ class Reads:
     """Extends `snapshot` by each piece of state just before the traced code can touch it.
 
     With `compiling`, `torch.compiler.is_compiling()` is true for all callers, and not for familiar libraries alone.
+    `integers` are the symbols that stand for integer arguments.
     """
 
-    def __init__(self, snapshot: Snapshot, place: TraceLocation, symbolic: bool, compiling: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, place: TraceLocation, symbolic: bool, compiling: bool, integers: Collection[Any] = ()
+    ) -> None:
+        self._integers = set(integers)
         self._snapshot, self._place, self._symbolic, self._compiling = snapshot, place, symbolic, compiling
         self._code: dict[tuple[int, str], tuple[CodeType, dict[str, Any]]] = {}
         self._variables: set[tuple[str, str]] = set()
@@ -147,7 +153,7 @@ class Reads:
             if code.co_qualname == "_Environ.__getitem__" and _is_the_models(frame) and not _is_importing(frame):
                 self._variables.add((frame.f_locals["key"], path))
         elif module == "torch":
-            if code.co_name == "__repr__" and code.co_qualname.startswith("Sym") and _is_the_models(frame):
+            if code.co_name == "__repr__" and code.co_qualname.startswith("Sym") and self._text_matters(frame):
                 self.detour = self.detour or self._stop("turns a size that changes into text", frame)
         elif module == "random":
             unseeded = code.co_name in _ENTROPY or (code.co_name == "seed" and frame.f_locals.get("a") is None)
@@ -155,6 +161,13 @@ class Reads:
                 raise self._stop("draws from the operating system's randomness", frame)
         elif code.co_name in _SEEDING and not self._place.backward:  # a backward that draws is refused anyway
             raise self._stop("sets the random generator", frame)
+
+    def _text_matters(self, frame: FrameType) -> bool:
+        """Whether the model may use a symbol's text. Familiar libraries put sizes into messages, but no more."""
+        if self._integers and self._integers & expression_of(frame.f_locals["self"]).free_symbols:
+            packages = (str(caller.f_globals.get("__name__")).partition(".")[0] for caller in _callers(frame.f_back))
+            return next((name for name in packages if name not in sys.stdlib_module_names), "torch") != "torch"
+        return _is_the_models(frame)
 
     def _raised(self, frame: FrameType, error: BaseException) -> None:
         """Note as a detour an exception that tracing may have caused.
@@ -173,6 +186,8 @@ class Reads:
         caller = sys._getframe(2)
         while caller.f_back and caller.f_code.co_name == "is_compiling":  # one of torch's older names for it
             caller = caller.f_back
+        if _wraps_a_context_variable(caller.f_back):  # for compilers it has a plain global, which does not nest
+            return False
         if self._compiling or author_of(caller.f_globals.get("__name__")) in (Author.FRAMEWORK, Author.FAMILIAR):
             return True
         self.asked_if_compiling.add(self._place.path or "")
@@ -257,6 +272,14 @@ def _is_of_interest(module: str | None) -> bool:
 def _isinstance(value: Any, kinds: Any, /) -> bool:
     """Python's `isinstance`, for which a symbolic number is also the number that it stands for."""
     return isinstance(value, kinds) or (type(value) in _EXAMPLES and isinstance(_EXAMPLES[type(value)], kinds))
+
+
+def _wraps_a_context_variable(frame: FrameType | None) -> bool:
+    """Whether this is a method of a familiar library's object that holds a context variable."""
+    if not frame or author_of(frame.f_globals.get("__name__")) is not Author.FAMILIAR:
+        return False
+    owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+    return any(isinstance(value, ContextVar) for value in getattr(owner, "__dict__", {}).values())
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from ...torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
 from ...torch_compat.tracing import is_fake
 from ..state import Slot, StateSource, has_other_threads
-from ..structure import SCALARS, flatten
+from ..structure import SCALARS, flatten, has_symbols
 from .authors import SHADOWED, Author, author_of, is_builtin, names_in
 from .places import GLOBALS, LIBRARY, Attributes, Cell, Change, Contents, ContextValue, Record, entries
 
@@ -91,7 +91,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self.reaches_host_generators = self.saw_an_import = False
         #: The attributes that some code names.
-        self.names = {*_TABLES, *others}
+        self.names = {*_TABLES, *HOOKS, *others}
 
         self._run_names: set[str] = set()  # what the code that has run names
         self._records: dict[int, Record] = {}
@@ -157,12 +157,15 @@ class Snapshot:
     def stays(self, change: Change) -> bool:
         """Whether a change cannot be undone: a library that sets itself up, or an import, will not do so again.
 
-        A count and a history are undone all the same, and so is anything that holds a fake tensor.
+        A count and a history are undone all the same, and so is anything that holds a fake tensor or a symbol.
         """
         attributes = {source.attribute for source in change.sources}
         is_history = isinstance(change.slot.container, list | collections.deque) and not self.saw_an_import
         sets_up = (LIBRARY in attributes and not is_history) or (self.saw_an_import and GLOBALS in attributes)
-        return sets_up and type(change.after) not in (int, float) and not any(map(is_fake, flatten(change.after)[0]))
+        if not sets_up or type(change.after) in (int, float):
+            return False
+        tensors, structure = flatten(change.after)
+        return not any(map(is_fake, tensors)) and not has_symbols(structure)
 
     def sharing(self, source: StateSource) -> set[StateSource]:
         """The sources that lead to a list, dict or set which this one leads to."""

@@ -74,12 +74,14 @@ class SimplerMasks(TorchFunctionMode):
         if mask.key not in self._known:
             example = {symbol: dimension.example for symbol, dimension in self._fakes.symbols.items()}
             pattern = self._known[mask.key] = next(iter(mask.patterns(example)), None)
-            if pattern and mask.is_symbolic:
-                self._fakes.assumptions.append(functools.partial(_failure, mask, pattern, example))
+            if pattern and mask.symbols:
+                known = {tuple(example[symbol] for symbol in mask.symbols): True}
+                self._fakes.assumptions.append(functools.partial(_failure, mask, pattern, known))
         return self._known[mask.key]
 
 
-def _failure(mask: Mask, pattern: Pattern, example: Sizes, sizes: Sizes) -> str | None:
-    if sizes == example or pattern in mask.patterns(sizes):
-        return None
-    return f"an attention mask is no longer {pattern.name.lower()}"
+def _failure(mask: Mask, pattern: Pattern, known: dict[tuple[int, ...], bool], sizes: Sizes) -> str | None:
+    """`known` spares looking at the mask again when only other symbols change, such as a step's number."""
+    if (key := tuple(sizes[symbol] for symbol in mask.symbols)) not in known:
+        known[key] = pattern in mask.patterns(sizes)
+    return None if known[key] else f"an attention mask is no longer {pattern.name.lower()}"

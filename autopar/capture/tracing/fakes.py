@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,7 @@ from ...torch_compat.symbols import Symbols
 from ...torch_compat.tensors import storage_id
 from ...torch_compat.tracing import FakeMode, faking, is_fake
 from ..call import Call, TensorKind
+from ..integers import integers, symbol_sign
 from ..state import lend_attributes
 from .subject import Subject
 
@@ -28,13 +31,18 @@ Assumption = Callable[[Sizes], str | None]
 
 @dataclass
 class ShapeGuard:
-    """The input shapes for which a trace holds."""
+    """The input shapes for which a trace holds.
+
+    If integer arguments are symbols, their magnitudes follow the inputs' shapes as one more shape.
+    """
 
     dimensions: list[tuple[int | sympy.Symbol, ...]]
     conditions: list[Any]
     assumptions: list[Assumption]
     #: The module whose code made each condition.
     authors: dict[Any, str]
+    #: Whether the symbol for an integer argument can have only one value.
+    fixes_an_integer: bool
     _seen: dict[Shapes, Sizes | None] = field(default_factory=dict)
 
     def sizes(self, shapes: Shapes) -> Sizes | None:
@@ -88,15 +96,16 @@ def deep_copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[Any, A
 class Fakes:
     """The fake weights, buffers and inputs of one trace, and the symbols for their sizes.
 
-    With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1.
+    With `symbolic`, every dimension of an input is a symbol, unless it is 0 or 1. So are the integer arguments at the
+    positions in `lifted`.
     """
 
-    def __init__(self, subject: Subject, call: Call, symbolic: bool) -> None:
+    def __init__(self, subject: Subject, call: Call, symbolic: bool, lifted: tuple[int, ...] = ()) -> None:
         self._symbolic = symbolic
         self._rows = next((shape[0] for shape in call.shapes if shape), 0) if subject.settings.splits else 0
         self._shape_env = (
             Symbols(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-            if symbolic or self._rows > 1
+            if symbolic or lifted or self._rows > 1
             else None
         )
         self.mode = FakeMode(self._shape_env)
@@ -124,6 +133,11 @@ class Fakes:
             self.inputs = list(map(self._fake, call.kinds, shapes))
             for tensor, fake in zip(call.tensors, self.inputs):
                 lend_attributes(tensor, fake)
+        values = integers(call.structure)
+        #: What stands for each lifted integer, by its position: a symbol, or its negative.
+        self.integers = {position: self._integer(position, values[position]) for position in lifted}
+        self.integer_symbols = tuple(symbol for size in self.integers.values() for symbol in size.free_symbols)
+        self._traced_shapes += [self.integer_symbols] if lifted else []
         named: dict[Role, dict[str, Any]] = {
             Role.SIZE: {symbol.name: number for symbol, number in self._numbers.items()},
             Role.WEIGHT: self.weights,
@@ -153,6 +167,12 @@ class Fakes:
         symbol, number = self._shape_env.dimension(name, size)
         self._numbers[symbol], self._dimensions[symbol] = number, Dimension(name, index, dim, size)
         return number
+
+    def _integer(self, position: int, value: int) -> sympy.Expr:
+        assert self._shape_env
+        symbol, number = self._shape_env.dimension(name := f"integer{position}", abs(value))
+        self._numbers[symbol], self._dimensions[symbol] = number, Dimension(name, -1, -1, abs(value))
+        return symbol_sign(value) * symbol
 
     @property
     def symbols(self) -> dict[sympy.Symbol, Dimension]:
@@ -195,4 +215,24 @@ class Fakes:
             pinned = {symbol for each in rounded for symbol in each.free_symbols}
             conditions += [sympy.Eq(symbol, self._dimensions[symbol].example) for symbol in sorted(pinned, key=str)]
             self._shape_env.seal()
-        return ShapeGuard(self._traced_shapes, list(dict.fromkeys(conditions)), self.assumptions, self._authors)
+        conditions = list(dict.fromkeys(conditions))
+        comparisons = {each for condition in conditions for each in condition.atoms(sympy.Rel) if _is_folded(each)}
+        example = {symbol: dimension.example for symbol, dimension in self._dimensions.items()}
+        ties: list[Assumption] = [functools.partial(_near_tie, comparison, example) for comparison in comparisons]
+        fixed = {each.lhs for each in conditions if isinstance(each, sympy.Eq) and each.rhs.is_number}
+        fixes_an_integer = not fixed.isdisjoint(self.integer_symbols)
+        return ShapeGuard(self._traced_shapes, conditions, self.assumptions + ties, self._authors, fixes_an_integer)
+
+
+def _is_folded(comparison: Any) -> bool:
+    """Whether sympy may have regrouped the floats in a comparison, as it makes `0.3 * n` of `n * 0.1 * 3`."""
+    return any(term.has(sympy.Float) for term in comparison.atoms(sympy.Add, sympy.Mul))
+
+
+def _near_tie(comparison: Any, example: Sizes, sizes: Sizes) -> str | None:
+    """Refuse the sizes, other than the example's, at which rounding may decide a comparison."""
+    if all(sizes[symbol] == example[symbol] for symbol in comparison.free_symbols):
+        return None
+    numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    left, right = (float(side.xreplace(numbers)) for side in comparison.args)
+    return f"rounding decides {comparison}" if math.isclose(left, right, abs_tol=1e-12) else None

@@ -63,7 +63,7 @@ class Mask:
                 args, kwargs = fx.map_arg((args, kwargs), copies.__getitem__)
             copies[node] = self._graph.call_function(target, args, kwargs)
             copies[node].meta["shape"] = _sizes(fake)
-        self.is_symbolic = any(isinstance(size, sympy.Expr) for size in sizes)
+        self.symbols = tuple({symbol for size in sizes if isinstance(size, sympy.Expr) for symbol in size.free_symbols})
         #: Equal for masks that are computed alike, as those of a model's layers often are.
         self.key = (str(self._graph), *shape, *scores)
 

@@ -24,7 +24,10 @@ from .fakes import deep_copy
 from .functional import memory_of
 from .marks import Marks
 from .origins import Origins
+from .recorders import Recorders
+from .reentrant import ReentrantCheckpoints
 from .subject import Subject, within
+from .transcript import Transcript
 
 
 class ModuleTracker:
@@ -39,7 +42,9 @@ class ModuleTracker:
         self.written_at: dict[StateSource, str] = {}
         self.randomness = HostRandomness()
         self.origins = Origins(fx.Graph(), ())
-        self.reads = Reads(snapshot, self, bool(marks.fakes.symbols), compiling)
+        self.reads = Reads(snapshot, self, bool(marks.fakes.symbols), compiling, marks.fakes.integer_symbols)
+        self.recorders, self.reentrant = Recorders(), ReentrantCheckpoints()
+        self.transcript = Transcript(marks.fakes, lambda: self.watching and subject.settings.lifted is not None)
         self.watching = False  # whether the code that runs now is the model's forward, and traced
 
     @property
@@ -83,7 +88,7 @@ class ModuleTracker:
             interception.module_reads(self._read) if self.hidden else contextlib.nullcontext(),
             interception.deep_copies(deep_copy),
             # Traced as it is, a checkpoint would draw new dropout masks. The `recompute` pass does its work.
-            interception.checkpoints(lambda: self.watching, self._checkpoint),
+            interception.checkpoints(lambda: self.watching, self._checkpoint, self.reentrant.run),
             self.reads.intercepting(),
         ):
             try:
@@ -122,8 +127,10 @@ class ModuleTracker:
         path = self.paths[id(module)]
         if id(module) in self.hidden:
             self.watching = False
+            self.recorders.note(path, module, self.alike(self.origins.current.path))
             output = self.marks.module(path, functools.partial(call, module), args, kwargs, self.origins)
             self.watching = True
+            self.transcript.add(path, (args, kwargs), output)
             return output
         self.marks.fakes.attribute_conditions(self.origins.current.path)
         with self.origins.module(path):

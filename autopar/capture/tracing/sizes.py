@@ -28,6 +28,13 @@ def first_uncomputable(graph: fx.Graph) -> fx.Node | None:
     return None
 
 
+def symbols_in_shapes(graph: fx.Graph) -> set[sympy.Symbol]:
+    """The symbols on which the size of some tensor depends."""
+    fakes = (fake for node in graph.nodes for fake in pytree.tree_leaves(node.meta.get("val")))
+    sizes = {size_of(size) for fake in fakes if isinstance(fake, Tensor) for size in fake.shape}
+    return {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
+
+
 def _is_read_from_a_tensor(node: fx.Node) -> bool:
     return graphs.is_number(node) and not all(map(graphs.is_number, node.all_input_nodes))
 

@@ -33,6 +33,8 @@ class Settings:
     opaque: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()  # modules that must start a block
     outputs: tuple[str, ...] = ()  # if there are any, a training call returns only these fields and its scalars
+    #: None, unless some integer arguments change. Then: the positions of those that are symbols.
+    lifted: tuple[int, ...] | None = None
     restless_arguments: bool = False
     restless_sizes: tuple[str, ...] = ()  # modules that need another trace for nearly every shape
     sparse: frozenset[str] = frozenset()  # the weights that get sparse gradients

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, fx
 
 from ...errors import Error
-from ...ir.values import Key, Role, describe
+from ...ir.values import Key, Role, describe, size_of
 from ...torch_compat.tensors import version_of
 from ...torch_compat.tracing import record, recorded_graph
 from ..call import Call
 from ..eager.opaque import refuse_training_inside
 from ..guards.places import Change
+from ..integers import with_integers
 from ..precision import computing_in
 from ..state import StateSource, substituted
-from ..structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
+from ..structure import Computed, Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
 from ..untraceable import Untraceable, line_in, what_it_does
 from .attention import SimplerMasks
 from .fakes import Fakes
@@ -138,16 +139,21 @@ class Tracer:
             tracker.origins.new_block("model")
             self.marks.root()
         else:
-            args, kwargs = unflatten(self.inputs, self.call.structure)
+            numbers = {position: Constant(fakes.symbolic(size)) for position, size in fakes.integers.items()}
+            args, kwargs = unflatten(self.inputs, with_integers(self.call.structure, numbers))
             tracker.watching = True
-            with SimplerMasks(fakes, tracker.origins, self.rewrites), computing_in(subject.compute_dtype):
+            transcribing = contextlib.nullcontext() if subject.settings.lifted is None else tracker.transcript
+            with SimplerMasks(fakes, tracker.origins, self.rewrites), computing_in(subject.compute_dtype), transcribing:
                 output = subject.run(*args, **kwargs)
+            tracker.transcript.add("", output)
             tracker.watching = False
             fakes.attribute_conditions("")
             tracker.check_host_randomness()
+            tracker.recorders.check()
             outputs, self.output = flatten(output)
             self.fields = field_names(output, outputs)
-            self._check_root(args, kwargs, memory)
+            self._check_root(args, kwargs, numbers, memory)
+            outputs = tracker.reentrant.detach_strays(outputs)
             if self.call.mode.grad:
                 self.withheld = find_withheld(outputs, self.fields, subject.settings)
             outputs = [tensor.detach() if index in self.withheld else tensor for index, tensor in enumerate(outputs)]
@@ -164,6 +170,7 @@ class Tracer:
         if self.call.mode.grad and inputs and (roots or contexts):
             tracker.origins.start_backward([*roots.values(), *contexts])
             self.custom_backward = tracker.origins.custom_backward
+            tracker.reentrant.stop_strays([*roots.values(), *contexts])
             mark_sources(outputs, self.kinship, tracker.origins)
             tangents = [_tangent(graph, name, root) for name, root in roots.items()]
             with torch.autocast(subject.device.type, enabled=False):
@@ -182,11 +189,14 @@ class Tracer:
         self.keys = list(results)
         return list(results.values())
 
-    def _check_root(self, args: Any, kwargs: Any, memory: dict[str, Any]) -> None:
+    def _check_root(self, args: Any, kwargs: Any, numbers: dict[int, Constant], memory: dict[str, Any]) -> None:
         fakes, line = self.fakes, self.subject.first_line("")
         tensors, structure = flatten((args, kwargs))
-        if structure != self.call.structure or any(a is not b or version_of(a) for a, b in zip(tensors, self.inputs)):
+        given = with_integers(self.call.structure, {p: Computed(size_of(n.value)) for p, n in numbers.items()})
+        if structure != given or any(a is not b or version_of(a) for a, b in zip(tensors, self.inputs)):
             raise Untraceable([""], "changes its arguments", line)
+        if self.tracker.reentrant.wrote_a_view:
+            raise Untraceable([""], "writes to a view that a reentrant checkpoint has returned", line)
         if self.call.mode.grad:
             refuse_training_inside("the model", list(fakes.weights.values()), self.call.trainable)
         assert self.output is not None
