@@ -215,7 +215,7 @@ def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale the gradients so that their norm over all ranks is at most `max_norm`, and return the norm before that."""
     engine = compiled.forward_of(model).engine
-    engine.gradients.refuse_unreduced({id(parameter) for parameter in engine.weights.parameters.values()})
+    engine.gradients.require_averaged({id(parameter) for parameter in engine.weights.parameters.values()})
     return sharded.clip_grad_norm_(engine.weights.parameters.values(), max_norm, norm_type)
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .integers import integers
 from .structure import Structure, flatten
@@ -26,6 +30,19 @@ class Mode(NamedTuple):
         allowed = (kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled())
         others = (torch.get_default_dtype(), _autocast("cpu"), *allowed)
         return Mode(torch.is_grad_enabled(), _autocast(device_type), others)
+
+    @contextlib.contextmanager
+    def entered(self, device_type: str) -> Iterator[None]:
+        """A block with these settings, but for the default dtype."""
+        _, on_host, *allowed = self.others
+        kernels = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+        with (
+            torch.set_grad_enabled(self.grad),
+            torch.autocast("cpu", on_host, enabled=on_host is not None),
+            torch.autocast(device_type, self.autocast, enabled=self.autocast is not None),
+            sdpa_kernel([*itertools.compress(kernels, allowed), SDPBackend.MATH]),
+        ):
+            yield
 
 
 def _autocast(device_type: str) -> torch.dtype | None:

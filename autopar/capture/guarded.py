@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from ..ir.aten import Trace, aten, origin_of
+from ..ir.aten import Trace, aten, is_random, origin_of
 from ..ir.values import Key, Role, Sizes
 from ..torch_compat.modules import has_global_hooks
 from .aliases import written_alias
@@ -65,6 +66,11 @@ class Capture:
     #: What the first call sets once and for all. The guards hold once that is done.
     effects: list[tuple[Slot, Any]] = field(default_factory=list)
     kinship: Kinship = field(default_factory=Kinship)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether the traced code draws random numbers."""
+        return any(map(is_random, self.trace.graph.nodes))
 
     def mismatch(self, call: Call) -> str | None:
         """Describe the first guard that this call fails, shapes aside. None if all hold."""

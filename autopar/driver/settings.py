@@ -52,7 +52,9 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
         outputs = ()  # they are for a pipeline, should the search choose one
     tables = {id(module.weight) for module in modules.values() if is_sparse(module)}
     sparse = frozenset(name for name, parameter in parameters.items() if id(parameter) in tables)
-    return Settings(model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs, sparse=sparse)
+    return Settings(
+        model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs, sparse=sparse
+    )
 
 
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:

@@ -8,8 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
-
 #: From a tangent for each output (None if the loss does not use it) to a gradient for each leaf.
 Backward = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
@@ -29,6 +27,25 @@ def link(outputs: Sequence[Tensor], earlier: Tensor, backward: Callable[[Sequenc
     return _Link.apply(backward, earlier, *outputs)
 
 
+def announce(weights: Sequence[Tensor], starting: Callable[[], object]) -> Sequence[Tensor]:
+    """Return aliases of the weights. A backward that passes through them calls `starting` before it reaches those."""
+    aliases: Sequence[Tensor] = _Announced.apply(starting, *weights)
+    return aliases
+
+
+class _Announced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, starting: Any, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.starting = starting
+        ctx.set_materialize_grads(False)
+        return tuple(weight.detach() for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.starting()
+        return None, *gradients
+
+
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Any, earlier: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
@@ -38,7 +55,6 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
         return None, ctx.run(tangents), *tangents
 
 
@@ -53,7 +69,6 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
         return None, *ctx.run(tangents)
 
 
@@ -62,11 +77,3 @@ def refuse_second_backward() -> NoReturn:
         "Trying to backward through the graph a second time, after its saved values were freed. "
         "Pass retain_graph=True to the first backward."
     )
-
-
-def _refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled():
-        raise UsageError(
-            "A compiled model has no second derivatives, so backward cannot take create_graph=True. "
-            "Compute that gradient inside the model's forward."
-        )

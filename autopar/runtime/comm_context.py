@@ -25,6 +25,7 @@ from .edits import digest_flags, verify_digests
 from .host import interrupt_less, keep_freed_memory
 from .recorder import Recorder, TransferInfo
 from .sharded.ledger import Ledger
+from .sharded.recent import RecentGathers
 from .streams import DeviceStreams, HostStreams, Streams
 
 #: A stream, an axis, and the members of each group along it that use the stream; None for all.
@@ -47,6 +48,7 @@ class CommContext:
         self._prepared: set[StreamUse] = set()
         self.recorder = Recorder()
         self.ledger = Ledger(device, is_shared=size > 1)
+        self.recent = RecentGathers()
         control.waiting = functools.partial(self.recorder.span, "wait for the header of")
         self.streams: Streams
         self.transport: Transport
@@ -172,7 +174,9 @@ class CommContext:
         ranks = range(self.mesh.world_size)
         self._in_place(doing, "all_reduce", ranks, tensor, lambda to, flat: to.extreme(flat, True))
 
-    def average(self, tensor: Tensor) -> None:
-        """Average a tensor in place over all ranks."""
-        size = self.mesh.world_size
-        self._in_place("backward", "all_reduce", range(size), tensor, lambda to, flat: to.all_reduce([flat], size))
+    def average(self, tensor: Tensor, subject: int = 0) -> None:
+        """Average a tensor in place over all ranks, which check that they have the same `subject`."""
+        ranks = range(self.mesh.world_size)
+        self._in_place(
+            "backward", "all_reduce", ranks, tensor, lambda to, flat: to.all_reduce([flat], len(ranks)), subject
+        )

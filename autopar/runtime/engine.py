@@ -88,6 +88,8 @@ class Engine:
         reduces = syncs or self.always_reduces or not call.mode.grad
         trains = call.mode.grad and (self.model.training or self.trains_in_eval)
         meets = self._always_meets or (trains and self._synced and bool(self.buffers))
+        if self._always_meets:
+            self.comm_context.recent.clear()
         with self.collectively(meets):
             self.control.check()
             self.weights.edits.refuse_ties()
@@ -182,7 +184,8 @@ class Engine:
         if stepping := self._steps(optimizer):
             if self.unsharded:
                 raise UsageError("The optimizer cannot step inside autopar.unsharded(model). Leave that block first.")
-            self.gradients.refuse_unreduced(stepping)
+            self.gradients.require_averaged(stepping)
+            self.comm_context.recent.clear()
             shard_state(optimizer)
             self.steps.unfinished.add(optimizer)
             self.comm_context.ledger.stepping = True

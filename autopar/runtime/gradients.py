@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from ..torch_compat.autograd import after_backward, backward_id, passed_over
+from ..torch_compat.autograd import after_backward, backward_id, passed_over, returns_gradient
 from ..torch_compat.tensors import version_of
 from .comm_context import CommContext
 from .hooks import accumulator_hooks, is_hooked, put_first, skip_when_unused
@@ -42,6 +42,7 @@ class Backward:
     seen: set[str] | None = None  # and on any rank, once they have agreed
     carried: dict[str, Tensor] = field(default_factory=dict)  # the terms for which autograd has a `Carrier`
     delivered: dict[str, Tensor] = field(default_factory=dict)  # plain parameters' averaged terms
+    arrivals: set[str] = field(default_factory=set)  # the plain parameters that have got a gradient
     deliveries: Counter[str] = field(default_factory=Counter)
     # Tensors that leave `.grad` meanwhile, and return to it: the script may hold them, as views of a flat buffer.
     taken: dict[str, Tensor] = field(default_factory=dict)  # as totals to add to
@@ -56,7 +57,9 @@ class Gradients:
     A gradient of this rank's alone lies whole in `.grad`, as under DDP, or is a term of an `Unaveraged` there.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool, sparse: Collection[str]) -> None:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], comm_context: CommContext, rounds: bool, sparse: Collection[str]
+    ) -> None:
         """`rounds` says that gradients travel in another dtype than their own. No graph carries the `sparse` ones."""
         self._sparse = set(sparse) if comm_context.mesh.world_size > 1 else set()
         self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
@@ -66,6 +69,7 @@ class Gradients:
         # A backward's final callback holds its entry, which so goes even if that backward raises.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._plain: set[str] = set()
+        self._direct: dict[str, int] = {}  # the versions of the gradients that no compiled call has had a part in
         self._on_nodes: dict[str, list[Any]] = {}  # looking again in every backward would slow it down
         if (
             comm_context.mesh.world_size > 1 and comm_context.mesh.pipeline == 1
@@ -108,6 +112,7 @@ class Gradients:
         backward.seen_here |= backward.returned
         self._claim(backward)
         if backward.reduces or self._comm_context.mesh.pipeline > 1:
+            self._comm_context.recent.clear()
             self._comm_context.ledger.enter_backward(self._holding())
         return backward
 
@@ -257,7 +262,10 @@ class Gradients:
         if gradient is None:
             return None
         backward, parameter = self._current(), self._parameters[name]
+        if returns_gradient() and name not in backward.returned:  # no compiled call has a term for it
+            return None
         if not isinstance(parameter, ShardedTensor):
+            backward.arrivals.add(name)
             delivered, count = backward.delivered.pop(name, None), backward.deliveries.pop(name, 0)
             if delivered is None or count > 1 or delivered.data_ptr() != gradient.data_ptr():
                 self._mark(backward, name)
@@ -305,6 +313,9 @@ class Gradients:
             self._versions = {name: version_of(gradient) for name, gradient in gradients if gradient is not None}
         if not backward.syncs:
             self._set_aside(backward)
+        direct = ((name, self._parameters[name].grad) for name in backward.arrivals)
+        versions = {name: version_of(gradient) for name, gradient in direct if gradient is not None}
+        self._direct = {} if backward.calls else self._direct | versions
 
     def _put_back(self, backward: Backward) -> None:
         """Return the tensors that left `.grad` to it, with the new values. Collective, if the script assigned one."""
@@ -353,15 +364,22 @@ class Gradients:
                 self._comm_context.average(parameter.grad)
             self._local.discard(name)
 
-    def refuse_unreduced(self, stepping: Collection[int]) -> None:
-        self.unreduced()
+    def require_averaged(self, stepping: Collection[int]) -> None:
+        """Raise if these parameters, given by their ids, have gradients of this rank's alone.
+
+        Collective, if the script has made some by calling submodules: they are averaged now, unless it has edited them.
+        """
+        direct, self._direct = {name: self._direct[name] for name in self.unreduced() if name in self._direct}, {}
+        gradients: dict[str, Any] = {name: self._parameters[name].grad for name in direct}
+        if names := {name for name, gradient in gradients.items() if version_of(gradient) == direct[name]}:
+            self._average(names)
         for name in sorted(self._local):
             gradient = self._parameters[name].grad
             if id(self._parameters[name]) in stepping and (isinstance(gradient, Unaveraged) or gradient.any()):  # type: ignore[union-attr]
                 raise UsageError(
                     f"The optimizer is about to step on a gradient of {name} that ranks have not averaged. Either the "
-                    f"last backward ran under no_sync, or its loss did not go through the compiled model's forward, "
-                    f"or the step is made in a hook."
+                    f"last backward ran under no_sync, or the step is made in a hook; or, under zero=0, the loss did "
+                    f"not go through the model's forward and `.grad` was edited. Clip with autopar.clip_grad_norm_."
                 )
 
 

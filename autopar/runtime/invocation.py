@@ -15,16 +15,17 @@ from ..capture.guarded import stale_backward
 from ..errors import UsageError
 from ..ir import Role
 from ..ir.values import Key
-from ..torch_compat.autograd import keeps_graph
+from ..torch_compat.autograd import keeps_graph, passed_over
 from ..torch_compat.tensors import version_of
 from .agreement import Executable
-from .bridge import refuse_second_backward
+from .bridge import announce, refuse_second_backward
 from .executor import Run
 from .gradients import Backward
 from .meeting import Meeting
 from .outputs import Outputs, Tangents, observing
 from .regions import Observers
 from .rendezvous import Rendezvous
+from .replay import Replay, refuse_second_derivatives
 from .withheld import assemble
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class Invocation:
         self._leaves: dict[Key, Tensor] | None = None  # what backward returns gradients for, until they are attached
         self._expected: list[Key] = []  # their keys
         self._outputs: list[Tensor] = []
+        self._replay: Replay | None = None
+        self._weight_versions: list[int] = []  # of all weights, since a replay reads them all
 
     def forward(self, meeting: Meeting) -> None:
         """Run the forward graph."""
@@ -57,10 +60,14 @@ class Invocation:
         operands = capture.operands(frame.call, frame.sizes)
         frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
         frame.keep_write = functools.partial(self._engine.weights.keep_write, executable.read_by_graphs)
+        if executable.backward:
+            self._replay = Replay(self._engine.captures.settings, capture, frame.call, operands)
         results = self._run(executable, executable.forward, Run(dict(operands), frame))
         results |= {Key(Role.OUTPUT, str(index)): torch.empty(0, device="cpu") for index in capture.trace.withheld}
         self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
-        if executable.backward:
+        if self._replay:
+            self._replay.finish()
+            self._weight_versions = self._engine.weights.versions(list(parameters))
             self._leaves = {Key(Role.GRADIENT, name): p for name, p in parameters.items() if p.requires_grad}
             self._leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}
             self._saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
@@ -115,6 +122,9 @@ class Invocation:
         if frame is None:
             with engine.collectively(self._syncs or engine.always_reduces):
                 refuse_second_backward()
+        if torch.is_grad_enabled():
+            with engine.collectively(engine.gathers):
+                return self._differentiably(tangents, observers)
         if changes := self._capture.changes_in_backward():
             with engine.collectively(self._syncs or engine.always_reduces):
                 self._trace_backward_again(frame, stale_backward(changes[0]))
@@ -124,6 +134,28 @@ class Invocation:
         _give_tangents(capture, frame, run.given, tangents)
         with observing(_made_eagerly(capture, frame) if observers else {}, observers):
             return self._probe(run) if probes else self._differentiate(run)
+
+    def _differentiably(self, tangents: Tangents, observers: Observers) -> Tangents:
+        """Run a backward with `create_graph=True`. It returns this rank's own gradients, and accumulates none."""
+        engine, (skipped, returned) = self._engine, passed_over()
+        parameters, trainable = engine.weights.parameters, self._trainable()
+        if observers:
+            refuse_second_derivatives("a gradient of an output is hooked or asked for, and other outputs come from it")
+        if any(id(parameters[name]) not in skipped for name in trainable):
+            refuse_second_derivatives("it would leave a graph in the weights' .grad, as torch.autograd.grad does not")
+        if engine.weights.versions(list(parameters)) != self._weight_versions:
+            refuse_second_derivatives("a weight was modified after forward")
+        join = functools.partial(engine.gradients.join, trainable, self._syncs, self._syncs or engine.always_reduces)
+        aliases = dict(zip(trainable, announce([parameters[name] for name in trainable], join)))
+        wanted = [
+            key for key in self._expected if key.role is not Role.GRADIENT or id(parameters[key.name]) in returned
+        ]
+        assert self._replay
+        found = self._replay.gradients(parameters | aliases, wanted, tangents)
+        return [found.get(key) for key in self._expected]
+
+    def _trainable(self) -> list[str]:
+        return [key.name for key in self._expected if key.role is Role.GRADIENT]
 
     def _trace_backward_again(self, frame: Frame, refusal: str) -> None:
         """Trace the call's backward again, for the script's present state."""
@@ -151,7 +183,7 @@ class Invocation:
 
     def _differentiate(self, run: Run) -> Tangents:
         engine, capture, gradients = self._engine, self._capture, self._engine.gradients
-        trainable = [key.name for key in self._expected if key.role is Role.GRADIENT]
+        trainable = self._trainable()
         backward = gradients.join(trainable, self._syncs, self._syncs or engine.always_reduces)
         reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
         engine.shows_own = not reduces
@@ -163,7 +195,7 @@ class Invocation:
             executable = engine.agreement.executable(capture, order, reduces, accumulates)
             self._refuse_edits(executable)
             if not keeps_graph():
-                self._saved = self._frame = None
+                self._saved = self._frame = self._replay = None
             if accumulates:
                 totals = gradients.take(backward, trainable, reduces)
                 run.given |= {Key(Role.PENDING, name): total for name, total in totals.items()}

@@ -46,6 +46,21 @@ def passed_over() -> tuple[set[int], set[int]]:
     return skipped | returned, returned
 
 
+def returns_gradient() -> bool:
+    """Whether the leaf whose hook is running has its gradient returned by `torch.autograd.grad`, and not accumulated."""
+    engine: Any = torch._C
+    try:
+        engine._will_engine_execute_node(engine._current_autograd_node())
+    except RuntimeError:
+        return True
+    return False
+
+
+def in_custom_forward() -> bool:
+    """Whether this thread is in the forward of a custom function, which turns forward-mode derivatives off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_plain_backward() -> bool:
     """Whether the running backward was given no `inputs`. Only a node's own code can ask; a hook may be misled."""
     return bool(torch.autograd._is_checkpoint_valid())

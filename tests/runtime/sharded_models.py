@@ -7,6 +7,7 @@ from torch import nn
 from autopar.ir.placement import Layout, Mesh, Owned, Placements, Shard
 from autopar.runtime.sharded import ShardedTensor, UnshardedCopy, convert
 from autopar.runtime.sharded.ledger import Ledger
+from autopar.runtime.sharded.recent import RecentGathers
 from tests.ranks import run
 
 PLACEMENTS = {
@@ -40,11 +41,19 @@ class WorldShardGroup:
     def __init__(self):
         self.rank, self.ranks, self.collectives = dist.get_rank(), tuple(range(dist.get_world_size())), 0
         self.ledger = Ledger(torch.device("cpu"), is_shared=True)
+        self.recent = RecentGathers()
 
     def all_reduce(self, tensor, op):
         assert tensor.is_contiguous()
         self.collectives += 1
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()))
+
+    def maximum(self, tensor, doing):
+        self.all_reduce(tensor, "max")
+
+    def average(self, tensor, subject=0):
+        self.all_reduce(tensor, "sum")
+        tensor /= len(self.ranks)
 
     def gather(self, local, layout):
         assert type(local) is torch.Tensor and local.is_contiguous()

@@ -130,7 +130,9 @@ class Loan:
             if frame.by_layer:
                 assert frame.cursor
                 trained = [(place, layer) for place, layer in self._layer_of.items() if leaves[place].requires_grad]
-                awaited = {index: sum(leaves[p].requires_grad for p in each.places) for index, each in enumerate(layers)}
+                awaited = {
+                    index: sum(leaves[p].requires_grad for p in each.places) for index, each in enumerate(layers)
+                }
                 sweep = self._sweep = BackwardSweep(layers, frame.cursor, list(self._order), awaited, hand_over_layer)
                 stack.callback(setattr, self, "_sweep", None)
                 stack.callback(sweep.close)
@@ -160,7 +162,9 @@ class Loan:
         values: list[tuple[Slot, Any]] = [(s, leaf) for slots, leaf in zip(weights.slots, self.leaves) for s in slots]
         for index, module in enumerate(weights.modules if frame.cursor or frame.keep_write else ()):
             wrapped = functools.partial(self._run_layer, index, module.forward)
-            values.append((Slot(vars(module), "forward"), functools.update_wrapper(wrapped, module.forward, updated=())))
+            values.append(
+                (Slot(vars(module), "forward"), functools.update_wrapper(wrapped, module.forward, updated=()))
+            )
         watching = frame.cursor.watching_collectives() if frame.cursor and self._lazy else contextlib.nullcontext()
         with substituted(values), watching:
             yield

@@ -43,7 +43,9 @@ class _Placeholder(torch.autograd.Function):
         like = [t.new_empty(t.shape) for t, flag in zip(ctx.operands, call.differentiable) if flag]
         present = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
         operands = [ctx.context, *ctx.operands[: len(call.weights.names)], *present.values()]
-        gradients = iter(ctx.marks.mark(functools.partial(call.backward, list(present)), operands, like, call.layers(True)))
+        gradients = iter(
+            ctx.marks.mark(functools.partial(call.backward, list(present)), operands, like, call.layers(True))
+        )
         return None, None, None, None, *(next(gradients) if flag else None for flag in call.differentiable)
 
 
@@ -142,7 +144,9 @@ class Marks:
         self.contexts.append(context)
         return results
 
-    def mark(self, function: Callable[..., Any], operands: list[Tensor], like: list[Tensor], layers: list[OpaqueLayer]) -> list[Tensor]:
+    def mark(
+        self, function: Callable[..., Any], operands: list[Tensor], like: list[Tensor], layers: list[OpaqueLayer]
+    ) -> list[Tensor]:
         if layers:
             self.layers[len(self.calls)] = layers
         self.calls.append(function)

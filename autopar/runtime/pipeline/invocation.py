@@ -20,6 +20,7 @@ from ..executor import Run
 from ..gradients import Backward
 from ..initialise import seeded
 from ..meeting import Meeting
+from ..replay import refuse_second_derivatives
 from ..withheld import assemble
 from .batches import Batches
 from .eager import EagerModules
@@ -108,6 +109,8 @@ class ScheduledInvocation:
         return outputs
 
     def _backward(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        if torch.is_grad_enabled():
+            refuse_second_derivatives("a pipeline has run backward inside the model's call")
         engine, plan, given = self._engine, self._executable.plan, self._gradients
         control, gradients, parameters = engine.control, engine.gradients, engine.weights.parameters
         with engine.collectively():

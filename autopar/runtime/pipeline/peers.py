@@ -19,7 +19,6 @@ from ...capture import Call, Capture
 from ...distributed.control.plane import ControlPlane
 from ...errors import Error, RankError, UsageError
 from ...ir import Axis, Plan
-from ...ir.aten import is_random
 from ..agreement import Agreement, Planner
 from ..comm_context import CommContext
 from ..edits import Edits, digest_flags, digests_differ
@@ -56,7 +55,7 @@ class _Summary:
         return _Summary(
             _digest(f"{graph}{trace.operands}{constants}"),
             _digest([plan.staging.placement, plan.staging.blocks, plan.trains and plan.staging.schedule.rows]),
-            bool(capture.opaque) or any(map(is_random, trace.graph.nodes)),
+            bool(capture.opaque) or capture.draws,
             plan.trace.linear,
         )
 

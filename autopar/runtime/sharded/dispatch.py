@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UsageError
+from ...torch_compat.autograd import in_backward, in_custom_forward
 from . import foreign, local, reductions
 from .calls import OperatorCall, OperatorKind, describe, replace, tensors_in
 from .tensor import ShardedBase, ShardedTensor, ShardedView
@@ -65,8 +66,6 @@ def _on_lent(call: OperatorCall) -> Any:
 
 
 def _single(call: OperatorCall) -> Any:
-    if torch.is_grad_enabled():
-        _refuse_local_data(call)
     if call.op.kind is OperatorKind.FOREIGN:
         return foreign.watched(call)
     if call.op.kind is OperatorKind.POINTWISE or call.op.kind is OperatorKind.FOREACH:
@@ -90,9 +89,8 @@ def _refuse_local_data(call: OperatorCall) -> None:
     if call.op.kind is OperatorKind.POINTWISE and not call.op.written and all(t.shape == trained.shape for t in plain):
         return
     raise UsageError(
-        f"A sharded parameter met other data in `{call.op.name}`, outside the compiled forward, where its gradient "
-        "would not be averaged over the ranks. Call it inside the compiled model's forward, or inside "
-        "`with autopar.unsharded(model):`; if no gradient is needed, use `torch.no_grad()` on all ranks."
+        f"A sharded parameter met other data in `{call.op.name}`, inside `autopar.unsharded`, where its gradient would "
+        "not be averaged over the ranks. Read the weight from its module, or use `torch.no_grad()`."
     )
 
 
@@ -115,7 +113,8 @@ def _view(call: OperatorCall) -> Any:
 def _create(call: OperatorCall) -> Tensor:
     model, name = call.args[0], call.op.name
     if isinstance(model, ShardedTensor) and local.stays_on_device(call):
-        if name.endswith("_like") and not name.startswith("rand"):
+        # A custom function sums this rank's own gradient in such a tensor, which must therefore be whole.
+        if name.endswith("_like") and not name.startswith("rand") and not (in_backward() or in_custom_forward()):
             if name != "empty_like":
                 model.shard_group.ledger.enter(call.op, call.args)
             return model.like(call.run(lambda t: t.local))
@@ -152,13 +151,14 @@ def _on_wholes(call: OperatorCall) -> Any:
     elementwise = (
         call.op.kind in (OperatorKind.POINTWISE, OperatorKind.FOREACH, OperatorKind.EDIT) and len(call.written()) == 1
     )
+    meets_data = not written and any(t.dim() and not isinstance(t, ShardedBase) for t in call.tensors())
     wholes = {}
     for key, source in sources.items():
         only_edited = elementwise and key in targets and sum(t.source.local is source.local for t in spread) == 1
         if only_edited and source.fresh() is None:
             wholes[key] = _padded(source)
         else:
-            wholes[key] = source.whole()
+            wholes[key] = source.shard_group.recent.whole(source) if meets_data else source.whole()
     replicas = {
         key for key, source in sources.items() if source.unsharded_copy and wholes[key] is source.unsharded_copy.whole
     }

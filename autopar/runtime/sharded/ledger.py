@@ -66,8 +66,10 @@ class Ledger:
 
     def enter(self, op: Operator, operands: Sequence[Any], written: Sequence[Any] = ()) -> None:
         """Note an operator that is about to run on this rank's parts."""
+        if not self._is_shared:
+            return
         # Whether autograd adds, copies or takes over a gradient depends on who else refers to it.
-        if not self._is_shared or (in_backward() and not any(tensor.source.unsharded_copy for tensor in written)):
+        if in_backward() and not _edits_with_data(operands, written):
             return
         if self._excursions:
             for tensor in written if op.overwrites else ():
@@ -219,3 +221,10 @@ def _project(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def _relative_error(dtype: torch.dtype) -> float:
     return (torch.finfo(dtype).eps if dtype.is_floating_point else 0) + 32 * torch.finfo(torch.float32).eps
+
+
+def _edits_with_data(operands: Sequence[Any], written: Sequence[Any]) -> bool:
+    """Whether an operator writes to a weight, or writes a plain tensor's values, which may be one rank's own."""
+    if any(tensor.source.unsharded_copy for tensor in written):
+        return True
+    return bool(written) and any(t.dim() and not isinstance(t, ShardedBase) for t in tensors_in(operands))

@@ -148,11 +148,11 @@ def stays_on_device(call: OperatorCall) -> bool:
 
 
 def agree(tensor: Tensor, shard_group: ShardGroup) -> bool:
-    """Whether all peers hold these values. Collective."""
+    """Whether all ranks hold these values. Collective."""
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     bounds = torch.stack([values, values]).double().nan_to_num_(nan=torch.finfo(torch.float64).max)
     bounds[1].neg_()
-    shard_group.all_reduce(bounds, "max")
+    shard_group.maximum(bounds, "a regulariser's backward")
     return torch.equal(bounds[0], -bounds[1])
 
 

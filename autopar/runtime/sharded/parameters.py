@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...errors import UsageError
 from ...ir.placement import Layout
+from ...torch_compat.autograd import returns_gradient
 from ...torch_compat.tensors import IS_PARAMETER, swap_contents, use_count
 from ..hooks import accumulator_hooks, put_first
-from .local import agree
 from .tensor import ShardedBase, ShardedTensor, ShardGroup
 
 _OWN_ATTRIBUTES = ("local", "placed", "shard_group", "unsharded_copy", IS_PARAMETER)
@@ -101,16 +101,10 @@ class ShardGradient:
     shard_group: ShardGroup
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or type(gradient) is ShardedTensor:
+        if gradient is None or type(gradient) is ShardedTensor or returns_gradient():
             return None
         whole = gradient.whole() if isinstance(gradient, ShardedBase) else gradient.detach()
-        if not agree(whole, self.shard_group):
-            if self.placed.mesh.replica > 1:
-                raise UsageError(
-                    "A parameter used outside the compiled forward got a different gradient on each rank, which "
-                    "cannot be averaged across replicas. Compute that term inside the model's forward."
-                )
-            whole = (whole / len(self.shard_group.ranks)).contiguous()
-            self.shard_group.all_reduce(whole, "sum")
+        whole = whole.to_dense().clone(memory_format=torch.contiguous_format)
+        self.shard_group.average(whole, self.shard_group.ledger.identify(self.placed, whole))
         part = self.placed.part(whole, self.shard_group.rank).clone(memory_format=torch.contiguous_format)
         return ShardedTensor(part, self.placed, self.shard_group)

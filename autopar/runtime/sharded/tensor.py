@@ -18,12 +18,14 @@ from ...torch_compat.tracing import is_tracing
 
 if TYPE_CHECKING:
     from .ledger import Ledger
+    from .recent import RecentGathers
 
 
 class ShardGroup(Protocol):
-    """The ranks of this replica (pipeline x shard). Both calls block."""
+    """The ranks of this replica (pipeline x shard). The calls block."""
 
     ledger: Ledger
+    recent: RecentGathers
 
     @property
     def rank(self) -> int:
@@ -35,6 +37,12 @@ class ShardGroup(Protocol):
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"]) -> None:
         """Reduce a contiguous tensor in place."""
+
+    def maximum(self, tensor: Tensor, doing: str) -> None:
+        """Take the elementwise maximum over the ranks of all replicas, in place."""
+
+    def average(self, tensor: Tensor, subject: int = 0) -> None:
+        """Average over the ranks of all replicas, in place. They check that they have the same `subject`."""
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
         """A new whole tensor, from each rank's part."""

@@ -1,0 +1,22 @@
+"""Saves and restores torch's generators."""
+
+from __future__ import annotations
+
+import torch
+
+
+class RandomState:
+    """The state of the host's generator and of one device's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._states = device, [torch.get_rng_state()]
+        if device.type != "cpu":
+            self._states.append(torch.get_device_module(device).get_rng_state(device))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        for state in self._states[1:]:
+            torch.get_device_module(self._device).set_rng_state(state, self._device)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and all(map(torch.equal, self._states, other._states))
