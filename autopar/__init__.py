@@ -17,6 +17,8 @@ from .errors import (
     StrategyError,
     UninitialisedError,
     UsageError,
+    ValidationError,
+    ValidationWarning,
     VerificationError,
 )
 from .passes import register_pass
@@ -39,6 +41,8 @@ __all__ = [
     "StrategyError",
     "UninitialisedError",
     "UsageError",
+    "ValidationError",
+    "ValidationWarning",
     "VerificationError",
     "check",
     "clip_grad_norm_",

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .capture import Call, Captures, Settings, capture
 from .capture.collector import collecting_rarely
-from .capture.ties import find_ties
+from .capture.ties import find_ties, release_hook_results
 from .comm.launch import init_distributed, local_device
 from .cost.hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .distributed.control.plane import ControlPlane
@@ -102,6 +102,7 @@ def _settings_to_compile(model: nn.Module, strategy: Strategy, example: Any, los
     if compiled.find_forward(model):
         raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
     settings = settings_for(model, strategy, loss_fn)
+    release_hook_results(model)
     if all(parameter.is_meta for parameter in settings.parameters.values()):
         return dataclasses.replace(settings, device=local_device())
     return settings

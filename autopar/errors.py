@@ -63,6 +63,14 @@ class OpaqueWarning(UserWarning):
     """Part of the model cannot be traced, and runs eagerly."""
 
 
+class ValidationWarning(UserWarning):
+    """A new capture differs from the eager model. The module at fault runs eagerly, and no result is affected."""
+
+
+class ValidationError(Error):
+    """A capture differs from the eager model, and has been used already or cannot be replaced by eager code."""
+
+
 class CheckError(Error):
     """A step on local ranks differs from one plain process's. `parameter` is None if only the loss does."""
 

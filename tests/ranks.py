@@ -9,10 +9,13 @@ import pickle
 import socket
 import time
 import traceback
+import warnings
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+import autopar
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["tests.preload"])
@@ -26,6 +29,7 @@ def free_port():
 
 def _main(rank, world_size, port, pipe, function, args, kwargs):
     torch.set_num_threads(1)
+    warnings.simplefilter("error", autopar.ValidationWarning)  # falling back to eager code would hide a miscompile
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     try:

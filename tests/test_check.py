@@ -19,6 +19,7 @@ from autopar.capture.tracing import masks
 from autopar.checking.subject import batch_for
 from autopar.cli import main
 from autopar.passes import registry
+from autopar.torch_compat.tracing import is_tracing
 from tests import models, ranks
 from tests.capture.test_attention import MASKS, Attention, heads
 from tests.passes.support import Tiny, batch, plugin, scratch_registry
@@ -211,3 +212,13 @@ def test_the_command_prints_its_verdict_and_exits_by_it(capsys):
     out, err = capsys.readouterr()
     assert json.loads(out).items() >= {"equal": False, "parameter": VICTIM, "pass": "double"}.items()
     assert "2 times its norm" in err and "Traceback" not in err
+
+
+def test_a_fault_of_the_trace_is_blamed_on_capture():
+    class Stale(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().mean() * (2 if is_tracing() else 1)
+
+    with pytest.raises(autopar.CheckError, match=r"^Capture changes the gradient of") as caught:
+        autopar.check(Stale(4, 4), {}, torch.randn(2, 4), 2)
+    assert caught.value.pass_name == "capture"

@@ -1,6 +1,7 @@
 """Train every causal-LM architecture of transformers, shrunk, under ZeRO-3 on two ranks, against one plain process.
 
-Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong, or under 97% are right.
+Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
+if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
 """
 
 import argparse
@@ -32,6 +33,10 @@ import autopar
 RANKS, STEPS, TOLERANCE, MAX_PARAMETERS, TIMEOUT_SECONDS = 2, 2, 2e-5, 20_000_000, 600
 VOCABULARY = 128
 OTHERS = ("resnet", "whisper-seq2seq")
+VERDICTS = ("wrong", "alarm", "error", "skipped", "right")  # the worst first
+VALIDATED: list[dict[str, Any]] = [
+    dict(**layout, compute_dtype=dtype) for layout in (dict(zero=3), dict(pipeline=2)) for dtype in (None, "bfloat16")
+]
 
 _SIZES = {
     1: "n_shared_experts n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
@@ -77,19 +82,19 @@ FITTING: dict[str, dict[str, Any]] = {
 @dataclass
 class Result:
     name: str
-    verdict: str  # right, error, wrong, or skipped: it does not train eagerly once shrunk
+    verdict: str  # one of VERDICTS; skipped means that it does not train eagerly once shrunk
     detail: str = ""
     opaque: int = 0
 
 
-def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+def shrunk(settings: dict[str, Any], dropout: float) -> dict[str, Any]:
     layers = settings.get("num_hidden_layers")
     small = {}
     for name, value in settings.items():
         if name == "per_layer_config":
             continue
         if isinstance(value, dict) and not name.startswith(("id2", "label2", "rope")):
-            value = shrunk(value)
+            value = shrunk(value, dropout)
         elif name in SMALL and type(value) is int and value > 0:
             value = min(value, SMALL[name])
         elif name in UNSET and value is None:
@@ -97,7 +102,7 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep two kinds, if there are two
             value = [value[0], next((entry for entry in value if entry != value[0]), value[0])]
         elif isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
-            value = 0.0
+            value = 0.0 if "layerdrop" in name else dropout
         elif name.endswith("_token_id") and type(value) is int:
             value = min(value, 2)
         small[name] = True if name == "is_decoder" else value
@@ -106,7 +111,7 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     return small
 
 
-def build(name: str) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.Tensor]]]:
+def build(name: str, dropout: float = 0.0) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.Tensor]]]:
     def tokens(seed: int) -> dict[str, torch.Tensor]:
         ids = torch.randint(3, VOCABULARY - 1, (2, 8), generator=torch.Generator().manual_seed(seed))
         return dict(input_ids=ids, labels=ids)
@@ -122,7 +127,7 @@ def build(name: str) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.T
         )
     family = name.removesuffix("-seq2seq")
     default = hf.AutoConfig.for_model(family)
-    config = type(default).from_dict(shrunk(default.to_dict()) | FITTING.get(family, {}))
+    config = type(default).from_dict(shrunk(default.to_dict(), dropout) | FITTING.get(family, {}))
     if name == "whisper-seq2seq":
         config.max_source_positions = 8
         return hf.WhisperForConditionalGeneration(config), lambda seed: dict(
@@ -162,11 +167,14 @@ def trial(name: str, rank: int, store: str) -> Result:
         autopar.compile(model, autopar.Strategy(zero=3))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", autopar.OpaqueWarning)
+            warnings.simplefilter("error", autopar.ValidationWarning)
             losses = train(model, batches, [rank])
         with autopar.unsharded(model):
             gaps = {
                 n: (p - plain.get_parameter(n)).abs().max().item() for n, p in model.named_parameters() if p.numel()
             }
+    except (autopar.ValidationWarning, autopar.ValidationError) as alarm:
+        return Result(name, "alarm", _brief(alarm))
     except Exception as error:
         traceback.print_exc()
         return Result(name, "error", _brief(error))
@@ -177,25 +185,49 @@ def trial(name: str, rank: int, store: str) -> Result:
     return Result(name, "right", " ".join(notes), len(notes))
 
 
+def validation(name: str, rank: int, store: str) -> Result:
+    """Validate one call under each strategy. The detail has each one's largest difference, or why there is none."""
+    try:
+        plain, batches = build(name, dropout=0.1)
+        copy.deepcopy(plain).train()(**batches(rank)).loss.backward()
+    except Exception as error:
+        return Result(name, "skipped", _brief(error))
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    warnings.simplefilter("error", autopar.ValidationWarning)
+    details = []
+    for strategy in VALIDATED:
+        try:
+            model = autopar.compile(copy.deepcopy(plain).train(), strategy)
+            model(**batches(rank))
+        except (autopar.ValidationWarning, autopar.ValidationError) as alarm:
+            return Result(name, "alarm", f"{strategy}: {_brief(alarm)}")
+        except Exception as error:
+            details.append(f"raises {_brief(error)[:60]}")
+        else:
+            lines = autopar.explain(model).validations or ["eager"]
+            details.append(lines[-1].rpartition("within ")[2].partition(", on")[0].rstrip("."))
+    return Result(name, "right", " | ".join(details))
+
+
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
-def _rank(name: str, rank: int, store: str, pipe: Connection) -> None:
+def _rank(name: str, rank: int, store: str, pipe: Connection, alarms: bool) -> None:
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    pipe.send(trial(name, rank, store))
+    pipe.send((validation if alarms else trial)(name, rank, store))
     pipe.poll(None)
 
 
-def run(names: list[str]) -> Iterator[Result]:
+def run(names: list[str], alarms: bool = False) -> Iterator[Result]:
     """Each model gets processes of its own, forked from this one, which has imported everything and run nothing."""
     context = multiprocessing.get_context("fork")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             pipes = [context.Pipe() for _ in range(RANKS)]
             processes = [
-                context.Process(target=_rank, args=(name, rank, f"{folder}/store", pipes[rank][1]))
+                context.Process(target=_rank, args=(name, rank, f"{folder}/store", pipes[rank][1], alarms))
                 for rank in range(RANKS)
             ]
             results = []
@@ -209,7 +241,7 @@ def run(names: list[str]) -> Iterator[Result]:
                 for process in processes:
                     process.kill()
                     process.join()
-        yield min(results, key=lambda result: ("wrong", "error", "skipped", "right").index(result.verdict))
+        yield min(results, key=lambda result: VERDICTS.index(result.verdict))
 
 
 def main() -> int:
@@ -217,11 +249,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="model types; by default, all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="append one line for each model")
+    parser.add_argument("--alarms", action="store_true", help="look for false alarms of validation, with dropout on")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
     verdicts, opaque = Counter[str](), 0
-    for result in run(args.names or known):
+    for result in run(args.names or known, args.alarms):
         print(f"{result.name:28}{result.verdict:9}{result.detail}", flush=True)
         verdicts[result.verdict] += 1
         opaque += result.opaque > 0
@@ -230,8 +263,9 @@ def main() -> int:
                 print(json.dumps(asdict(result)), file=file)
     tried = verdicts.total() - verdicts["skipped"]
     print(f"{verdicts['right']} of {tried} right, {verdicts['wrong']} silently wrong, {verdicts['error']} errors.")
+    print(f"{verdicts['alarm']} fail their validation.")
     print(f"{opaque} have opaque regions. {verdicts['skipped']} do not train eagerly once shrunk.")
-    return int(verdicts["wrong"] > 0 or verdicts["right"] < 0.97 * tried)
+    return int(verdicts["wrong"] + verdicts["alarm"] > 0 or verdicts["right"] < 0.97 * tried)
 
 
 if __name__ == "__main__":

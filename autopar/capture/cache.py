@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from ..errors import OpaqueWarning, UsageError
 from ..ir.values import Sizes
 from .call import Call
-from .capture import capture
+from .capture import MISCOMPILED, capture
 from .guarded import Capture, stale_backward
 from .guards.equivalence import equivalent
 from .integers import differing_integers
@@ -92,7 +92,7 @@ class Captures:
             if similar and similar[0].output is not None:
                 self._count_state(nearest := similar[0])
         else:
-            reason = "the first call"
+            reason = "the last capture failed its validation" if settings.distrusted else "the first call"
         self.reasons.append(str(reason))
         log.info("capture %d: %s", len(self.reasons), reason)
         if len(self.reasons) == MANY:
@@ -161,13 +161,26 @@ class Captures:
         made.kinship = found.kinship  # it refers to the opaque calls that have run
         return made
 
+    def distrust(self, paths: Sequence[str]) -> None:
+        """Run these modules eagerly from now on, under all settings. The captures so far are dropped."""
+        self.settings = replace(self.settings, distrusted=(*self.settings.distrusted, *paths))
+        self._captures.clear()
+        for variant in self._variants.values():
+            variant.distrust(paths)
+
+    @staticmethod
+    def trial(found: Capture, call: Call, paths: Sequence[str]) -> Capture:
+        """A capture like `found`, for whole batches, in which these modules run eagerly too. It is not kept."""
+        settings = replace(found.settings, distrusted=(*found.opaque, *paths), splits=False)
+        return capture(settings, call, found.symbolic)
+
     def succeeded(self, found: Capture) -> None:
         """Warn of a capture's opaque modules, once each, after a call has succeeded.
 
         The warning waits until then because a call that fails eagerly too says nothing about the model.
         """
         for note in found.trace.notes:
-            if note not in self._warned:
+            if note not in self._warned and MISCOMPILED not in note:  # validation has warned of that
                 self._warned.add(note)
                 warnings.warn(f"{note} Its weights stay sharded.", OpaqueWarning, 5)
 

@@ -18,7 +18,8 @@ from ..torch_compat.shortcuts import shortcuts
 from .aliases import written_alias
 from .call import Call
 from .collector import collecting_rarely
-from .eager.probe import is_foreign
+from .eager.dry_run import is_foreign
+from .eager.opaque import frozen_among
 from .guarded import Capture, named_attributes, tensor_operands, type_of
 from .guards.equivalence import HookTables, only_requires_grad
 from .state import StateSource, substituted
@@ -29,6 +30,8 @@ from .tracing.sizes import symbols_in_shapes
 from .tracing.subject import Settings, Subject, is_sparse, within
 from .tracing.tracer import Tracer
 from .untraceable import Untraceable, first_line
+
+MISCOMPILED = "gave other results when it was compiled"
 
 log = logging.getLogger("autopar")
 
@@ -92,6 +95,7 @@ def _capture(
     tracer.tracker.reads.extend(subject.snapshot)
     tops = {path: why for path, why in opaque.items() if not any(path != top and within(path, top) for top in opaque)}
     return Capture(
+        settings=settings,
         trace=Trace(
             graph,
             fakes.symbols,
@@ -106,6 +110,8 @@ def _capture(
         ),
         output=traced.output,
         differentiable=traced.differentiable,
+        withheld_with_gradient=tracer.withheld_with_gradient,
+        freezes=frozen_among(fakes.weights, fakes.weights.values(), call.trainable) if call.mode.grad else frozenset(),
         constants=constants,
         state=state,
         opaque=tops,
@@ -154,6 +160,8 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
         Untraceable([path], "is named in Strategy(opaque=...)", subject.first_line(path))
         for path in subject.settings.opaque
     ]
+    for path in subject.settings.distrusted:
+        reasons.append(Untraceable([path], MISCOMPILED, subject.first_line(path)))
     if subject.settings.restless_arguments:
         reasons.append(Untraceable([""], "takes a Python value that keeps changing (pass it as a tensor)", root))
     for path in subject.settings.restless_sizes:

@@ -24,7 +24,7 @@ from .state import Slot, StateSource
 from .structure import Constant, Structure, first_positions, is_sealed, same
 from .tracing.fakes import ShapeGuard
 from .tracing.kinship import Kinship
-from .tracing.subject import Subject, within
+from .tracing.subject import Settings, Subject, within
 from .untraceable import Untraceable
 
 
@@ -32,9 +32,12 @@ from .untraceable import Untraceable
 class Capture:
     """A trace, what it takes to feed it, and the guards that say for which calls it holds."""
 
+    settings: Settings
     trace: Trace
     output: Structure | None  # None if the root is opaque
     differentiable: list[bool]  # for each output
+    withheld_with_gradient: frozenset[int]  # the outputs that would be differentiable, if they were returned
+    freezes: frozenset[str]  # the weights whose `requires_grad` the traced code clears
     constants: dict[str, Tensor]
     state: dict[str, Slot]  # where the buffers that the graph reads are held
     opaque: dict[str, Untraceable]

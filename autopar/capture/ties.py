@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..torch_compat.modules import buffers_of
+from ..torch_compat.modules import buffers_of, hook_results
 from ..torch_compat.tensors import storage_id
 
 
@@ -43,6 +43,13 @@ def find_ties(model: nn.Module) -> list[Tie]:
                 ties.append(Tie(first, second))
         open_spans.append((span, name))
     return sorted(ties)
+
+
+def release_hook_results(model: nn.Module) -> None:
+    """Replace by copies the weights that torch's hooks have computed, as those view a parameter or hold its graph."""
+    for module in model.modules():
+        for name in hook_results(module):
+            vars(module)[name] = vars(module)[name].detach().clone()
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -103,8 +103,7 @@ def _check(
     notes = ["Dropout was turned off for the comparison."] if turn_off_dropout(model) else []
     if are_alike([batch_for(batch, rank) for rank in range(world_size)]):
         notes.append("Every rank had the same data, as the example has no variety. A varied one checks more.")
-    compute_dtype: Any = strategy.compute_dtype
-    trial = Trial(model, batch, world_size, loss_fn, compute_dtype)
+    trial = Trial(model, batch, world_size, loss_fn, strategy)
     if trial.draws and (strategy.pipeline > 1 or strategy.backend != "eager"):
         raise UsageError(
             "The model draws random numbers even with its dropout rates at 0, and under this strategy they match "
@@ -120,7 +119,7 @@ def _check(
     if not (found := fault(differences)):
         worst = max(differences, key=lambda difference: difference.size)
         return Checked(world_size, len(list(model.parameters())), worst.size, worst.what, tolerance, tuple(notes))
-    culprit, advice = "form_regions", "It remains under the simplest strategy, so the traced graph itself differs."
+    culprit, advice = "capture", "It remains under the simplest strategy, so the traced graph itself differs."
     simpler = strategy
     for name, simpler in _simpler(strategy, plugins):
         with contextlib.suppress(Error):  # a plugin may need one that is gone, and then this trial says nothing
@@ -131,9 +130,10 @@ def _check(
     else:
         if plan.trace and plan.trace.rewrites and not fault(trial.differences(simpler, keeps_masks=True)):
             culprit, advice = attention.NAME, "With the attention's masks kept, they agree. Name that module in opaque."
+    who = "Capture" if culprit == "capture" else f"The pass {culprit!r}"
     ratio = f", with {found.ratio:.3g} times its norm" if math.isfinite(found.ratio) else ""
     raise CheckError(
-        f"The pass {culprit!r} changes {found.what}: on rank {found.rank} it differs from one plain process's by "
+        f"{who} changes {found.what}: on rank {found.rank} it differs from one plain process's by "
         f"{found.size:.1e} of its size{ratio}, where {tolerance:.1e} is allowed. {advice}",
         found.parameter,
         culprit,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..capture.structure import flatten, unflatten
+from ..capture.tracing.fields import field_names
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -74,14 +76,16 @@ def are_alike(batches: list[Batch]) -> bool:
     return bool(others) and all(torch.equal(*pair) for pair in pairs)
 
 
-def loss_of(output: Any) -> Tensor | None:
-    """The model's own loss, or else the distance of its outputs from fixed noise."""
+def loss_of(output: Any, fields: Collection[str] = ()) -> Tensor | None:
+    """The model's own loss, or else the distance from fixed noise of these fields of its output, or of all."""
     own = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
     if isinstance(own, tuple | list) and own:
         own = own[0]
     if isinstance(own, Tensor) and own.numel() == 1 and own.requires_grad:
         return own.reshape(())
     generator = torch.Generator().manual_seed(0)
-    outputs = [tensor for tensor in flatten(output)[0] if tensor.requires_grad and tensor.numel()]
+    tensors = flatten(output)[0]
+    named = [t for t, names in zip(tensors, field_names(output, tensors)) if not fields or set(names) & set(fields)]
+    outputs = [tensor for tensor in named if tensor.requires_grad and tensor.numel()]
     terms = [(tensor - torch.randn(tensor.shape, generator=generator)).abs().square().mean() for tensor in outputs]
     return torch.stack(terms).sum() if terms else None

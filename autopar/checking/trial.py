@@ -55,11 +55,10 @@ class Trial:
     Making it takes the step in this process, with ordinary autograd and nothing of the compiler's.
     """
 
-    def __init__(
-        self, model: nn.Module, example: Batch, world_size: int, loss_fn: Any, compute_dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, model: nn.Module, example: Batch, world_size: int, loss_fn: Any, strategy: Strategy) -> None:
         self.model, self.example, self.world_size, self.loss_fn = model, example, world_size, loss_fn
-        self.compute_dtype = compute_dtype
+        self.compute_dtype: Any = strategy.compute_dtype
+        self.fields = strategy.outputs
         #: Whether the model draws random numbers.
         self.draws = False
         masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
@@ -121,7 +120,7 @@ class Trial:
     def _loss(self, model: Callable[..., Any], rank: int) -> Tensor:
         args, kwargs = batch_for(self.example, rank)
         state = torch.default_generator.manual_seed(rank).get_state()
-        loss = loss_of(model(*args, **kwargs))
+        loss = loss_of(model(*args, **kwargs), self.fields)
         self.draws |= not torch.equal(state, torch.get_rng_state())
         if loss is None:
             raise UsageError("None of the model's outputs has a gradient, so there is no step to check.")
@@ -129,7 +128,8 @@ class Trial:
 
     def _train(self, strategy: Strategy, rank: int) -> StepResult:
         args, kwargs = batch_for(self.example, rank)
-        model = api.compile(self.model, strategy, example=kwargs or args, loss_fn=self.loss_fn)
+        unvalidated = strategy.to_dict() | {"validate": False}  # falling back to eager code would hide a fault
+        model = api.compile(self.model, unvalidated, example=kwargs or args, loss_fn=self.loss_fn)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
         before = self._loss(model, rank)
         before.backward()

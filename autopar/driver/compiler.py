@@ -212,8 +212,9 @@ class Compiler:
             hold_to_placement(plan, self._placed)
         return plan
 
-    def lower(self, variant: Variant) -> fx.Graph:
+    def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph:
         """Run the lowering passes on one variant of a region, and return its verified graph."""
-        plan = Plan(self._blank.strategy, self.mesh, {}, variants={variant: fx.Graph()})
+        strategy = self._blank.strategy if fuses else replace(self._blank.strategy, backend="eager")
+        plan = Plan(strategy, self.mesh, {}, variants={variant: fx.Graph()})
         run_passes(plan, self._lowering)
         return plan.variants[variant]

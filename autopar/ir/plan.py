@@ -195,5 +195,5 @@ class Plan:
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
     result = fx.Graph()
-    result.output(result.graph_copy(graph, {}))
+    result.output(result.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return result

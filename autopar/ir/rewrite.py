@@ -34,7 +34,14 @@ def reductions(graph: fx.Graph) -> list[fx.Node]:
 
 def gradients(graph: fx.Graph) -> dict[str, fx.Node]:
     """The gradients that the graph delivers, by parameter name."""
+    if graph.output_node().meta.get("interim"):
+        return {}
     return {key.name: node for key, node in results_of(graph).items() if key.role is Role.GRADIENT}
+
+
+def mark_interim(graph: fx.Graph) -> None:
+    """Say that a pipeline's graph does not deliver the gradients that it returns: another graph adds to them."""
+    graph.output_node().meta["interim"] = True
 
 
 def placeholders(graph: fx.Graph, role: Role | None = None) -> dict[Key, fx.Node]:

@@ -30,6 +30,7 @@ class Report:
     opaque: tuple[str, ...] = ()  # which modules run eagerly, and why
     captures: tuple[str, ...] = ()  # why each capture of a compiled model was made
     choice: Choice | None = None  # if a search found the strategy
+    validations: tuple[str, ...] = ()  # what came of holding a compiled model's captures against eager code
 
     @property
     def peak_bytes(self) -> int:
@@ -79,6 +80,7 @@ class Report:
             "memory": self.memory._asdict(),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
+            "validations": list(self.validations),
             **(self.choice.to_dict() if self.choice else {}),
         }
 
@@ -112,6 +114,8 @@ class Report:
         if self.captures:
             lines += ["", "Captures, and why each was made:"]
             lines += [f"  {number}. {reason}" for number, reason in enumerate(self.captures, 1)]
+        if self.validations:
+            lines += ["", "Validations on this rank:", *(f"  {line}" for line in self.validations)]
         return "\n".join(lines)
 
 

@@ -29,11 +29,13 @@ def explain(
     `sizes`, such as `{"batch": 8}`, evaluates a symbolic plan at other sizes than its example's.
     """
     captures: tuple[str, ...] = ()
+    validations: tuple[str, ...] = ()
     if isinstance(plan_or_model, Plan):
         plan = plan_or_model
     elif isinstance(plan_or_model, nn.Module) and compiled.find_forward(plan_or_model):
         engine = compiled.forward_of(plan_or_model).engine
         plan, captures = engine.latest, tuple(engine.captures.reasons)
+        validations = tuple(engine.validator.history())
     else:
         raise UsageError(
             f"explain takes the result of autopar.plan or of autopar.compile, and this {type(plan_or_model).__name__} "
@@ -46,7 +48,9 @@ def explain(
     prediction = predict(plan, hardware, sizes, optimizer)
     named = {plan.trace.symbols[symbol].name: size for symbol, size in sizes_for(plan, sizes).items()}
     notes = tuple(plan.trace.notes)
-    return Report(plan.strategy, plan.mesh, prediction, optimizer.lower(), named, notes, captures, plan.choice)
+    return Report(
+        plan.strategy, plan.mesh, prediction, optimizer.lower(), named, notes, captures, plan.choice, validations
+    )
 
 
 def check_request(model: Any, example: Any, world_size: Any) -> None:

@@ -19,6 +19,7 @@ from ..distributed.control.plane import ControlPlane
 from ..ir import Axis, Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
+from ..ir.rewrite import gradients as gradients_of
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Sizes
 from ..ir.variants import Variant
@@ -50,7 +51,7 @@ class Planner(Protocol):
 
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan: ...
 
-    def lower(self, variant: Variant) -> fx.Graph: ...
+    def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph: ...
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Executable:
     read_by_graphs: set[str]  # the weights that traced code reads
     touches_buffers: bool
     transformed: set[str]  # the gradients to which a plugin applies a function
+    transforms_early: bool  # a plugin does that to a schedule's gradients, before the loss's scale is known
     written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
     streams: list[StreamUse]
@@ -81,6 +83,7 @@ class Executable:
         targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
         applied = calls(program.backward or fx.Graph(), ops.apply)
         changed = [value_of(node) for node in applied if not isinstance(node.args[0], ops.Cast)]
+        delivered = [node for each in plan.programs if each.forward for node in gradients_of(each.forward).values()]
         traced = [region for region in program.regions if isinstance(region.body, fx.Graph)]
         return Executable(
             plan,
@@ -94,6 +97,7 @@ class Executable:
             read_by_graphs={v.name for r in traced for v in r.operands if v.role is Role.WEIGHT},
             touches_buffers=bool(plan.trace.opaque or targets),
             transformed={value.name for value in changed if value.role is Role.GRADIENT},
+            transforms_early=any(n.target is ops.apply and not isinstance(n.args[0], ops.Cast) for n in delivered),
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
             streams=streams_of(plan),
@@ -131,6 +135,7 @@ class _AnyRank(IntFlag):
     UNCOVERED = auto()  # it cannot follow the agreed order
     NEW = auto()
     BY_LAYER = auto()  # it has an opaque module with layers
+    VALIDATES = auto()
 
 
 class Agreement:
@@ -145,8 +150,8 @@ class Agreement:
         self._covered: WeakKeyDictionary[Capture, Order] = WeakKeyDictionary()
         #: How often ranks have had to exchange their orders.
         self.negotiations = 0
-        #: Whether, in the latest negotiation, any rank had a module to run layer by layer.
-        self.by_layer = False
+        #: Whether, in the latest negotiation, any rank had a module to run layer by layer, or a capture to validate.
+        self.by_layer = self.validates = False
 
     def _key(self, capture: Capture) -> Hashable:
         """Which captures share an order. A pipeline's evaluation keeps weights too, and must not hold training back."""
@@ -180,18 +185,25 @@ class Agreement:
             self.negotiate(doing, capture, {})
         return self._orders[self._key(capture)]
 
-    def negotiate(self, doing: str, capture: Capture, facts: Mapping[str, Any], edits: Edits | None = None) -> Order:
+    def negotiate(
+        self,
+        doing: str,
+        capture: Capture,
+        facts: Mapping[str, Any],
+        edits: Edits | None = None,
+        validates: bool = False,
+    ) -> Order:
         """Collective: agree on an order, in a header of its own, and check that new plans have the same collectives."""
         facts = {**facts, **trainable_fact(capture.trainable)}
         # A plugin may treat a new graph otherwise than the others' graphs, even under the same order.
         flags = _AnyRank.UNCOVERED * (not self.covers([capture])) | _AnyRank.NEW * (capture not in self._covered)
-        flags |= _AnyRank.BY_LAYER * bool(capture.trace.opaque_layers)
+        flags |= _AnyRank.BY_LAYER * bool(capture.trace.opaque_layers) | _AnyRank.VALIDATES * validates
         flags |= (edits.flags() if edits else 0) << len(_AnyRank)
         of_edits, flags = divmod(self._control.check_equal(doing, facts, flags).result(), 1 << len(_AnyRank))
         if edits:
             edits.verify(of_edits)
         order = self.follow(doing, [capture], bool(flags & _AnyRank.UNCOVERED))
-        self.by_layer = bool(flags & _AnyRank.BY_LAYER)
+        self.by_layer, self.validates = bool(flags & _AnyRank.BY_LAYER), bool(flags & _AnyRank.VALIDATES)
         if flags & (_AnyRank.UNCOVERED | _AnyRank.NEW):
             executable = self.executable(capture, order, True, False)
             self._control.check_equal(doing, {"collectives": executable.sequence}).result()

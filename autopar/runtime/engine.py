@@ -26,9 +26,11 @@ from .meeting import Batch, Meeting
 from .pipeline.invocation import ScheduledInvocation
 from .pipeline.peers import Peers
 from .pipeline.scale import LossScale
+from .recorder import Activity
 from .regions import Regions
 from .sharded import shard_state
 from .steps import Steps
+from .validation import Validator
 from .weights import Weights
 
 
@@ -49,11 +51,14 @@ class Engine:
         self.buffers = Buffers(placed.buffers, slots, comm_context, functools.partial(_broadcast, self.executor, sync))
         self.agreement = Agreement(planner, comm_context)
         self.steps, self.loss_scale = Steps(), LossScale(comm_context)
-        self._peers = Peers(planner, self.agreement, weights.edits, comm_context) if mesh.pipeline > 1 else None
         self._is_placed = planner.is_cut
         self.gathers = self.strategy.zero == 3 and mesh.shard > 1
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
-        self._always_meets = self.gathers or self._peers is not None  # every call needs the other ranks
+        self._always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
+        regions = self.executor.regions
+        self.validator = Validator(planner, weights, comm_context, regions, self.strategy, self._always_meets)
+        is_due = self.validator.is_due
+        self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
 
         self.syncing = True
         self.unsharded = False
@@ -90,18 +95,17 @@ class Engine:
         meets = self._always_meets or (trains and self._synced and bool(self.buffers))
         if self._always_meets:
             self.comm_context.recent.clear()
+        self.validator.count_call()
+        meeting = self._meet_or_refuse(call, reduces, meets)
         with self.collectively(meets):
-            self.control.check()
-            self.weights.edits.refuse_ties()
-            meeting = self._meet(call, reduces, meets)
-        if meeting.refusal:  # every rank raises, so none waits, and the model stays usable
-            raise meeting.refusal
+            alike = self._follow_buffers(meeting.buffers)
+            self._prepare_weights()
+        while meeting.validates and self._validate(meeting):
+            meeting = self._meet_or_refuse(call, reduces, self._always_meets)
 
         capture, executable = meeting.batches[self.pp_rank].capture, meeting.executables[self.pp_rank]
         invocation: Invocation | ScheduledInvocation
         with self.collectively(meets):
-            alike = self._follow_buffers(meeting.buffers)
-            self._prepare_weights()
             self.latest = executable.plan
             if executable.plan.stages:  # its schedule runs backward too
                 invocation = ScheduledInvocation(self, meeting, syncs, alike)
@@ -113,9 +117,27 @@ class Engine:
                 self.captures.failed(capture)
                 raise
             self.captures.succeeded(capture)
+            self.validator.count_use(capture)
             self._synced = syncs if trains else self._synced
             self.buffers.after_forward(syncs and call.mode.grad, sends_ahead=trains and not self._always_meets)
-        return invocation.output()
+        output = invocation.output()
+        for name in capture.freezes | invocation.frozen:
+            self.weights.parameters[name].requires_grad_(False)
+        return output
+
+    def _meet_or_refuse(self, call: Call, reduces: bool, meets: bool) -> Meeting:
+        with self.collectively(meets):
+            self.control.check()
+            self.weights.edits.refuse_ties()
+            meeting = self._meet(call, reduces, meets)
+        if meeting.refusal:  # every rank raises, so none waits, and the model stays usable
+            raise meeting.refusal
+        return meeting
+
+    def _validate(self, meeting: Meeting) -> bool:
+        """Hold this rank's capture against the eager model. Returns whether the call must be planned again."""
+        with self.collectively(), self.comm_context.recorder.span("call", "validation", Activity.CALL):
+            return self.validator.validate(meeting.batches[self.pp_rank], meeting.executables[self.pp_rank].plan)
 
     def _meet(self, call: Call, reduces: bool, meets: bool) -> Meeting:
         """Plan the batches that this rank works on: those of its pipeline, or its own. Collective, if it `meets`."""
@@ -125,15 +147,19 @@ class Engine:
             pending = bool(self.gradients.unreduced())
             return self._peers.meet(call, {**facts, **modes}, reduces, pending, self.buffers.flags())
         capture, sizes = self.planner.capture(call)
+        validates = self.validator.is_due(capture)
         if self.gathers:
-            order = self.agreement.negotiate("forward", capture, facts, self.weights.edits)
+            order = self.agreement.negotiate("forward", capture, facts, self.weights.edits, validates)
+            validates = self.agreement.validates
         else:
             order = self.agreement.order_for(capture)
         executable, buffers = self.agreement.executable(capture, order, reduces, not reduces), None
         if meets and self.buffers:
             buffers = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers)).result()
         by_layer = self.gathers and self.agreement.by_layer and not self.strategy.passes
-        return Meeting([Batch(call, capture, sizes)], [executable], order, buffers, by_layer=by_layer)
+        return Meeting(
+            [Batch(call, capture, sizes)], [executable], order, buffers, by_layer=by_layer, validates=validates
+        )
 
     def _follow_buffers(self, flags: int | None) -> Collection[str]:
         """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""

@@ -24,7 +24,7 @@ from .gradients import Backward
 from .meeting import Meeting
 from .outputs import Outputs, Tangents, observing
 from .regions import Observers
-from .rendezvous import Rendezvous
+from .rendezvous import Rendezvous, gather_as_planned
 from .replay import Replay, refuse_second_derivatives
 from .withheld import assemble
 
@@ -44,6 +44,8 @@ class Invocation:
         self._engine, self._capture, self._order = engine, batch.capture, meeting.order
         self._syncs, self._met, self._by_layer = syncs, met, meeting.by_layer
         self._frame: Frame | None = Frame(batch.call, batch.sizes)
+        #: The weights that opaque modules have frozen.
+        self.frozen = self._frame.frozen
         self._saved: dict[Key, Any] | None = None
         self._versions: list[int] = []
         self._leaves: dict[Key, Tensor] | None = None  # what backward returns gradients for, until they are attached
@@ -98,7 +100,8 @@ class Invocation:
     def _run(self, executable: Executable, graph: Any, run: Run) -> dict[Key, Any]:
         engine = self._engine
         if self._by_layer:
-            run.rendezvous = Rendezvous(executable.plan, engine.weights, engine.comm_context)
+            gather = functools.partial(gather_as_planned, executable.plan, engine.weights, engine.comm_context)
+            run.rendezvous = Rendezvous(list(engine.weights.parameters), engine.control, gather)
         return engine.executor.run(graph, run)
 
     def _executable(self, capture: Capture) -> Executable:
@@ -129,6 +132,8 @@ class Invocation:
             with engine.collectively(self._syncs or engine.always_reduces):
                 self._trace_backward_again(frame, stale_backward(changes[0]))
         capture = self._capture
+        given = zip(range(len(capture.differentiable)), tangents)
+        engine.validator.note_tangents(capture, [index for index, tangent in given if tangent is not None])
         run, frame.probing = Run(dict(self._saved or {}), frame, observers=observers), probes
         frame.late = {}
         _give_tangents(capture, frame, run.given, tangents)

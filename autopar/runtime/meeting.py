@@ -31,6 +31,7 @@ class Meeting:
     buffers: int | None = None  # the OR of the ranks' flags for `Buffers`, if they have met
     refusal: Error | None = None  # every rank has one, or none has
     by_layer: bool = False  # some rank gathers for an opaque module layer by layer
+    validates: bool = False  # this rank's capture is due for validation, or that of a rank which needs this one
     # For a schedule, which runs backward inside the call:
     runs_eagerly: bool = False  # some module, on any rank
     linear: bool = True  # if not, backward must be fed the very tangent that DDP would feed it

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntFlag, auto
 from typing import Any
 
 from torch import Tensor
 
+from ..distributed.control.plane import ControlPlane
 from ..ir import Plan, collective_of, gathers
 from .collectives import Bucket, only
 from .comm_context import CommContext
 from .weights import Weights
+
+#: A collective that returns weights by name, whole.
+Gather = Callable[[Sequence[str]], dict[str, Tensor]]
 
 
 class _AnyRank(IntFlag):
@@ -29,8 +33,9 @@ class Rendezvous:
     plan, and at its end. A rank that lacks a weight asks for it in the next round, and all gather it at once.
     """
 
-    def __init__(self, plan: Plan, weights: Weights, comm_context: CommContext) -> None:
-        self._plan, self._weights, self._comm_context = plan, weights, comm_context
+    def __init__(self, names: Sequence[str], control: ControlPlane, gather: Gather) -> None:
+        """`names` are those of all weights."""
+        self._names, self._control, self._gather = names, control, gather
 
     def go_on(self, must: bool) -> bool:
         """Serve the others until all are ready for the plan's next collective.
@@ -53,24 +58,27 @@ class Rendezvous:
 
     def fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Return these weights, whole."""
-        wanted = sum(1 << index for index, name in enumerate(self._weights.parameters) if name in names)
+        wanted = sum(1 << index for index, name in enumerate(self._names) if name in names)
         _, gathered = self._round(_AnyRank.BUSY, wanted)
         return {name: gathered[name] for name in names}
 
     def _round(self, flags: int, wanted: int = 0) -> tuple[_AnyRank, dict[str, Tensor]]:
         """Collective: return what the ranks say, and the weights that any of them wants."""
-        header = self._comm_context.control.check_equal("an eager module", flags=wanted << len(_AnyRank) | int(flags))
+        header = self._control.check_equal("an eager module", flags=wanted << len(_AnyRank) | int(flags))
         wanted, flags = divmod(header.result(), 1 << len(_AnyRank))
-        names = [name for index, name in enumerate(self._weights.parameters) if wanted >> index & 1] if wanted else []
+        names = [name for index, name in enumerate(self._names) if wanted >> index & 1] if wanted else []
         return _AnyRank(flags), self._gather(names) if names else {}
 
-    def _gather(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Collective: gather weights as the plan's forward does."""
-        plan, found = self._plan, dict[str, Tensor]()
-        forward: Any = plan.programs[0].forward
-        for collective in (only(collective_of(node), names) for node in gathers(forward)):
-            if collective.operands:
-                parts = [self._weights.tensor(value) for value in collective.operands]
-                found |= zip(collective.names, Bucket(collective, self._comm_context).gather(parts, None).wait())
-        unsharded: Mapping[str, Tensor] = {name: self._weights.parameters[name] for name in names if name not in found}
-        return found | {name: p.detach().to(plan.parameters[name].compute_dtype) for name, p in unsharded.items()}
+
+def gather_as_planned(
+    plan: Plan, weights: Weights, comm_context: CommContext, names: Sequence[str]
+) -> dict[str, Tensor]:
+    """Collective: gather weights as the plan's forward does."""
+    forward: Any = plan.programs[0].forward
+    found: dict[str, Tensor] = {}
+    for collective in (only(collective_of(node), names) for node in gathers(forward)):
+        if collective.operands:
+            parts = [weights.tensor(value) for value in collective.operands]
+            found |= zip(collective.names, Bucket(collective, comm_context).gather(parts, None).wait())
+    others = [name for name in names if name not in found]
+    return found | {name: weights.whole(name).to(plan.parameters[name].compute_dtype) for name in others}

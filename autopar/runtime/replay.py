@@ -1,7 +1,7 @@
 """Differentiates a compiled call with `create_graph=True`, by running its forward again eagerly.
 
-A traced backward is no part of autograd's graph, so it has no derivative. The second forward starts from the first one's
-random state and buffers, and leaves both as it finds them.
+A traced backward is no part of autograd's graph, so it has no derivative. The second forward starts from the
+first one's random state and buffers, and leaves both as it finds them.
 """
 
 from __future__ import annotations

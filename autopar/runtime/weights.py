@@ -72,6 +72,16 @@ class Weights:
             return self._copies[value.name]
         return parameter.local if parameter.local.shape != (1,) or spec.shape else parameter.local.view(())
 
+    def whole(self, name: str) -> Tensor:
+        """Return a whole weight, to read only. Collective, unless every rank has a copy."""
+        parameter = self.parameters[name]
+        if not isinstance(parameter, ShardedTensor):
+            return parameter.detach()
+        if name in self._copies and self._comm_context.mesh.pipeline == 1:
+            self.settle([name])
+            return self._copies[name]
+        return parameter.whole()
+
     def versions(self, names: Sequence[str]) -> list[int]:
         """Numbers that change when these weights are written."""
         return [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,8 +21,31 @@ def assemble(outputs: dict[int, torch.Tensor], capture: Capture, sizes: Sizes, d
         fake = results[Key(Role.OUTPUT, str(index))].meta["val"]
         shape = [evaluate(size_of(size), sizes) for size in fake.shape]
         outputs[index] = Withheld(trace.field_name(index), shape, fake.dtype, device)
+        if index in capture.withheld_with_gradient:
+            outputs[index] = _Refusing.apply([outputs[index]], torch.empty(0, device="cpu", requires_grad=True))
     assert capture.output
     return unflatten([outputs[index] for index in range(len(outputs))], capture.output, sizes)
+
+
+class _Refusing(torch.autograd.Function):
+    """Makes a placeholder require a gradient, as the real output would. A backward through it raises."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: list[Withheld], _: torch.Tensor) -> Withheld:
+        ctx.field = placeholder[0].field
+        return placeholder[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        raise _refusal(ctx.field)
+
+
+def _refusal(field: str) -> UsageError:
+    return UsageError(
+        f"Under this strategy, a training call does not return {field!r}. To read it, name it, "
+        f"as in Strategy(outputs=[{field!r}]). To compute the loss from it, pass "
+        f"autopar.compile(..., loss_fn=...)."
+    )
 
 
 class Withheld(Wrapper):
@@ -46,26 +69,19 @@ class Withheld(Wrapper):
         self, options = found[0], kwargs or {}
         if func in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):
             return cls(self.field, self.shape, options.get("dtype") or self.dtype, options.get("device") or self.device)
-        raise self._refusal()
-
-    def _refusal(self) -> UsageError:
-        return UsageError(
-            f"Under this strategy, a training call does not return {self.field!r}. To read it, name it, "
-            f"as in Strategy(outputs=[{self.field!r}]). To compute the loss from it, pass "
-            f"autopar.compile(..., loss_fn=...)."
-        )
+        raise _refusal(self.field)
 
     def register_hook(self, hook: Any) -> Any:
-        raise self._refusal()
+        raise _refusal(self.field)
 
     def retain_grad(self) -> None:
-        raise self._refusal()
+        raise _refusal(self.field)
 
     def tolist(self) -> Any:
-        raise self._refusal()
+        raise _refusal(self.field)
 
     def numpy(self, *, force: bool = False) -> Any:
-        raise self._refusal()
+        raise _refusal(self.field)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Withheld({self.field!r}, shape={tuple(self.shape)})"

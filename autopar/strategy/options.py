@@ -79,6 +79,7 @@ class Strategy:
     backend: str = "eager"
     passes: Sequence[str] = ()
     timeout: float = 600
+    validate: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -197,7 +198,7 @@ def _normalise(name: str, value: Any) -> Any:
     elif name == "timeout":
         if not (number and 0 < value <= 10**7):
             refuse("a number of seconds above 0 and at most 10,000,000.")
-    elif name == "overlap":
+    elif name in ("overlap", "validate"):
         if not isinstance(value, bool):
             refuse("True or False.")
     elif name == "hierarchical":

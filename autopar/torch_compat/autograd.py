@@ -47,7 +47,7 @@ def passed_over() -> tuple[set[int], set[int]]:
 
 
 def returns_gradient() -> bool:
-    """Whether the leaf whose hook is running has its gradient returned by `torch.autograd.grad`, and not accumulated."""
+    """Whether `torch.autograd.grad` returns the gradient of the leaf whose hook is running."""
     engine: Any = torch._C
     try:
         engine._will_engine_execute_node(engine._current_autograd_node())

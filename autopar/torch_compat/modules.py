@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 #: The attributes of a module that hold these tables.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -45,3 +48,10 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 def own_initialiser(cls: type) -> Callable[[nn.Module], object] | None:
     """The method with which a class of module fills its own tensors. Torch's attention layers keep theirs private."""
     return getattr(cls, "reset_parameters", getattr(cls, "_reset_parameters", None))
+
+
+def hook_results(module: nn.Module) -> list[str]:
+    """The attributes that weight norm, spectral norm or pruning compute anew before each of a module's forwards."""
+    hooks = module._forward_pre_hooks.values()
+    normed = [hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)]
+    return normed + [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]

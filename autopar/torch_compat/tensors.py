@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -106,3 +108,10 @@ def gradient_hooks(tensor: Any) -> OrderedDict[int, Any]:
         tensor._backward_hooks = OrderedDict()
     hooks: OrderedDict[int, Any] = tensor._backward_hooks
     return hooks
+
+
+def keeping_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """A block whose writes to these tensors do not count. The caller undoes them."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    block: AbstractContextManager[Any] = torch.autograd._unsafe_preserve_version_counter(counted)
+    return block

@@ -255,17 +255,15 @@ def test_what_cannot_equal_ddp_is_refused(rank):
 
     compile = functools.partial(autopar.compile, strategy={})
     for inner in (Clamps, ClampsEagerly):
-        with pytest.raises(autopar.CaptureError, match="writes to a weight"):
-            compile(Host(inner()))(torch.ones(2, 4))
+        with pytest.raises(autopar.CaptureError, match="writes to a weight"), warnings.catch_warnings(action="ignore"):
+            compile(Host(inner()), strategy=dict(compute_dtype="bfloat16"))(torch.ones(2, 4))
     model = compile(Host(Inner()))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):  # the model's own error, as it is
         model(torch.ones(2, 5))
-    with pytest.raises(autopar.UsageError, match="create_graph"):
-        torch.autograd.grad(model(torch.ones(2, 4)), model.after.weight, create_graph=True)
     model.after.weight = nn.Parameter(torch.ones(4, 4))
     with pytest.raises(autopar.UsageError, match=r"after\.weight was added or replaced"):
         model(torch.ones(2, 4))
     with pytest.raises(autopar.UsageError, match="compiled already"):
         compile(model)
-    with pytest.raises(autopar.UsageError, match="sparse=False"):
-        compile(nn.Embedding(3, 3, sparse=True))
+    with pytest.raises(autopar.StrategyError, match="sparse=False"):
+        autopar.plan(nn.Embedding(3, 3, sparse=True), dict(pipeline=2), torch.tensor([1]), 2)

@@ -157,11 +157,7 @@ def test_a_submodule_called_outside_forward(rank):
             optimizer.step()
             optimizer.zero_grad()
 
-    assert_equals_ddp(rank, TiedLM, script, STRATEGIES[:1])
-    for strategy in STRATEGIES[1:]:
-        model = autopar.compile(TiedLM(), strategy)
-        with pytest.raises(autopar.UsageError, match="compiled forward"):
-            script(model, model, rank)
+    assert_equals_ddp(rank, TiedLM, script, STRATEGIES[::3])
 
 
 @on_ranks(2)

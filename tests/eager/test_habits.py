@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 import autopar
 from tests import models
 from tests.cases.scripts import Net, loop
-from tests.eager.support import STAGES, Block, Stack, in_order, rows
+from tests.eager.support import STAGES, Block, Stack, eagerly, in_order, rows
 from tests.oracle import assert_equals_ddp, sgd
 from tests.ranks import on_ranks
 
@@ -158,3 +158,27 @@ def test_second_derivatives_that_a_replay_cannot_give_are_refused(rank):
             slope(**given)
     with pytest.raises(autopar.UsageError, match=r"weights' \.grad"), warnings.catch_warnings(action="ignore"):
         autopar.compile(Net(), {})(torch.ones(2, 8)).backward(create_graph=True)
+
+
+class Freezes(Block):
+    def __init__(self, at=None):
+        super().__init__()
+        self.at, self.calls = at, 0
+
+    def forward(self, x):
+        if self.at is not None:
+            self.calls += 1
+        if self.at in (None, self.calls):
+            self.up.requires_grad_(False)
+            self.down.bias.requires_grad = False
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_a_weight_that_forward_freezes_stays_frozen(rank):
+    def script(model, module, rank):
+        return loop(rows)(model, module, rank), [parameter.requires_grad for parameter in module.parameters()]
+
+    for at, strategies in ((None, STAGES[::3]), (2, [STAGES[0], *eagerly(STAGES[3:])])):
+        make = functools.partial(Stack, in_order, 2, functools.partial(Freezes, at))
+        assert_equals_ddp(rank, make, script, strategies, opaque=bool(at))

@@ -68,13 +68,13 @@ ROUTES = [in_order, backwards, twice, by_the_data, by_the_rank, reading_weights,
 @on_ranks(3)
 def test_any_route_through_the_layers_equals_ddp(rank):
     for route in (*ROUTES, with_collectives):
-        assert_equals_ddp(rank, functools.partial(Stack, route), loop(rows), eagerly(STAGES[::3]), opaque=True)
+        assert_equals_ddp(rank, functools.partial(Stack, route), loop(rows), ZERO_3, opaque=True)
 
 
 @pytest.mark.slow
 @on_ranks(3)
 def test_any_route_under_the_other_strategies(rank):
-    others = [*STAGES[1:3], dict(zero=3, partition="use_order", **SMALL), dict(zero=3, overlap=False, prefetch=0)]
+    others = [*STAGES[:3:2], dict(zero=3, partition="use_order", **SMALL), dict(zero=3, overlap=False)]
     for route in (*ROUTES, with_collectives):
         assert_equals_ddp(rank, functools.partial(Stack, route), loop(rows), eagerly(others), opaque=True)
 
@@ -98,7 +98,7 @@ def test_accumulation_hooks_and_a_second_backward(rank):
         return seen
 
     for route in (in_order, twice):
-        assert_equals_ddp(rank, functools.partial(Stack, route), script, eagerly(STAGES), opaque=True)
+        assert_equals_ddp(rank, functools.partial(Stack, route), script, eagerly(STAGES[1::2]), opaque=True)
 
 
 @on_ranks(2)

@@ -49,6 +49,9 @@ def test_training_equals_ddp_and_evaluation_returns_everything(rank):
     oracle.assert_close(*gradients)
     with pytest.raises(autopar.UsageError, match=r"does not return 'logits'.*outputs=\['logits'\]"):
         output["logits"].sum()
+    assert output["logits"].requires_grad and not output["logits"].detach().requires_grad
+    with pytest.raises(autopar.UsageError, match="does not return 'logits'"):
+        output["logits"].backward(torch.ones(output["logits"].shape))
 
 
 def test_what_only_a_withheld_output_needs_is_not_computed():
@@ -69,3 +72,12 @@ def test_a_field_that_the_model_lacks_and_a_model_without_a_graph_are_refused():
         autopar.plan(Heads(), dict(outputs=["logit"]), zoo.pairs(0, 0), 2)
     with pytest.raises(autopar.CaptureError, match="leave outputs out"):
         autopar.plan(Heads(), dict(outputs=["loss"], opaque=[""]), zoo.pairs(0, 0), 2)
+
+
+class NoLoss(Heads):
+    def forward(self, x, y):
+        return {name: tensor for name, tensor in super().forward(x, y).items() if name in ("logits", "probe")}
+
+
+def test_check_makes_its_loss_from_the_outputs_that_are_returned():
+    assert autopar.check(NoLoss(), dict(zero=3, outputs=["logits"]), zoo.pairs(0, 0), 2).difference < 1e-5

@@ -18,6 +18,8 @@ from autopar.cli import main
 from autopar.passes import pass_order
 from autopar.passes.registry import BUILT_IN, LOWERING
 from tests import oracle, ranks
+from tests.eager.support import Stack, in_order
+from tests.models import features
 from tests.passes.support import Tiny, batch, captured, compiler_for, plugin, scratch_registry, tiny_plan
 
 ROOT = Path(__file__).parents[2]
@@ -281,3 +283,29 @@ def test_the_manual_shows_the_example_and_every_pass_and_name():
     manual = (ROOT / "docs" / "passes.md").read_text()
     assert (ROOT / "examples" / "compress_gradients" / "compress_gradients.py").read_text() in manual
     assert [name for name in (*BUILT_IN, *ir.__all__) if f"`{name}" not in manual] == []
+
+
+def _halve(plan):
+    for graph in plan.graphs():
+        for node in ir.gradients(graph).values():
+            ir.apply_to(node, lambda gradient: gradient / 2)
+
+
+@ranks.on_ranks(2)
+def test_a_function_of_the_gradients_is_applied_once_in_a_pipeline(rank):
+    autopar.register_pass("halve", after="insert_collectives")(_halve)
+
+    def norm(accumulates, scale=1, **strategy):
+        torch.manual_seed(0)
+        model = autopar.compile(Stack(in_order, 2), strategy)
+        if accumulates:
+            with model.no_sync():
+                model(**features(1, rank)).backward()
+        (model(**features(0, rank)) * scale).backward()
+        return autopar.clip_grad_norm_(model, 1e9)
+
+    pipeline = dict(pipeline=2, schedule="1F1B", microbatches=4, passes=["halve"])
+    for accumulates in (False, True):
+        oracle.assert_close(norm(accumulates, **pipeline), norm(accumulates, zero=0) / 2)
+    with pytest.raises(autopar.UsageError, match="a pass's function"):
+        norm(False, scale=2, **pipeline)

@@ -155,14 +155,6 @@ def _refusals(rank, world_size, folder):
     from transformers import GPT2Config, GPT2LMHeadModel  # loaded by the ranks alone
 
     plain, sharded = pair("rows")
-    layers = shard(nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 2)), "rows")
-    for use in (lambda: layers[0](torch.tensor([rank])), lambda: layers[1](torch.ones(2, 4))):
-        for autocast in (False, True):
-            with (
-                pytest.raises(UsageError, match=r"forward.*autopar.unsharded"),
-                torch.autocast("cpu", enabled=autocast),
-            ):
-                use()
     language_model = shard(
         GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)), "rows"
     )
@@ -184,12 +176,7 @@ def _refusals(rank, world_size, folder):
     sharded.to("cpu").float()
     assert "shape=(7, 4)" in repr(sharded.tall) and "shape=(4,)" in f"{sharded.tall[0]}"
     assert_same(plain, sharded)
-    assert (
-        sharded.tall.shard_group.collectives
-        == layers[0].weight.shard_group.collectives
-        == sharded.tall.unsharded_copy.writes
-        == 0
-    )
+    assert sharded.tall.shard_group.collectives == sharded.tall.unsharded_copy.writes == 0
 
 
 def test_uses_that_would_be_wrong_are_refused_without_communication(tmp_path):

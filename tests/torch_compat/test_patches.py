@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils.checkpoint import checkpoint
@@ -19,6 +20,7 @@ from autopar.torch_compat.shortcuts import shortcuts
 from autopar.torch_compat.symbols import Symbols, expression_of
 from autopar.torch_compat.tracing import FakeMode, faking, record
 from tests.capture.support import Around, captured
+from tests.ranks import on_ranks
 
 
 def elsewhere(function):
@@ -158,3 +160,23 @@ def test_a_loaders_thread_goes_on_undisturbed_during_a_trace():
         found = captured(Around(lambda _, x: meanwhile.run().result() or x), torch.ones(2, 4))
     assert not found.opaque and seen[1:] == seen[:1]
     assert random.random() != seen[0][2]  # the loader's draw was not taken back
+
+
+@on_ranks(1)
+def test_each_collective_on_the_world_is_announced(rank):
+    x, seen = torch.ones(2), []
+    collectives = [
+        lambda: dist.all_reduce(x),
+        lambda: dist.broadcast(x, 0),
+        lambda: dist.all_gather([x.clone()], x),
+        lambda: dist.all_gather_into_tensor(x.clone(), x),
+        lambda: dist.reduce_scatter_tensor(x.clone(), x),
+        lambda: dist.all_to_all_single(x.clone(), x),
+        dist.barrier,
+    ]
+    with interception.world_collectives(lambda: seen.append(None)):
+        for count, collective in enumerate(collectives, 1):
+            collective()
+            assert len(seen) == count
+    dist.barrier()
+    assert len(seen) == len(collectives)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -47,6 +47,14 @@ class Position(Protocol):
     def watching_collectives(self) -> AbstractContextManager[None]: ...
 
 
+class Substitute(Protocol):
+    """What runs in place of opaque modules during a validation. `runtime.validation.doubles` has the details."""
+
+    def forward(self, call: Any, operands: Sequence[Tensor], sizes: Sizes) -> tuple[Any, ...]: ...
+
+    def backward(self, context: Any, tangents: Mapping[int, Tensor | None]) -> list[Tensor | None]: ...
+
+
 @dataclass
 class Frame:
     """What the opaque regions of one call share with the executor and the autograd bridge."""
@@ -56,12 +64,14 @@ class Frame:
     escapes: list[Escape] = field(default_factory=list)
     output: Any = None  # of an opaque root
     #: Filled in with the tensors that an opaque call returns, for the calls that it names.
-    results: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+    results: dict[Any, list[Tensor]] = field(default_factory=dict)
     probing: bool = False  # this backward will be run again
     #: If not None: whether the modules' backward runs a custom function or a hook.
     custom_backward: bool | None = None
     #: Keeps what forward has written to a whole weight; the flag says that backward reads it. None in a pipeline.
     keep_write: Callable[[str, Tensor, bool], None] | None = None
+    frozen: set[str] = field(default_factory=set)  # the weights that forward has frozen
+    doubles: Substitute | None = None
 
     #: Set by the executor, for a graph that runs a module layer by layer.
     cursor: Position | None = None

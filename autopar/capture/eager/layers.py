@@ -60,10 +60,10 @@ class Sweep:
     """
 
     def __init__(self, layers: Sequence[Layer], turns: Sequence[int], cursor: Position) -> None:
-        """`turns` are the layers' indices, in the order of their regions. The cursor has arrived at the first."""
+        """`turns` are the layers' indices, in the order of their regions. A cursor that moves is at the first."""
         self.layers, self._cursor = layers, cursor
         self._turns, self._turn_of = turns, {layer: turn for turn, layer in enumerate(turns)}
-        self._turn, self._arrived = 0, True
+        self._turn, self._arrived = 0, cursor.arrive()
         self._held: dict[int, dict[str, Tensor]] = {}  # the most recently used last
 
     def weights(self, layer: int) -> Mapping[str, Tensor]:
@@ -74,7 +74,7 @@ class Sweep:
             if self._arrived and self._turns[self._turn] == layer:
                 found = self._cursor.weights()
             else:
-                strays = [other for other in self._held if other != self._turns[self._turn]]
+                strays = [other for other in self._held if not (self._arrived and other == self._turns[self._turn])]
                 for other in strays[: len(strays) + 1 - STRAYS]:
                     self._drop(other)
                 found = self._cursor.fetch(self.layers[layer].names)

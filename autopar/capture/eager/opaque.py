@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +80,8 @@ class OpaqueCall:
         A weight is None if it is gathered with its layer.
         """
         count = len(self.weights.names)
+        if frame.doubles:
+            return frame.doubles.forward(self, operands[count:], frame.sizes)
         loan = Loan(self.weights, operands[:count], self.differentiable)
         given = zip(operands[count:], self.differentiable[count:])
         weights, inputs = loan.leaves, [t.detach().requires_grad_() if flag else t for t, flag in given]
@@ -93,6 +95,7 @@ class OpaqueCall:
             output = _with_plain_weights(self.function(*args, **kwargs))
         if self.mode.grad:
             refuse_training_inside(self.path or "the model", weights, self.differentiable)
+        frame.frozen.update(frozen_among(self.weights.names, weights, self.differentiable))
         context.running = False
 
         tensors, structure = flatten(output)
@@ -127,7 +130,11 @@ class OpaqueCall:
 
         `operands` are the weights again, then the tangents of the results listed in `present`.
         """
-        names, loan, positions = self.weights.names, context.loan, self._gradient_positions()
+        names, positions = self.weights.names, self._gradient_positions()
+        if frame.doubles:
+            made_up = frame.doubles.backward(context, dict(zip(present, operands[len(names) :])))
+            return tuple(made_up[place - len(names)] if place >= len(names) else None for place in positions)
+        loan = context.loan
         leaves = loan.leaves + context.inputs
         pairs = [(context.outputs[index], tangent) for index, tangent in zip(present, operands[len(names) :])]
         pairs += [pair for escape in context.escapes for pair in zip(escape.tensors, escape.tangents)]
@@ -227,6 +234,11 @@ def refuse_training_inside(name: str, weights: Sequence[Tensor], trainable: Sequ
         raise CaptureError(
             f"The forward of {name} calls backward(). Return that loss to the script, or use torch.autograd.grad."
         )
+
+
+def frozen_among(names: Iterable[str], weights: Iterable[Tensor], trainable: Sequence[bool]) -> frozenset[str]:
+    """The weights whose copies a forward has frozen."""
+    return frozenset(name for name, weight, flag in zip(names, weights, trainable) if flag and not weight.requires_grad)
 
 
 def _escape(value: Any, put: Callable[[Any], None]) -> Escape:

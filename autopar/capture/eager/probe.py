@@ -1,4 +1,4 @@
-"""Learns what an opaque module returns by running it on stand-in data, and leaves no trace of having done so."""
+"""Learns what an opaque module returns by running it on stand-in data."""
 
 from __future__ import annotations
 
@@ -11,72 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...ir.values import Size, Sizes, evaluate, size_of
-from ...torch_compat.modules import HOOKS
-from ...torch_compat.operators import schema_of
 from ...torch_compat.tensors import version_of
-from ...torch_compat.tracing import OperatorMode, outside_tracing
-from ..aliases import address_of
-from ..guards.reads import following_code
+from ...torch_compat.tracing import outside_tracing
 from ..guards.snapshot import Snapshot
 from ..precision import computing_in
-from ..state import HostRandomness, Slot, StateSource, has_other_threads, lend_attributes, substituted, tensor_slots
+from ..state import Slot, StateSource, lend_attributes, substituted
 from ..structure import Computed, Constant, flatten, is_sealed, leaves, unflatten
-from ..twins import written_tensors
+from .dry_run import Unpredictable, leaving_no_trace
 from .opaque import OpaqueCall
-
-_TRACED_HOOKS = ("torch", "transformers", "peft")
-
-
-class Unpredictable(Exception):
-    """Raised when a module's effect cannot be described to the graph around it."""
-
-
-class _Trial(OperatorMode):
-    """Refuses to communicate, and remembers the generators and the tensors from outside that change, as they were.
-
-    A generator that the module leaves alone is not put back: a loader's thread may have drawn from it meanwhile.
-    """
-
-    def __init__(self, snapshot: Snapshot, device: torch.device) -> None:
-        super().__init__()
-        self._snapshot, self._device = snapshot, device
-        self._host = HostRandomness()
-        self._forked: contextlib.ExitStack | None = None
-        self._before: dict[Tensor, Tensor] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:  # ranks capture at different times, so nobody would answer
-            raise Unpredictable("communicates")
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            self.keep_generators()
-        if (schema := schema_of(func)) and schema.is_mutable:
-            written = set(map(address_of, written_tensors(func, args, kwargs or {}))) - {None}
-            for tensor in self._snapshot.tensors:
-                if tensor not in self._before and address_of(tensor) in written:
-                    self._before[tensor] = tensor.clone()
-        return func(*args, **kwargs or {})
-
-    def keep_generators(self) -> None:
-        """Remember torch's generators, before their first use."""
-        if self._forked is None:
-            self._forked, device = contextlib.ExitStack(), self._device
-            devices = [] if device.type == "cpu" else [device]
-            self._forked.enter_context(torch.random.fork_rng(devices, device_type=device.type))
-
-    def undo(self) -> None:
-        if self._forked:
-            self._forked.close()
-        if self._snapshot.reaches_host_generators or "random" in self._snapshot.names or not has_other_threads():
-            self._host.restore()
-        for tensor, before in self._before.items():
-            tensor.data.copy_(before)
-
-
-def is_foreign(hook: Any) -> bool:
-    """Whether a hook may exist for its side effects, which a trace would have once and never again."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    return str(getattr(hook, "__module__", "")).partition(".")[0] not in _TRACED_HOOKS
 
 
 def probe(
@@ -143,24 +85,12 @@ def _run(
         ]
         for slot, weight in stand_ins:
             lend_attributes(slot.get(), weight)
-        for name, slot in tensor_slots(call.modules).items():
-            tensor = real[name].detach()
-            stand_ins.append((slot, torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.clone()))
-        for module in call.modules.values():
-            for name in HOOKS:
-                hooks = vars(module)[name]
-                kept = type(hooks)((key, hook) for key, hook in hooks.items() if not is_foreign(hook))
-                stand_ins.append((Slot(vars(module), name), kept))
         stack.enter_context(substituted(stand_ins))
-        snapshot = Snapshot(call.modules, call.skip)
-        stack.callback(snapshot.restore)
-        trial = _Trial(snapshot, device)
-        stack.callback(trial.undo)
         args, kwargs = unflatten(inputs, call.arguments, sizes)
         before = flatten((args, kwargs))[1]
         try:
-            following = following_code(snapshot, call.path, trial.keep_generators)
-            with torch.no_grad(), computing_in(call.compute_dtype), trial, following:
+            dry_run = leaving_no_trace(call.path, call.modules, call.skip, real, device)
+            with dry_run as changed, torch.no_grad(), computing_in(call.compute_dtype):
                 tensors, structure = flatten(call.function(*args, **kwargs))
         except Unpredictable:
             raise
@@ -169,4 +99,4 @@ def _run(
         after, arguments = flatten((args, kwargs))
         if arguments != before or any(new is not old or version_of(new) for new, old in zip(after, inputs)):
             raise Unpredictable("changes its arguments")
-        return tensors, structure, {source for change in snapshot.own_changes() for source in change.sources}
+        return tensors, structure, changed

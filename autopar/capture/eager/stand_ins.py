@@ -17,13 +17,13 @@ from .tampering import writes_weight
 class LazyWeight(Wrapper):
     """Autograd's leaf for a weight. It has no memory, and an operator that reads it has the weight gathered."""
 
-    _name: str
+    _weight_name: str
     _gather: Callable[[], Tensor]
 
     @staticmethod
     def __new__(cls: Any, name: str, like: Tensor, dtype: torch.dtype, gather: Callable[[], Tensor]) -> Any:
         self = cls.typed(like.shape, dtype=dtype, device=like.device)
-        vars(self).update({"_name": name, "_gather": gather, IS_PARAMETER: True})
+        vars(self).update({"_weight_name": name, "_gather": gather, IS_PARAMETER: True})
         return self
 
     @classmethod
@@ -37,8 +37,8 @@ class LazyWeight(Wrapper):
         Kernels that are no operators need one. Whoever holds it keeps that memory, so nothing can read a freed weight.
         """
         with outside_tracing(), torch.inference_mode(False), torch.enable_grad():
-            plain: Tensor = torch.ops.aten.alias.default(self)
-        plain.__class__ = nn.Parameter if self.grad is None else _WithGradient
+            plain: Tensor = torch.ops.aten._unsafe_view.default(self, self.shape)  # autograd cannot detach a view
+        plain.__class__ = _PlainWeight
         vars(plain).update(vars(self), _leaf=self)
         return plain
 
@@ -48,7 +48,7 @@ class LazyWeight(Wrapper):
 
     @data.setter
     def data(self, value: Tensor) -> NoReturn:
-        raise CaptureError(writes_weight(self._name, GATHERED_BY_LAYER))
+        raise CaptureError(writes_weight(self._weight_name, GATHERED_BY_LAYER))
 
     def tolist(self) -> Any:
         return self.data.tolist()
@@ -66,16 +66,28 @@ class LazyWeight(Wrapper):
         return nn.Parameter(self.data.clone(), self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyWeight({self._name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"LazyWeight({self._weight_name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
 GATHERED_BY_LAYER = "under zero=3 it is gathered only while its layer runs"
 
 
-class _WithGradient(nn.Parameter):
-    """A plain weight that shows the `.grad` which earlier calls have left."""
+class _PlainWeight(nn.Parameter):
+    """A weight with its memory. It is no leaf, but shows its leaf's `.grad`, and can be frozen as one."""
 
     _leaf: Tensor
+
+    def requires_grad_(self, requires_grad: bool = True) -> _PlainWeight:
+        self._leaf.requires_grad_(requires_grad)
+        if not requires_grad:
+            self.detach_()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def grad(self) -> Tensor | None:

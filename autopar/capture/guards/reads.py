@@ -283,8 +283,9 @@ def _wraps_a_context_variable(frame: FrameType | None) -> bool:
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames from this one out to the tracer's."""
-    while frame and frame.f_globals.get("__name__") != "autopar.capture.tracing.tracer":
+    """The frames from this one out to that of the tracer, or of a validation."""
+    outermost = ("autopar.capture.tracing.tracer", "autopar.runtime.validation.eager")
+    while frame and frame.f_globals.get("__name__") not in outermost:
         yield frame
         frame = frame.f_back
 

@@ -346,7 +346,7 @@ class Snapshot:
         elif isinstance(value, Iterator | random.Random | torch.Generator) or package == "numpy":
             if not hasattr(value, "write") and not callable(value) and not hasattr(value, "itemsize"):
                 self.unguardable[way.source] = "an iterator or a random generator"
-        elif package != "autopar" and (
+        elif package not in ("autopar", "triton") and (  # a Triton kernel holds its cache, which each launch may fill
             package not in sys.stdlib_module_names
             or author_of(package) is not Author.FRAMEWORK
             or isinstance(value, _HOLDERS)

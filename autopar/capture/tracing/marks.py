@@ -12,10 +12,11 @@ from torch.utils import checkpoint
 
 from ...ir.aten import OPAQUE, OpaqueLayer
 from ..call import Mode
+from ..eager.dry_run import Unpredictable
 from ..eager.layers import Layer
 from ..eager.loan import ModuleWeights
 from ..eager.opaque import OpaqueCall
-from ..eager.probe import Unpredictable, probe
+from ..eager.probe import probe
 from ..precision import computing_in
 from ..state import StateSource
 from ..structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
@@ -54,6 +55,21 @@ def opaque_result(tensor: Tensor) -> tuple[OpaqueCall, int] | None:
     node: Any = tensor.grad_fn
     call = getattr(node, "call", None)
     return (call, tensor.output_nr - 1) if isinstance(call, OpaqueCall) and len(call.result_types) > 1 else None
+
+
+def weights_of(subject: Subject, path: str, by_layer: bool) -> ModuleWeights:
+    """Describe the weights that a module needs to run eagerly, and if it is to get them `by_layer`, its layers."""
+    names, parameters = subject.weights_within(path), subject.settings.parameters
+    dtypes = [
+        (parameters[name].is_floating_point() and subject.compute_dtype) or parameters[name].dtype for name in names
+    ]
+    weights = ModuleWeights(path or "the model", names, [subject.slots[name] for name in names], dtypes)
+    weights.check.expects_writes = subject.writes_weights
+    places = {name: place for place, name in enumerate(names)}
+    for layer, own in (subject.layers_within(path) if by_layer else {}).items():
+        weights.layers.append(Layer(layer, tuple(places[name] for name in own), tuple(own)))
+        weights.modules.append(subject.modules[layer])
+    return weights
 
 
 class Marks:
@@ -114,7 +130,7 @@ class Marks:
             function=function,
             modules={inner: module for inner, module in subject.modules.items() if within(inner, path)},
             skip=subject.skip,
-            weights=self._weights(path),
+            weights=weights_of(subject, path, by_layer=not (subject.writes_weights or subject.settings.pipelined)),
             differentiable=[t.requires_grad and torch.is_grad_enabled() for t in self._operands(path, inputs)],
             arguments=arguments,
             repeats=first_positions(inputs),
@@ -124,17 +140,6 @@ class Marks:
             read_outside=self.read_outside,
             sparse=subject.settings.sparse,
         )
-
-    def _weights(self, path: str) -> ModuleWeights:
-        subject, names = self.subject, self.subject.weights_within(path)
-        dtypes = [self.fakes.weights[name].dtype for name in names]
-        weights = ModuleWeights(path or "the model", names, [subject.slots[name] for name in names], dtypes)
-        weights.check.expects_writes = subject.writes_weights
-        places = {name: place for place, name in enumerate(names)}
-        for layer, own in ({} if subject.writes_weights else subject.layers_within(path)).items():
-            weights.layers.append(Layer(layer, tuple(places[name] for name in own), tuple(own)))
-            weights.modules.append(subject.modules[layer])
-        return weights
 
     def _operands(self, path: str, inputs: list[Tensor]) -> list[Tensor]:
         return [*(self.fakes.weights[name] for name in self.subject.weights_within(path)), *inputs]

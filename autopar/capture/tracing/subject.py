@@ -40,6 +40,7 @@ class Settings:
     sparse: frozenset[str] = frozenset()  # the weights that get sparse gradients
     pipelined: bool = False  # backward is traced for the loss alone
     splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
+    distrusted: tuple[str, ...] = ()  # modules that validation has found to be compiled wrongly
 
 
 class Subject:
@@ -128,7 +129,7 @@ class Subject:
                 unshared.setdefault(id(slots[0].container), []).append(name)
         found: dict[str, list[str]] = {}
         for layer, top in self.modules.items():
-            if layer in self.layers and layer != path and within(layer, path) and not self.settings.pipelined:
+            if layer in self.layers and layer != path and within(layer, path):
                 modules = (module for module in top.modules() if vars(module).keys().isdisjoint(WEIGHT_CACHES))
                 # A module that two layers hold belongs to the first.
                 own = [name for module in modules for name in unshared.pop(id(parameters_of(module)), ())]

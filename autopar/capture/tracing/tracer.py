@@ -65,6 +65,7 @@ class Tracer:
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
         self.withheld: frozenset[int] = frozenset()
+        self.withheld_with_gradient: frozenset[int] = frozenset()
         self.rewrites: list[str] = []
         # A pipeline's ranks know each other's calls by their shapes alone.
         self.repeats = None if subject.settings.pipelined else first_positions(call.tensors)
@@ -156,6 +157,7 @@ class Tracer:
             outputs = tracker.reentrant.detach_strays(outputs)
             if self.call.mode.grad:
                 self.withheld = find_withheld(outputs, self.fields, subject.settings)
+                self.withheld_with_gradient = frozenset(i for i in self.withheld if outputs[i].requires_grad)
             outputs = [tensor.detach() if index in self.withheld else tensor for index, tensor in enumerate(outputs)]
 
         # In a pipeline only the loss has a gradient.

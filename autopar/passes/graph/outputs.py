@@ -24,7 +24,8 @@ def prune_outputs(plan: Plan) -> None:
     known = sorted({name for names in trace.fields for name in names})
     for name in plan.strategy.outputs:
         if name not in known:
-            raise StrategyError(f"outputs names {name!r}, but the model returns {known}.{suggest(name, known)}")
+            hint = suggest(name, known) or " With a loss_fn, it returns only that function's result." * (known == ["0"])
+            raise StrategyError(f"outputs names {name!r}, but the model returns {known}.{hint}")
     if trace.withheld:
         trace = plan.trace = replace(trace, graph=copy_graph(trace.graph))
         dropped = {Key(Role.OUTPUT, str(index)) for index in trace.withheld}

@@ -22,6 +22,7 @@ from ...ir.rewrite import (
     add_start,
     add_wait,
     apply_to,
+    mark_interim,
     new_graph,
     placeholders,
 )
@@ -42,6 +43,7 @@ def insert_collectives(plan: Plan) -> None:
         _sync_buffers(plan, program)
         if program.forward and plan.trains and (plan.accumulates or not plan.reduces):
             program.backward = _passing_on(program.forward)
+            mark_interim(program.forward)
         for name, graph in program.computing().items():
             _Inserter(held, program, name, graph).run()
     plan.progress |= Progress.COLLECTIVES

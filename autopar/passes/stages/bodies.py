@@ -17,7 +17,7 @@ from ...ir.aten import origin_of
 from ...ir.bundles import Phase
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Stage, body_name
-from ...ir.rewrite import add_placeholder, add_results, chain, placeholders
+from ...ir.rewrite import add_placeholder, add_results, chain, mark_interim, placeholders
 from ...ir.values import evaluate, size_of
 from .cut import mark_stages
 from .request import is_auto, schedule_name
@@ -161,6 +161,7 @@ class _StageBuilder:
         for value in values:
             made[value.key] = made.get(value.key) or add_placeholder(graph, value)
         add_results(graph, {value.key: made[value.key] for value in values})
+        mark_interim(graph)
         return graph
 
     def region(self, run: Sequence[fx.Node], phase: str) -> Region:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...capture import Frame
+from ...capture import Capture, Frame
 from ...ir import Plan, Role, Value
 from ...ir.aten import Trace
 from ...ir.bundles import Bundle, BundleKind
@@ -70,13 +70,11 @@ class Batches:
 
     def _divide(self, index: int) -> None:
         batch, trace, numbers = self._batches[index], self._trace(index), self._numbers(index)
-        call, counts = replace(batch.call, tensors=[]), trace.row_counts if trace.rows else set()
+        call = replace(batch.call, tensors=[])
         total, first = batch.sizes[trace.rows] if trace.rows else 1, 0
         for place, number in enumerate(numbers):
-            count, sizes = len(range(place, total, len(numbers))), dict(batch.sizes)
-            if trace.rows:
-                sizes |= dict.fromkeys(counts, count) | {trace.whole_rows: total}
-            frame = Frame(call, sizes, custom_backward=False) if count else None
+            count = len(range(place, total, len(numbers)))
+            frame = Frame(call, microbatch_sizes(trace, batch.sizes, count), custom_backward=False) if count else None
             self.microbatches[number] = Microbatch(self._plans[index], frame, range(first, first + count))
             first += count
 
@@ -129,8 +127,7 @@ class Batches:
         for stage in self._stages(index, self.pp_rank):
             for value in stage.writes:  # each batch has its own copy
                 shared[value.key] = shared[value.key].clone()
-        values = {value.key: value for value in trace.operands}
-        for value in values.values():
+        for value in trace.operands:
             if value.role is Role.TANGENT:
                 shared[value.key] = self.empty(value, {}).fill_(self._tangent)
         operands = {}
@@ -138,11 +135,8 @@ class Batches:
             _, frame, rows = self.microbatches[number]
             if frame is None:
                 continue
-            given = operands[number] = shared | {Key(Role.SIZE, s.name): size for s, size in frame.sizes.items()}
-            for key, tensor in inputs.items():
-                if trace.rows in (shape := values[key].shape):
-                    tensor = tensor.narrow(shape.index(trace.rows), rows.start, len(rows))
-                given[key] = tensor.contiguous(memory_format=capture.kinds[int(key.name)].layout)
+            numbers = {Key(Role.SIZE, symbol.name): size for symbol, size in frame.sizes.items()}
+            operands[number] = shared | numbers | take_rows(trace, capture, inputs, rows)
         return operands
 
     def join(self, bundles: Sequence[Bundle], outputs: Sequence[Tensors]) -> Parts:
@@ -153,14 +147,31 @@ class Batches:
                 pieces[bundle.microbatch % len(self._batches), key].append(tensor)
         return {
             index: {
-                value.key: _join(self._trace(index), value, pieces[index, value.key])
+                value.key: join_pieces(self._trace(index), value, pieces[index, value.key])
                 for value in self._returned_from(index, self.pp_rank)
             }
             for index in range(len(self._batches))
         }
 
 
-def _join(trace: Trace, value: Value, pieces: list[Tensor]) -> Tensor:
+def microbatch_sizes(trace: Trace, sizes: Sizes, rows: int) -> dict[Any, int]:
+    """The sizes of a microbatch with this many rows, from those of its batch."""
+    if not trace.rows:
+        return dict(sizes)
+    return {**sizes, **dict.fromkeys(trace.row_counts, rows), trace.whole_rows: sizes[trace.rows]}
+
+
+def take_rows(trace: Trace, capture: Capture, inputs: Mapping[Key, Tensor], rows: range) -> Tensors:
+    """These rows of each input that has the batch's, and the other inputs whole."""
+    shapes, taken = {value.key: value.shape for value in trace.operands}, {}
+    for key, tensor in inputs.items():
+        if trace.rows in shapes[key]:
+            tensor = tensor.narrow(shapes[key].index(trace.rows), rows.start, len(rows))
+        taken[key] = tensor.contiguous(memory_format=capture.kinds[int(key.name)].layout)
+    return taken
+
+
+def join_pieces(trace: Trace, value: Value, pieces: list[Tensor]) -> Tensor:
     """The whole batch's value, from its microbatches'."""
     if len(pieces) > 1 and value.name in trace.summed:
         return torch.stack(pieces).sum(0)

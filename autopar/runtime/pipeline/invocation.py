@@ -39,7 +39,7 @@ class ScheduledInvocation:
         self._engine, self._syncs, self._alike = engine, syncs, alike
         self._executable = meeting.executables[engine.pp_rank]
         _, self._capture, self._sizes = meeting.batches[engine.pp_rank]
-        self._linear = meeting.linear
+        self._linear = meeting.linear and not self._executable.transforms_early
         # Gradients are averaged over all ranks. The data axes' reductions divide, and a tangent divides by the depth;
         # but only a linear backward may have its tangent scaled.
         self._averaged = meeting.linear and not meeting.runs_eagerly
@@ -51,6 +51,8 @@ class ScheduledInvocation:
         self._fields: list[str] = []  # of the outputs that autograd knows
         self._loss = 0  # its position among them
         self._watched: Watched | None = None
+        #: The weights that this rank's opaque modules have frozen. The next call raises, unless all ranks' have.
+        self.frozen: set[str] = set()
 
     def forward(self, meeting: Meeting) -> None:
         """Collective: run the schedule."""
@@ -66,6 +68,7 @@ class ScheduledInvocation:
         self._gradients, self._used = results, {key.name for key in results} - run.unused
         if meeting.runs_eagerly:
             frames = [microbatch.frame for microbatch in batches.microbatches.values() if microbatch.frame]
+            self.frozen.update(*(frame.frozen for frame in frames))
             complaint = eager.complaint(any(frame.escapes for frame in frames), engine.comm_context)
             custom = any(frame.custom_backward for frame in frames)
             flags = engine.control.check_equal("forward", flags=bool(complaint) << 1 | custom).result()

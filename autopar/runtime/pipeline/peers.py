@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any
@@ -35,6 +35,7 @@ class _AnyRank(IntFlag):
     UNCOVERED = auto()  # it cannot follow the agreed order
     RUNS_EAGERLY = auto()
     NOT_LINEAR = auto()
+    VALIDATES = auto()
     OTHER_GRAPHS = auto()  # than another rank of its pipeline
 
 
@@ -69,8 +70,16 @@ def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> N
 class Peers:
     """The ranks of this rank's pipeline. Each traces all their calls, in one order, and must get the same graphs."""
 
-    def __init__(self, planner: Planner, agreement: Agreement, edits: Edits, comm_context: CommContext) -> None:
-        self._planner, self._agreement, self._edits = planner, agreement, edits
+    def __init__(
+        self,
+        planner: Planner,
+        agreement: Agreement,
+        edits: Edits,
+        comm_context: CommContext,
+        is_due: Callable[[Capture], bool],
+    ) -> None:
+        """`is_due` says whether a capture is due for validation."""
+        self._planner, self._agreement, self._edits, self._is_due = planner, agreement, edits, is_due
         self._comm_context, self._control = comm_context, comm_context.control
         self._ranks, self._header = comm_context.group(Axis.PIPELINE), Header(comm_context.device)
         self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
@@ -101,21 +110,25 @@ class Peers:
         flags = _AnyRank.REFUSES * bool(refusal) | _AnyRank.UNCOVERED * (not agreement.covers(captures))
         flags |= _AnyRank.RUNS_EAGERLY * any(capture.opaque for capture in captures)
         flags |= _AnyRank.NOT_LINEAR * (not all(summary.linear for summary in summaries))
+        place = self._ranks.index(self._comm_context.rank)
+        flags |= _AnyRank.VALIDATES * (bool(captures) and self._is_due(captures[place]))
         of_captures, stagings, theirs = self._exchange(flags, digest_flags(staging), {}, graphs)
         if _AnyRank.REFUSES in of_captures or digests_differ(stagings):
             return self._refuse(refusal, graphs, staging)
 
         order = agreement.follow("forward", captures, _AnyRank.UNCOVERED in of_captures)
         executables = [agreement.executable(capture, order, reduces, accumulates) for capture in captures]
-        own = executables[self._ranks.index(self._comm_context.rank)]
+        own = executables[place]
         flags = _AnyRank.OTHER_GRAPHS * (set(theirs.values()) != {graphs})
         of_plans, buffers, _ = self._exchange(flags, buffers, {"collectives": own.sequence})
         if _AnyRank.OTHER_GRAPHS in of_plans:
             return self._refuse(None, graphs, staging)
         self._comm_context.connect(own.streams)
         eager, linear = _AnyRank.RUNS_EAGERLY in of_captures, _AnyRank.NOT_LINEAR not in of_captures
-        draws = any(summary.draws for summary in summaries)
-        return Meeting(batches, executables, order, buffers, runs_eagerly=eager, linear=linear, draws=draws)
+        draws, validates = any(summary.draws for summary in summaries), _AnyRank.VALIDATES in of_captures
+        return Meeting(
+            batches, executables, order, buffers, validates=validates, runs_eagerly=eager, linear=linear, draws=draws
+        )
 
     def _exchange(
         self, flags: int, others: int, facts: Mapping[str, object], letter: object = None

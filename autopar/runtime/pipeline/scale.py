@@ -68,8 +68,8 @@ def _check(scales: Mapping[int, float], linear: bool) -> None:
         if not linear and scale != 1:
             raise UsageError(
                 f"Rank {rank} scales the loss by {scale}, but a pipeline has run backward for a scale of one. That "
-                f"backward has a custom function or a hook, and is not proven linear, so its result cannot be scaled "
-                f"now. Apply the scale in autopar.compile(..., loss_fn=...)."
+                f"backward has a custom function, a hook or a pass's function, and is not proven linear, so its result "
+                f"cannot be scaled now. Apply the scale in autopar.compile(..., loss_fn=...)."
             )
         if repr(scale) != repr(scales[first]):
             raise UsageError(
