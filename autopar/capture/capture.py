@@ -56,6 +56,8 @@ def _capture(
         opaque |= dict.fromkeys(reason.paths - opaque.keys(), reason)
         changing |= reason.volatile
     while True:
+        if settings.is_layer and opaque:
+            opaque = {"": next(iter(opaque.values()))}
         lifted = () if "" in opaque else settings.lifted or ()
         fakes = Fakes(subject, call, symbolic and "" not in opaque, lifted)
         tracer = Tracer(subject, call, fakes, set(opaque), changing, compiling)
@@ -107,6 +109,7 @@ def _capture(
             withheld=tracer.withheld,
             rewrites=tracer.rewrites,
             opaque_layers=tracer.marks.layers,
+            is_layer=settings.is_layer,
         ),
         output=traced.output,
         differentiable=traced.differentiable,
@@ -184,7 +187,12 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
     for path, module in list(subject.modules.items())[1:]:
         for name in HOOKS:
             for hook in vars(module)[name].values():
-                if "backward" in name or (is_foreign(hook) and not only_requires_grad(hook)):
+                # A library's hook in a layer may fill a collector that the eager code around it has set up.
+                if (
+                    "backward" in name
+                    or subject.settings.is_layer
+                    or (is_foreign(hook) and not only_requires_grad(hook))
+                ):
                     # Whatever the hook can reach, it may change.
                     sources = snapshot.sharing(StateSource(path, name))
                     reached = [paths[id(m)] for m in snapshot.reaches[StateSource(path, name)] if id(m) in paths]

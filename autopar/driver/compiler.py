@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from ..capture import Call, Capture, Captures
+from ..capture import Call, Capture, Captures, Settings
 from ..capture.ties import find_ties
+from ..capture.tracing.subject import is_sparse
 from ..cost.hardware import Hardware, default_hardware
 from ..errors import StrategyError
 from ..ir import Mesh, Parameter, Plan, Role
@@ -211,6 +212,17 @@ class Compiler:
         if self._placed and plan.strategy.passes:
             hold_to_placement(plan, self._placed)
         return plan
+
+    def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, nn.Parameter]) -> Compiler:
+        """Return the compiler for a layer that eager code calls. Its plans are for this rank alone."""
+        outer, strategy = self.captures.settings, self._blank.strategy
+        module, dtype = outer.model.get_submodule(path), outer.compute_dtype
+        settings = Settings(module, forward, parameters, outer.device, compute_dtype=dtype, is_layer=True)
+        if any(map(is_sparse, module.modules())):
+            settings = replace(settings, opaque=("",))
+        recompute = strategy.recompute if path in (strategy.recompute_layers or [path]) else "none"
+        own = Strategy(zero=0, compute_dtype=dtype, recompute=recompute, backend=strategy.backend)
+        return Compiler(Captures(settings), own, Mesh(1, 1, 1), hardware=self._blank.hardware)
 
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph:
         """Run the lowering passes on one variant of a region, and return its verified graph."""

@@ -92,6 +92,7 @@ class Trace:
     rewrites: list[str] = field(default_factory=list)  # what tracing recorded otherwise than the model runs it
     #: For some of `opaque`, by index, the module's layers in the order in which they are expected to run.
     opaque_layers: dict[int, list[OpaqueLayer]] = field(default_factory=dict)
+    is_layer: bool = False  # of eager code, which goes on between this trace's forward and its backward
 
     @property
     def operands(self) -> list[Value]:

@@ -35,7 +35,7 @@ def explain(
     elif isinstance(plan_or_model, nn.Module) and compiled.find_forward(plan_or_model):
         engine = compiled.forward_of(plan_or_model).engine
         plan, captures = engine.latest, tuple(engine.captures.reasons)
-        validations = tuple(engine.validator.history())
+        validations = (*engine.validator.history(), *engine.layers.history())
     else:
         raise UsageError(
             f"explain takes the result of autopar.plan or of autopar.compile, and this {type(plan_or_model).__name__} "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any, Protocol
@@ -50,6 +50,9 @@ class Planner(Protocol):
         """The order that suits this capture best."""
 
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan: ...
+
+    def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, Any]) -> Planner:
+        """The planner for a layer that eager code calls."""
 
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph: ...
 

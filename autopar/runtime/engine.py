@@ -22,6 +22,7 @@ from .comm_context import CommContext
 from .executor import Executor, Run
 from .gradients import Gradients
 from .invocation import Invocation
+from .layers import Layers
 from .meeting import Batch, Meeting
 from .pipeline.invocation import ScheduledInvocation
 from .pipeline.peers import Peers
@@ -55,8 +56,9 @@ class Engine:
         self.gathers = self.strategy.zero == 3 and mesh.shard > 1
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
         self._always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
-        regions = self.executor.regions
-        self.validator = Validator(planner, weights, comm_context, regions, self.strategy, self._always_meets)
+        validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
+        self.validator = validating(planner, "", weights.whole, self._always_meets)
+        self.layers = Layers(planner, self.executor.regions, validating)
         is_due = self.validator.is_due
         self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
 

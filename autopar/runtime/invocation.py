@@ -62,6 +62,7 @@ class Invocation:
         operands = capture.operands(frame.call, frame.sizes)
         frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
         frame.keep_write = functools.partial(self._engine.weights.keep_write, executable.read_by_graphs)
+        frame.run_layer = self._engine.layers.run
         if executable.backward:
             self._replay = Replay(self._engine.captures.settings, capture, frame.call, operands)
         results = self._run(executable, executable.forward, Run(dict(operands), frame))

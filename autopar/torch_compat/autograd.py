@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -141,3 +142,20 @@ def sequence_number(node: Any) -> int:
 def is_profiling() -> bool:
     """Whether torch's profiler is recording."""
     return torch._C._autograd._profiler_enabled()
+
+
+def pack_hook() -> Any:
+    """The innermost hook that packs saved tensors, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+@contextlib.contextmanager
+def without_pack_hook() -> Iterator[None]:
+    """Leave the innermost `saved_tensors_hooks` for a while."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)

@@ -93,3 +93,11 @@ def recorded_node(tensor: Tensor) -> fx.Node | None:
     tracer = _tracer()
     slot = tracer and proxy_tensor.get_proxy_slot(tensor, tracer, None)
     return slot.proxy.node if slot else None
+
+
+def has_modes() -> bool:
+    """Whether operators are observed or transformed on this thread: by a mode that is not ours, or by `torch.func`."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    foreign = any(not type(mode).__module__.startswith("autopar.") for mode in functions)
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return foreign or transformed or torch._C._len_torch_dispatch_stack() > 0

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import warnings
 
 import torch
@@ -103,3 +104,10 @@ class Around(nn.Module):
 
     def forward(self, x):
         return self.last(self.middle(self.first(x)).tanh()).square().mean()
+
+
+def hidden_counter():
+    """A function that returns 1, 1.125, 1.25 and so on, from state that no guard can see."""
+    reading, writing = os.pipe()
+    os.write(writing, bytes(range(8, 256)))
+    return lambda: os.read(reading, 1)[0] / 8

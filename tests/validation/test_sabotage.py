@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import operator
-import time
 from dataclasses import replace
 from unittest import mock
 
@@ -29,7 +28,7 @@ from tests.cases.scripts import loop
 from tests.eager.support import STAGES, Stack, in_order, rows
 from tests.oracle import assert_close, assert_equals_ddp, train, train_plain, whole_state
 from tests.ranks import on_ranks
-from tests.validation.support import Around, alarms_during, breaking, drop, ops_of, plugin, scale, swap
+from tests.validation.support import Around, alarms_during, breaking, drop, hidden_counter, ops_of, plugin, scale, swap
 
 
 def assert_caught(rank, world_size, make, batches, strategy, culprit):
@@ -292,8 +291,9 @@ def test_state_that_guards_miss_raises_later(rank, what, tmp_path):
 
 
 @on_ranks(1)
-def test_a_clock_is_not_taken_for_rounding(rank):
-    model = autopar.compile(Around(lambda self, x: x * (time.perf_counter_ns() % 1009 / 100)), {})
+def test_state_that_changes_in_each_run_is_not_taken_for_rounding(rank):
+    count = hidden_counter()
+    model = autopar.compile(Around(lambda self, x: x * count()), {})
     _, alarms = alarms_during(lambda: model(**rows(0, rank)))
     assert [alarm.split()[0] for alarm in alarms] == ["middle"]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CaptureError
-from ...torch_compat.autograd import hide_from_selective_checkpoints
+from ...torch_compat.autograd import hide_from_selective_checkpoints, in_backward, in_custom_forward, pack_hook
 from ...torch_compat.tensors import version_of
 from ...torch_compat.tracing import outside_tracing
 from ..state import Slot, lend_attributes, substituted
@@ -65,6 +65,7 @@ class Loan:
         self._spans: dict[int | None, list[_Span]] = {}
         self._order: dict[int, None] = {}  # the layers, as forward first reads them
         self._saved: set[int] = set()
+        self._compiling: tuple[Frame, Any] | None = None  # during forward: its frame, and its hook for saved tensors
         self._replaced: dict[int, Tensor] = {}  # the saved values of weights whose `.data` forward then assigned
         #: Whether forward wrote to the weights, as far as only their device knows.
         self.written: list[Tensor] = []
@@ -92,11 +93,12 @@ class Loan:
             self._sweep = ForwardSweep(weights.layers, frame.cursor, weights.habits, self._watch)
         try:
             with self._in_place(frame), self._saving_no_weights():
+                self._compiling = frame, pack_hook()
                 yield
             if self._sweep:
                 self._sweep.close()
         finally:
-            self._sweep, self._spans = None, {}
+            self._sweep, self._spans, self._compiling = None, {}, None
         weights.habits.learn(list(self._order))
         assigned = {place for place, operand in whole.items() if not self.leaves[place].is_set_to(operand)}
         for place in assigned:
@@ -176,10 +178,18 @@ class Loan:
         plain = [(slot, leaf.plain()) for slot, leaf in lazy]
         addresses = [weight.data_ptr() for _, weight in plain]
         with substituted(plain):
-            output = forward(*args, **kwargs)
+            output = self._compiled_or_not(self._weights.layers[index].path, forward, args, kwargs)
         if addresses != [weight.data_ptr() for _, weight in plain]:
             raise CaptureError(writes_weight(self._weights.layers[index].path, GATHERED_BY_LAYER))
         return output
+
+    def _compiled_or_not(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a layer. Inside a checkpoint of either kind it stays eager, as both of its runs must do the same."""
+        if self._compiling and not in_backward() and not in_custom_forward():
+            frame, own_hook = self._compiling
+            if frame.run_layer and pack_hook() is own_hook:
+                return frame.run_layer(path, forward, args, kwargs)
+        return forward(*args, **kwargs)
 
     def _watch(self, index: int, weights: Mapping[str, Tensor]) -> Callable[[], None]:
         """Note a layer's gathered weights, and return the function that checks and forgets them."""

@@ -41,6 +41,7 @@ class Settings:
     pipelined: bool = False  # backward is traced for the loss alone
     splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
     distrusted: tuple[str, ...] = ()  # modules that validation has found to be compiled wrongly
+    is_layer: bool = False  # eager code calls this "model", which is traced whole or not at all
 
 
 class Subject:
@@ -53,7 +54,7 @@ class Subject:
         self.settings, self.forward = settings, settings.forward
         self.device, self.compute_dtype = settings.device, settings.compute_dtype
         self.modules = dict(settings.model.named_modules())
-        self.layers = find_layers(self.modules) | set(settings.cuts)
+        self.layers = set() if settings.is_layer else find_layers(self.modules) | set(settings.cuts)
         self.writes_weights = False  # an attempt at tracing has found that forward does
         given = [leaf.value for leaf in leaves(call.structure) if isinstance(leaf, Constant)]
         given += (value for tensor in call.tensors for value in vars(tensor).values())
@@ -97,7 +98,7 @@ class Subject:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run what a call of the compiled model computes: the casts, forward, and `loss_fn` if there is one."""
-        cast_args, cast_kwargs = cast_floats((args, kwargs), self.compute_dtype)
+        cast_args, cast_kwargs = cast_floats((args, kwargs), None if self.settings.is_layer else self.compute_dtype)
         output = self.forward(*cast_args, **cast_kwargs)
         return self.settings.loss_fn(output, batch_of(args, kwargs)) if self.settings.loss_fn else output
 

@@ -39,15 +39,19 @@ def recompute(plan: Plan) -> None:
     if plan.strategy.recompute != "none" or any(origin_of(node).checkpoint for node in nodes):
         plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
         cuts = inner_cuts(plan.trace.graph, plan.staging) if plan.staging else []
-        _Recomputer(plan.trace.graph, plan.strategy.recompute, plan.strategy.recompute_layers, cuts).run()
+        strategy, ends = plan.strategy, not plan.trace.is_layer
+        _Recomputer(plan.trace.graph, strategy.recompute, strategy.recompute_layers, cuts, ends).run()
 
 
 class _Recomputer:
-    def __init__(self, graph: fx.Graph, policy: str, layers: Collection[str] = (), cuts: Sequence[Place] = ()) -> None:
+    def __init__(
+        self, graph: fx.Graph, policy: str, layers: Collection[str] = (), cuts: Sequence[Place] = (), ends: bool = True
+    ) -> None:
+        """`ends` says that the model's forward ends with this graph's."""
         self.graph, self.policy, self.layers, self.cuts = graph, policy, set(layers), cuts
         self.nodes = [node for node in graph.nodes if node.op == "call_function"]
         # Backward begins with the last block, so nothing is gained by dropping its activations.
-        self.last_block = max(origin_of(node).block for node in self.nodes)
+        self.last_block = max(origin_of(node).block for node in self.nodes) if ends else None
         self.overwritten = {graphs.owner(target) for node in self.nodes for target in graphs.written(node)}
         if any(node.target is graphs.OPAQUE for node in self.nodes):  # eager code may write any buffer
             self.overwritten |= {n for n in graph.find_nodes(op="placeholder") if n.meta["value"].role is Role.STATE}

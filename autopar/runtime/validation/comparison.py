@@ -26,6 +26,8 @@ from .sketches import Quantity, Sketches, noise, unobserved
 
 #: A difference is rounding if it is at most this many times what a disturbance of the weights' last bits causes.
 MARGIN = 4
+#: If two eager runs' outputs are further apart, then forward reads something that a trace freezes, such as a clock.
+MAX_DRIFT = 0.01
 
 Distances = dict[Quantity, float]
 
@@ -102,9 +104,12 @@ class Comparison:
             left = {quantity: size for quantity, size in left.items() if size > MARGIN * rounding.get(quantity, 0)}
         if left or not any(quantity.is_output for quantity in suspects):
             return left
-        # If outputs move as much without a disturbance, then forward reads something that the trace has frozen.
-        drift = rerun(self._fetch)
-        return {q: size for q, size in suspects.items() if q.is_output and size < MARGIN * drift.get(q, 0)}
+        drift, most = rerun(self._fetch), max(self._tolerance, MAX_DRIFT)
+        return {
+            quantity: size
+            for quantity, size in suspects.items()
+            if quantity.is_output and drift.get(quantity, 0) > most
+        }
 
     def _disturbed(self, attempt: int) -> Fetch:
         def disturb(name: str, weight: Tensor) -> Tensor:

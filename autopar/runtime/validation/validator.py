@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,7 +23,6 @@ from ..comm_context import CommContext
 from ..meeting import Batch
 from ..regions import Regions
 from ..rendezvous import Rendezvous
-from ..weights import Weights
 from .blame import culprits
 from .comparison import Comparison, Judgement
 from .sketches import unobserved
@@ -72,22 +71,26 @@ class _Finding(NamedTuple):
 
 
 class Validator:
-    """Validates one model's captures on this rank. If it is `collective`, all ranks enter `validate` together."""
+    """Validates the captures of the module at `path`: the model, or a layer that eager code calls.
+
+    `whole` returns a weight by name. If that is `collective`, all ranks enter `validate` together.
+    """
 
     def __init__(
         self,
-        planner: Planner,
-        weights: Weights,
         comm_context: CommContext,
         regions: Regions,
         strategy: Strategy,
-        collective: bool,
+        planner: Planner,
+        path: str,
+        whole: Callable[[str], Tensor],
+        collective: bool = False,
     ) -> None:
-        self._planner, self._weights, self._comm_context, self._strategy = planner, weights, comm_context, strategy
+        self._comm_context, self._strategy, self._planner = comm_context, strategy, planner
+        self._path, self._weight = path, whole
         self._regions, self._unfused = regions, Regions(functools.partial(planner.lower, fuses=False))
-        self._rendezvous = (
-            Rendezvous(list(weights.parameters), comm_context.control, self._whole) if collective else None
-        )
+        names = list(planner.captures.settings.parameters)
+        self._rendezvous = Rendezvous(names, comm_context.control, self._whole) if collective else None
         self._records: WeakKeyDictionary[Capture, _Record] = WeakKeyDictionary()
         self._history: list[_Record | str] = []
         self._call = self._repeat = 0  # the present call, and the latest from which validations repeat
@@ -140,6 +143,8 @@ class Validator:
         judgement = self._compare(batch, plan, record.needed if record else (), LATE_PATIENCE if is_late else PATIENCE)
         if judgement.differs and record and is_late:
             return _Finding(judgement.text, error=self._late(judgement, record))
+        if judgement.differs and self._path:  # a layer is compiled whole or not at all
+            return _Finding(judgement.text, [""])
         if judgement.differs:
             return self._blame(batch, judgement.text)
         if record is None:
@@ -157,8 +162,11 @@ class Validator:
 
     def _late(self, judgement: Judgement, record: _Record) -> str:
         since = record.passed[-1] + 1 if record.passed and record.needed <= record.roots else record.first
+        subject = (
+            f"the compiled layer {self._path}, which counts its own calls," if self._path else "the compiled model"
+        )
         return (
-            f"In call {self._call} on rank {self._comm_context.rank}, the compiled model no longer equals the eager "
+            f"In call {self._call} on rank {self._comm_context.rank}, {subject} no longer equals the eager "
             f"one: {judgement.text}. Results are in doubt from call {since} on, so resume from an older checkpoint. "
             f"If forward reads state that guards cannot see, such as a clock, a file or an extension's, name its "
             f"module in Strategy(opaque=[...])."
@@ -194,7 +202,7 @@ class Validator:
     def _fall_back(self, difference: str, modules: Sequence[str]) -> None:
         self._planner.captures.distrust(modules)
         more = f" (and {len(modules) - 1} more)" * (len(modules) > 1)
-        name = f"{modules[0]}{more}" if modules[0] else "The whole model"
+        name = f"{modules[0]}{more}" if modules[0] else self._path or "The whole model"
         self._history.append(f"Call {self._call}: {difference}. {name} runs eagerly since.")
         warnings.warn(
             f"{name} runs eagerly from now on, because it was compiled wrongly: {difference}. No result was affected. "
@@ -216,4 +224,4 @@ class Validator:
 
     def _whole(self, names: Sequence[str]) -> dict[str, Tensor]:
         dtype = self._planner.captures.settings.compute_dtype
-        return {name: cast_floats(self._weights.whole(name), dtype) for name in names}
+        return {name: cast_floats(self._weight(name), dtype) for name in names}
