@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, fx
 
@@ -20,6 +20,11 @@ from .values import Key, Role, Value
 def calls(graph: fx.Graph, target: Callable[..., Any]) -> list[fx.Node]:
     """The graph's nodes with this op, in order."""
     return list(graph.find_nodes(op="call_function", target=target))
+
+
+def regions_of(graph: fx.Graph | None) -> list[Region]:
+    """The regions that a graph runs, in order. A graph that a program lacks runs none."""
+    return [cast(Region, node.args[0]) for node in calls(graph, ops.run)] if graph else []
 
 
 def gathers(graph: fx.Graph) -> list[fx.Node]:

@@ -20,7 +20,7 @@ from ..ir import Axis, Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import gradients as gradients_of
-from ..ir.rewrite import placeholders
+from ..ir.rewrite import placeholders, regions_of
 from ..ir.values import Key, Sizes
 from ..ir.variants import Variant
 from .comm_context import CommContext, StreamUse
@@ -82,7 +82,7 @@ class Executable:
         taken = placeholders(program.backward) if program.backward else {}
         gradients = results_of(program.backward) if program.backward else {}
         fed = (Role.TANGENT, Role.PENDING)
-        regions: list[Any] = [node.args[0] for node in calls(program.backward or fx.Graph(), ops.run)]
+        regions = regions_of(program.backward)
         targets = [owner(target) for node in plan.trace.graph.nodes for target in written(node)]
         applied = calls(program.backward or fx.Graph(), ops.apply)
         changed = [value_of(node) for node in applied if not isinstance(node.args[0], ops.Cast)]

@@ -64,7 +64,7 @@ class Invocation:
         frame.keep_write = functools.partial(self._engine.weights.keep_write, executable.read_by_graphs)
         frame.run_layer = self._engine.layers.run
         if executable.backward:
-            self._replay = Replay(self._engine.captures.settings, capture, frame.call, operands)
+            self._replay = Replay(capture, frame.call, operands)
         results = self._run(executable, executable.forward, Run(dict(operands), frame))
         results |= {Key(Role.OUTPUT, str(index)): torch.empty(0, device="cpu") for index in capture.trace.withheld}
         self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from ..capture import Call, Capture
 from ..capture.state import Slot, substituted
 from ..capture.structure import unflatten
 from ..capture.tracing.subject import within
-from ..ir import Plan, Region, Role, calls, ops
+from ..ir import Plan, Region, Role
 from ..ir.aten import owner
+from ..ir.rewrite import regions_of
 from ..ir.values import Key, Sizes
 from ..torch_compat.autograd import keeps_graph, without_pack_hook
 from ..torch_compat.modules import parameters_of
@@ -161,24 +162,20 @@ def _is_self_contained(capture: Capture) -> bool:
     return not (capture.opaque or related or capture.trace.custom_backward or capture.freezes)
 
 
-def _regions_of(graph: fx.Graph | None) -> list[Region]:
-    return [cast(Region, node.args[0]) for node in calls(graph, ops.run)] if graph else []
-
-
 class _LayerCall:
     """One call of a compiled layer."""
 
     def __init__(self, layer: _Layer, capture: Capture, plan: Plan, regions: Regions) -> None:
         self._layer, self._capture, self._regions = layer, capture, regions
         self._replay: Replay | None = None  # it holds the inputs, so backward drops it
-        self._forward, self._backward = _regions_of(plan.programs[0].forward), _regions_of(plan.programs[0].backward)
+        self._forward, self._backward = regions_of(plan.programs[0].forward), regions_of(plan.programs[0].backward)
 
     def output(self, call: Call, sizes: Sizes) -> Any:
         """Run forward, and return its result, joined to autograd."""
         capture, operands = self._capture, self._capture.operands(call, sizes)
         assert capture.output
         if self._backward:
-            self._replay = Replay(capture.settings, capture, call, operands, expected=True)
+            self._replay = Replay(capture, call, operands, expected=True)
         given = operands | {Key(Role.WEIGHT, name): weight for name, weight in self._layer.stand_ins().items()}
         leaves = {key: tensor for key, tensor in given.items() if isinstance(tensor, Tensor)}
         return unflatten(_Compiled.apply(self, given, list(leaves), *leaves.values()), capture.output, sizes)

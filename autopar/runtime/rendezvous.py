@@ -36,6 +36,7 @@ class Rendezvous:
     def __init__(self, names: Sequence[str], control: ControlPlane, gather: Gather) -> None:
         """`names` are those of all weights."""
         self._names, self._control, self._gather = names, control, gather
+        self._bits = {name: index for index, name in enumerate(names)}
 
     def go_on(self, must: bool) -> bool:
         """Serve the others until all are ready for the plan's next collective.
@@ -58,7 +59,7 @@ class Rendezvous:
 
     def fetch(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Return these weights, whole."""
-        wanted = sum(1 << index for index, name in enumerate(self._names) if name in names)
+        wanted = sum(1 << self._bits[name] for name in set(names))
         _, gathered = self._round(_AnyRank.BUSY, wanted)
         return {name: gathered[name] for name in names}
 

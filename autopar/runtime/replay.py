@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..capture import Call, Capture, Settings
+from ..capture import Call, Capture
 from ..capture.precision import cast_floats, computing_in
 from ..capture.state import substituted
 from ..capture.structure import first_positions, flatten, unflatten
@@ -34,16 +34,14 @@ def refuse_second_derivatives(obstacle: str) -> NoReturn:
 class Replay:
     """What it takes to run one call's forward again. Make it before that forward, and call `finish` after it."""
 
-    def __init__(
-        self, settings: Settings, capture: Capture, call: Call, operands: Mapping[Key, Any], expected: bool = False
-    ) -> None:
+    def __init__(self, capture: Capture, call: Call, operands: Mapping[Key, Any], expected: bool = False) -> None:
         """`expected` says that a replay is likely, even if no input requires a gradient."""
-        self._settings, self._capture, self._call = settings, capture, call
+        self._settings, self._capture, self._call = capture.settings, capture, call
         self._read = [t for key, t in operands.items() if isinstance(t, Tensor) and key not in capture.written]
         # Copies cost time in every step, so they are made only where a gradient penalty is likely.
         self._prepared = expected or any(tensor.requires_grad for tensor in call.tensors)
         self._buffers = {key: operands[key].clone() for key in capture.written} if self._prepared else {}
-        self._random = [RandomState(settings.device)] if self._prepared and capture.draws else []
+        self._random = [RandomState(self._settings.device)] if self._prepared and capture.draws else []
         self._versions: list[int] = []
 
     def finish(self) -> None:

@@ -11,13 +11,13 @@ import torch
 from torch import fx
 
 from ...errors import StrategyError
-from ...ir import Plan, Program, Region, Role, Value, calls, ops, value_of
+from ...ir import Plan, Program, Region, Role, Value, value_of
 from ...ir import aten as graphs
 from ...ir.aten import origin_of
 from ...ir.bundles import Phase
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Stage, body_name
-from ...ir.rewrite import add_placeholder, add_results, chain, mark_interim, placeholders
+from ...ir.rewrite import add_placeholder, add_results, chain, mark_interim, placeholders, regions_of
 from ...ir.values import evaluate, size_of
 from .cut import mark_stages
 from .request import is_auto, schedule_name
@@ -42,7 +42,7 @@ def form_stages(plan: Plan) -> None:
 
 
 def list_regions(program: Program) -> None:
-    program.regions = [node.args[0] for graph in program.entries().values() for node in calls(graph, ops.run)]  # type: ignore[misc]
+    program.regions = [region for graph in program.entries().values() for region in regions_of(graph)]
 
 
 class _StageBuilder:

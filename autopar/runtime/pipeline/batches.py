@@ -72,11 +72,13 @@ class Batches:
         batch, trace, numbers = self._batches[index], self._trace(index), self._numbers(index)
         call = replace(batch.call, tensors=[])
         total, first = batch.sizes[trace.rows] if trace.rows else 1, 0
-        for place, number in enumerate(numbers):
-            count = len(range(place, total, len(numbers)))
-            frame = Frame(call, microbatch_sizes(trace, batch.sizes, count), custom_backward=False) if count else None
-            self.microbatches[number] = Microbatch(self._plans[index], frame, range(first, first + count))
-            first += count
+        spans = []
+        for place in range(len(numbers)):
+            spans.append(range(first, first + len(range(place, total, len(numbers)))))
+            first = spans[-1].stop
+        for number, rows, sizes in zip(numbers, spans, microbatch_sizes(trace, batch.sizes, spans)):
+            frame = Frame(call, sizes, custom_backward=False) if rows else None
+            self.microbatches[number] = Microbatch(self._plans[index], frame, rows)
 
     def empty(self, value: Value, sizes: Sizes, order: tuple[int, ...] | None = None) -> Tensor:
         """New memory for a value, with its dimensions in this order."""
@@ -130,13 +132,11 @@ class Batches:
         for value in trace.operands:
             if value.role is Role.TANGENT:
                 shared[value.key] = self.empty(value, {}).fill_(self._tangent)
-        operands = {}
-        for number in self._numbers(index):
-            _, frame, rows = self.microbatches[number]
-            if frame is None:
-                continue
+        frames = {number: frame for number in self._numbers(index) if (frame := self.microbatches[number].frame)}
+        spans, operands = [self.microbatches[number].rows for number in frames], {}
+        for (number, frame), taken in zip(frames.items(), take_rows(trace, capture, inputs, spans)):
             numbers = {Key(Role.SIZE, symbol.name): size for symbol, size in frame.sizes.items()}
-            operands[number] = shared | numbers | take_rows(trace, capture, inputs, rows)
+            operands[number] = shared | numbers | taken
         return operands
 
     def join(self, bundles: Sequence[Bundle], outputs: Sequence[Tensors]) -> Parts:
@@ -154,21 +154,24 @@ class Batches:
         }
 
 
-def microbatch_sizes(trace: Trace, sizes: Sizes, rows: int) -> dict[Any, int]:
-    """The sizes of a microbatch with this many rows, from those of its batch."""
+def microbatch_sizes(trace: Trace, sizes: Sizes, spans: Sequence[range]) -> list[dict[Any, int]]:
+    """The sizes of the microbatches with these rows, from those of their batch."""
     if not trace.rows:
-        return dict(sizes)
-    return {**sizes, **dict.fromkeys(trace.row_counts, rows), trace.whole_rows: sizes[trace.rows]}
+        return [dict(sizes) for _ in spans]
+    counts = trace.row_counts
+    return [{**sizes, **dict.fromkeys(counts, len(rows)), trace.whole_rows: sizes[trace.rows]} for rows in spans]
 
 
-def take_rows(trace: Trace, capture: Capture, inputs: Mapping[Key, Tensor], rows: range) -> Tensors:
-    """These rows of each input that has the batch's, and the other inputs whole."""
-    shapes, taken = {value.key: value.shape for value in trace.operands}, {}
-    for key, tensor in inputs.items():
+def take_rows(trace: Trace, capture: Capture, inputs: Mapping[Key, Tensor], spans: Sequence[range]) -> list[Tensors]:
+    """For each span, those rows of each input that has the batch's, and the other inputs whole."""
+    shapes = {value.key: value.shape for value in trace.operands}
+
+    def take(key: Key, tensor: Tensor, rows: range) -> Tensor:
         if trace.rows in shapes[key]:
             tensor = tensor.narrow(shapes[key].index(trace.rows), rows.start, len(rows))
-        taken[key] = tensor.contiguous(memory_format=capture.kinds[int(key.name)].layout)
-    return taken
+        return tensor.contiguous(memory_format=capture.kinds[int(key.name)].layout)
+
+    return [{key: take(key, tensor, rows) for key, tensor in inputs.items()} for rows in spans]
 
 
 def join_pieces(trace: Trace, value: Value, pieces: list[Tensor]) -> Tensor:

@@ -184,7 +184,7 @@ def _part_to_compare(batch: Batch, plan: Plan) -> tuple[Batch, int]:
     total = sizes[trace.rows]
     count = min(total, max(2, math.ceil(total * plan.mesh.pipeline / plan.microbatches)))
     inputs = {Key(Role.INPUT, str(index)): tensor for index, tensor in enumerate(call.tensors)}
-    tensors = list(take_rows(trace, capture, inputs, range(count)).values())
+    tensors = list(take_rows(trace, capture, inputs, [range(count)])[0].values())
     args, kwargs = unflatten(tensors, call.structure)
     part = replace(call, args=args, kwargs=kwargs, tensors=tensors)
     if (fewer := capture.sizes(part)) is not None:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ...capture import Frame
 from ...capture.eager.frame import Position
-from ...ir import Plan, Region, Role, Value, calls, ops
+from ...ir import Plan, Region, Role, Value
 from ...ir.bundles import Phase
 from ...ir.pipeline import body_name
 from ...ir.region import StartBody
+from ...ir.rewrite import regions_of
 from ...ir.values import Key, Sizes, evaluate
 from ..pipeline.batches import join_pieces, microbatch_sizes, take_rows
 from ..regions import Regions
@@ -69,11 +70,9 @@ def _microbatches(shadow: Shadow, count: int) -> Iterator[tuple[dict[Key, Any], 
     inputs = {key: tensor for key, tensor in operands.items() if key.role is Role.INPUT}
     operands |= {Key(Role.INPUT, f"whole_{key.name}"): tensor for key, tensor in inputs.items()}
     total = sizes[trace.rows]
-    for part in range(count):
-        rows = range(total * part // count, total * (part + 1) // count)
-        own = microbatch_sizes(trace, sizes, len(rows))
-        numbers = {Key(Role.SIZE, symbol.name): size for symbol, size in own.items()}
-        yield operands | numbers | take_rows(trace, capture, inputs, rows), own
+    spans = [range(total * part // count, total * (part + 1) // count) for part in range(count)]
+    for own, taken in zip(microbatch_sizes(trace, sizes, spans), take_rows(trace, capture, inputs, spans)):
+        yield operands | {Key(Role.SIZE, symbol.name): size for symbol, size in own.items()} | taken, own
 
 
 def _results(
@@ -121,4 +120,4 @@ def _in_order(plan: Plan) -> list[Region]:
         for stage in reversed(stages):
             halves = [bodies.get(body_name(stage, phase)) for phase in (Phase.INPUT_GRAD, Phase.WEIGHT_GRAD)]
             graphs += halves if halves[0] else [bodies.get(body_name(stage, Phase.BACKWARD))]
-    return [cast(Region, node.args[0]) for graph in graphs if graph for node in calls(graph, ops.run)]
+    return [region for graph in graphs for region in regions_of(graph)]
