@@ -26,6 +26,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import transformers as hf
+import transformers.models.llama.modeling_llama  # and with it, what every model imports
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import autopar
@@ -253,6 +254,9 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    if torch.version.cuda is None:  # a first trace fills caches for seconds; with CUDA it would forbid forking
+        autopar.plan(torch.nn.Linear(2, 2), {}, torch.ones(3, 2), RANKS, symbolic=True)
     verdicts, opaque = Counter[str](), 0
     for result in run(args.names or known, args.alarms):
         print(f"{result.name:28}{result.verdict:9}{result.detail}", flush=True)

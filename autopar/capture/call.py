@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..torch_compat.modules import caches_parametrizations
 from .integers import integers
 from .structure import Structure, flatten
 
@@ -23,13 +24,14 @@ class Mode(NamedTuple):
     autocast: torch.dtype | None
     #: The default dtype, the host's autocast, and the attention kernels that are allowed.
     others: tuple[Any, ...] = ()
+    caches_parametrizations: bool = False
 
     @staticmethod
     def current(device_type: str) -> Mode:
         kernels = torch.backends.cuda
         allowed = (kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled())
         others = (torch.get_default_dtype(), _autocast("cpu"), *allowed)
-        return Mode(torch.is_grad_enabled(), _autocast(device_type), others)
+        return Mode(torch.is_grad_enabled(), _autocast(device_type), others, caches_parametrizations())
 
     @contextlib.contextmanager
     def entered(self, device_type: str) -> Iterator[None]:

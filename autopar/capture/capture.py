@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..errors import CaptureError
 from ..ir.aten import Trace
@@ -172,6 +173,8 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
     for path, module in subject.modules.items() if subject.settings.sparse else ():
         if is_sparse(module):
             reasons.append(Untraceable([path], "has sparse gradients", subject.first_line(path)))
+    if call.mode.caches_parametrizations and any(map(is_parametrized, subject.modules.values())):
+        reasons.append(Untraceable([""], "runs under parametrize.cached()", root))
     if has_global_hooks():
         reasons.append(Untraceable([""], "runs under a global module hook", root))
     if any(isinstance(leaf, Constant) and is_sealed(leaf.value) for leaf in leaves(call.structure)):

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.checksums import checksums
 from ..capture.state import Slot
 from ..errors import UsageError
 from ..ir import Value
@@ -127,7 +128,7 @@ class Buffers:
         total = torch.full((), sum(filter(None, self._digest())), device=self._comm_context.device)
         for tensor in tensors:
             if tensor is not None and not self._is_on_host(tensor):
-                total += _checksum(tensor)
+                total += checksums([tensor])[0]
         self._assumed = total.double()
 
     def verify(self, flags: int) -> None:
@@ -208,14 +209,6 @@ def _bytes(tensor: Tensor) -> Tensor:
 def _crc(tensor: Tensor) -> int:
     dense = tensor.detach().cpu().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """A sum of the bits, each word weighted by an odd number for its position. It wraps around."""
-    data = _bytes(tensor)
-    words = data.view(torch.int32) if data.numel() % 4 == 0 and data.numel() else data.int()
-    weights = torch.arange(len(words), dtype=torch.int32, device=words.device).mul_(2).add_(1)
-    return words.mul_(weights).sum(dtype=torch.int32)
 
 
 def _check(sums: Sequence[float]) -> None:

@@ -25,6 +25,8 @@ class Stop(NamedTuple):
 class Cursor:
     """A position in a graph's instructions. An opaque module's own instruction is still running while it moves on."""
 
+    strays = 2
+
     def __init__(
         self,
         instructions: Sequence[Callable[[], None]],

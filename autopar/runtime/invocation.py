@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..capture import Capture, Frame
 from ..capture.eager.opaque import add_terms
@@ -23,6 +23,7 @@ from .executor import Run
 from .gradients import Backward
 from .meeting import Meeting
 from .outputs import Outputs, Tangents, observing
+from .recomputed import RecomputedWeights
 from .regions import Observers
 from .rendezvous import Rendezvous, gather_as_planned
 from .replay import Replay, refuse_second_derivatives
@@ -53,6 +54,7 @@ class Invocation:
         self._outputs: list[Tensor] = []
         self._replay: Replay | None = None
         self._weight_versions: list[int] = []  # of all weights, since a replay reads them all
+        self._recomputed = RecomputedWeights(0, {})
 
     def forward(self, meeting: Meeting) -> None:
         """Run the forward graph."""
@@ -75,6 +77,9 @@ class Invocation:
             self._leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}
             self._saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
             self._expected, self._versions = list(self._leaves), self._current_versions(executable)
+            if self._engine.strategy.recompute != "none":
+                plain = (name for name in executable.read_in_backward if type(parameters[name]) is nn.Parameter)
+                self._recomputed = RecomputedWeights(self._engine.validator.calls, {n: parameters[n] for n in plain})
 
     def output(self) -> Any:
         """Return what the script gets, joined to autograd."""
@@ -120,6 +125,7 @@ class Invocation:
                 "A weight, buffer, input or output that backward needs was modified in place after forward. "
                 "Run backward before the optimizer's step, and edit copies of outputs."
             )
+        self._recomputed.refuse_edits(self._engine.weights.parameters)
 
     def _backward(self, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
         engine, frame = self._engine, self._frame

@@ -24,9 +24,10 @@ from ..ir.rewrite import regions_of
 from ..ir.values import Key, Sizes
 from ..torch_compat.autograd import keeps_graph, without_pack_hook
 from ..torch_compat.modules import parameters_of
-from ..torch_compat.tracing import has_modes
+from ..torch_compat.tracing import has_modes, is_batched
 from .agreement import Planner
 from .meeting import Batch
+from .recomputed import RecomputedWeights
 from .regions import Regions
 from .replay import Replay
 from .validation import Validator
@@ -61,7 +62,7 @@ class Layers:
         if layer.forward != forward:
             return forward(*args, **kwargs)
         call = layer.call_of(args, kwargs)
-        if not all(map(_is_ordinary, call.tensors)):
+        if not (all(map(_is_ordinary, call.tensors)) and layer.has_its_weights()):
             return forward(*args, **kwargs)
         if (prepared := layer.prepare(call)) is None:
             self._eager.add(type(module))
@@ -120,12 +121,24 @@ class _Layer:
     ) -> None:
         self.forward, self.planner, self._weights = forward, planner, weights
         self._lent: dict[str, Tensor] = {}
+        #: Recomputation saves inputs that eager code would not, and so may write over. None until a backward tells.
+        self.copies_inputs: bool | None = None
         self._plans: WeakKeyDictionary[Capture, Plan | None] = WeakKeyDictionary()
         self.validator = validating(planner, path, lambda name: self._lent[name].detach())
 
     def stand_ins(self) -> dict[str, Any]:
         """The weights that the layer has been lent."""
         return {name: weight.slots[0].get() for name, weight in self._weights.items()}
+
+    def has_its_weights(self) -> bool:
+        """False if `functional_call`, or the like, has lent it tensors of other types than its parameters'."""
+        dtype = self.planner.captures.settings.compute_dtype
+        for weight in self._weights.values():
+            lent, own = weight.slots[0].get(), weight.parameter
+            expected = own.shape, dtype if dtype and own.is_floating_point() else own.dtype
+            if not isinstance(lent, Tensor) or (lent.shape, lent.dtype) != expected:
+                return False
+        return True
 
     def call_of(self, args: Any, kwargs: Any) -> Call:
         return Call.of(args, kwargs, self.stand_ins(), self.planner.captures.settings.device.type)
@@ -155,10 +168,13 @@ class _Layer:
 
 
 def _is_self_contained(capture: Capture) -> bool:
-    """Whether one autograd node can stand for a capture: its outputs are new and unrelated, and backward is torch's."""
+    """Whether one autograd node can stand for a capture: its outputs are new and unrelated, and backward is torch's.
+
+    Only one output may have a gradient, since eager code could run a backward for each.
+    """
     outputs = [node for key, node in capture.trace.results.items() if key.role is Role.OUTPUT]
     aliases = any(owner(node).op == "placeholder" for node in outputs) or len(set(map(owner, outputs))) < len(outputs)
-    related = aliases or capture.kinship.sources or capture.kinship.views
+    related = aliases or capture.kinship.sources or capture.kinship.views or sum(capture.differentiable) > 1
     return not (capture.opaque or related or capture.trace.custom_backward or capture.freezes)
 
 
@@ -168,6 +184,7 @@ class _LayerCall:
     def __init__(self, layer: _Layer, capture: Capture, plan: Plan, regions: Regions) -> None:
         self._layer, self._capture, self._regions = layer, capture, regions
         self._replay: Replay | None = None  # it holds the inputs, so backward drops it
+        self._recomputes, self._recomputed = plan.strategy.recompute != "none", RecomputedWeights(0, {})
         self._forward, self._backward = regions_of(plan.programs[0].forward), regions_of(plan.programs[0].backward)
 
     def output(self, call: Call, sizes: Sizes) -> Any:
@@ -194,6 +211,10 @@ class _LayerCall:
             }
             # The graph itself writes to some buffers, so autograd must not watch those.
             saved = {key: t for key, t in needed.items() if isinstance(t, Tensor) and key not in capture.written}
+            if self._recomputes and self._layer.copies_inputs is not False:
+                saved |= {key: t.clone() for key, t in saved.items() if key.role is Role.INPUT and t.requires_grad}
+            if self._recomputes:
+                self._recomputed = RecomputedWeights(self._layer.validator.calls, _weights_among(saved))
             ctx.saved_keys, ctx.others = list(saved), {key: needed[key] for key in needed.keys() - saved.keys()}
             ctx.save_for_backward(*saved.values())
         return outputs
@@ -207,11 +228,15 @@ class _LayerCall:
             Key(Role.GRADIENT, k.name) if k.role is Role.WEIGHT else Key(Role.INPUT_GRADIENT, str(k)) for k in keys
         ]
         self._layer.validator.note_tangents(self._capture, [i for i, each in enumerate(tangents) if each is not None])
-        if torch.is_grad_enabled():
-            weights = {key.name: t.view_as(t) for key, t in values.items() if key.role is Role.WEIGHT}
-            with self._layer.as_a_model():
-                needed = [key for key, flag in zip(wanted, ctx.needs_input_grad[3:]) if flag]
-                found = replay.gradients(weights, needed, tangents)
+        self._layer.copies_inputs = self._layer.copies_inputs or replay.is_edited()
+        self._recomputed.refuse_edits(_weights_among(values))
+        if torch.is_grad_enabled() or any(each is not None and is_batched(each) for each in tangents):
+            needed = [key for key, flag in zip(wanted, ctx.needs_input_grad[3:]) if flag]
+            creates_graph = torch.is_grad_enabled()
+            with torch.enable_grad():
+                weights = {name: t.view_as(t) for name, t in _weights_among(values).items()}
+                with self._layer.as_a_model():
+                    found = replay.gradients(weights, needed, tangents, creates_graph)
         else:
             values = {key: value.detach() if isinstance(value, Tensor) else value for key, value in values.items()}
             values |= {Key(Role.TANGENT, str(i)): t if t is None else t.contiguous() for i, t in enumerate(tangents)}
@@ -224,6 +249,10 @@ class _LayerCall:
                 results = self._regions.run(region, [values[value.key] for value in region.operands], None)
                 values |= {value.key: result for value, result in zip(region.results, results)}
         return values
+
+
+def _weights_among(values: Mapping[Key, Any]) -> dict[str, Tensor]:
+    return {key.name: tensor for key, tensor in values.items() if key.role is Role.WEIGHT}
 
 
 class _Compiled(torch.autograd.Function):

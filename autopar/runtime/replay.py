@@ -25,10 +25,9 @@ from ..torch_compat.tensors import version_of
 from .randomness import RandomState
 
 
-def refuse_second_derivatives(obstacle: str) -> NoReturn:
-    raise UsageError(
-        f"Backward cannot take create_graph=True here: {obstacle}. Compute that gradient inside the model's forward."
-    )
+def refuse_second_derivatives(obstacle: str, in_layer: bool = False) -> NoReturn:
+    way_out = 'Set Strategy(opaque=[""]).' if in_layer else "Compute that gradient inside the model's forward."
+    raise UsageError(f"Backward cannot take create_graph=True here: {obstacle}. {way_out}")
 
 
 class Replay:
@@ -48,8 +47,15 @@ class Replay:
         self._random += [RandomState(self._settings.device) for _ in self._random]
         self._versions = self._current_versions()
 
+    def is_edited(self) -> bool:
+        """Whether an input or a buffer was modified in place after forward."""
+        return self._current_versions() != self._versions
+
     def _current_versions(self) -> list[int]:
         return [version_of(tensor) for tensor in self._read if not tensor.is_inference()]
+
+    def _refuse(self, obstacle: str) -> NoReturn:
+        refuse_second_derivatives(obstacle, self._settings.is_layer)
 
     def _obstacle(self) -> str | None:
         capture = self._capture
@@ -59,18 +65,22 @@ class Replay:
             return "forward draws random numbers or writes to a buffer, and none of its inputs requires a gradient"
         if any(key.role is not Role.STATE for key in capture.written):
             return "forward writes to a tensor outside the model"
-        if self._current_versions() != self._versions:
+        if self.is_edited():
             return "an input or a buffer was modified in place after forward"
         if mismatch := capture.mismatch(self._call):
             return f"since forward, {mismatch}"
         return None
 
     def gradients(
-        self, weights: Mapping[str, Tensor], wanted: Sequence[Key], tangents: Sequence[Tensor | None]
+        self,
+        weights: Mapping[str, Tensor],
+        wanted: Sequence[Key],
+        tangents: Sequence[Tensor | None],
+        create_graph: bool = True,
     ) -> dict[Key, Tensor | None]:
-        """Return the `wanted` gradients, each with a graph of its own. Forward reads `weights` for the parameters."""
+        """Return the `wanted` gradients, by eager autograd. Forward reads `weights` for the parameters."""
         if obstacle := self._obstacle():
-            refuse_second_derivatives(obstacle)
+            self._refuse(obstacle)
         call, dtype, subject = self._call, self._settings.compute_dtype, Subject(self._settings, self._call)
         # Views stop the inner backward from running the script's hooks, and from going on behind the inputs.
         inputs = [tensor.view_as(tensor) for tensor in call.tensors]
@@ -87,12 +97,13 @@ class Replay:
         leaves = {Key(Role.GRADIENT, name): weight for name, weight in weights.items()}
         leaves |= {Key(Role.INPUT_GRADIENT, str(Key(Role.INPUT, str(i)))): tensor for i, tensor in enumerate(inputs)}
         if not leaves.keys() >= set(wanted):
-            refuse_second_derivatives("a buffer, or a tensor outside the model, requires a gradient")
+            self._refuse("a buffer, or a tensor outside the model, requires a gradient")
         pairs = [(output, tangent) for output, tangent in zip(outputs, tangents, strict=True) if tangent is not None]
         if not pairs or not wanted:
             return {}
         roots, given = zip(*pairs)
-        found = torch.autograd.grad(roots, [leaves[key] for key in wanted], given, create_graph=True, allow_unused=True)
+        sources = [leaves[key] for key in wanted]
+        found = torch.autograd.grad(roots, sources, given, create_graph=create_graph, allow_unused=True)
         return dict(zip(wanted, found))
 
     @contextlib.contextmanager
@@ -105,6 +116,6 @@ class Replay:
             with self._call.mode.entered(device.type):
                 yield
             if RandomState(device) != [now, *self._random][-1]:
-                refuse_second_derivatives("the compiled forward has drawn its random numbers otherwise than eager code")
+                self._refuse("the compiled forward has drawn its random numbers otherwise than eager code")
         finally:
             now.restore()

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .patching import patched_unlocked
+
 
 def in_backward() -> bool:
     """Whether this thread is running a backward pass."""
@@ -159,3 +161,14 @@ def without_pack_hook() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def giving_way_to_transforms(pack: Any) -> contextlib.AbstractContextManager[None]:
+    """A block in which `torch.func.grad` and its like, which refuse `saved_tensors_hooks`, run without this one."""
+
+    @contextlib.contextmanager
+    def disable(original: Any, message: str) -> Iterator[None]:
+        with without_pack_hook() if pack_hook() is pack else contextlib.nullcontext(), original(message):
+            yield
+
+    return patched_unlocked(torch.autograd.graph, "disable_saved_tensors_hooks", disable)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -55,3 +56,8 @@ def hook_results(module: nn.Module) -> list[str]:
     hooks = module._forward_pre_hooks.values()
     normed = [hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)]
     return normed + [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
+
+
+def caches_parametrizations() -> bool:
+    """Whether a block of `parametrize.cached` is open, in which a parametrized tensor is computed only once."""
+    return bool(parametrize._cache_enabled)

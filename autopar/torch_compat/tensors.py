@@ -115,3 +115,9 @@ def keeping_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[Any]:
     counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
     block: AbstractContextManager[Any] = torch.autograd._unsafe_preserve_version_counter(counted)
     return block
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False of a sparse tensor, of the zeros of forward-mode autograd, and of one that `torch.func` has wrapped."""
+    virtual = tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return torch._C._has_storage(tensor) and not virtual

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -57,8 +58,10 @@ def faking(mode: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Compute on real tensors in the middle of a trace."""
-    with _disable_current_modes(), no_python_dispatcher():
+    """Compute on real, plain tensors in the middle of a trace, or of a transform of `torch.func`."""
+    transformed = torch._C._are_functorch_transforms_active()
+    untransformed = temporarily_clear_interpreter_stack() if transformed else contextlib.nullcontext()
+    with _disable_current_modes(), no_python_dispatcher(), untransformed:
         yield
 
 
@@ -101,3 +104,8 @@ def has_modes() -> bool:
     foreign = any(not type(mode).__module__.startswith("autopar.") for mode in functions)
     transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     return foreign or transformed or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap`, or `is_grads_batched`, hides a dimension in this tensor."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor))

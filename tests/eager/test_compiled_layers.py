@@ -125,7 +125,8 @@ def test_recomputation_reaches_them(rank):
     def saved_bytes(recompute):
         model = autopar.compile(stack(block=functools.partial(Block, 8, 512), depth=3)(), dict(recompute=recompute))
         x = torch.ones(256, 8)
-        model(x).backward()
+        for _ in range(2):  # these also keep checksums of the weights
+            model(x).backward()
         with torch.profiler.profile(profile_memory=True) as profile:
             loss = model(x)
         del loss

@@ -34,6 +34,9 @@ class Escape:
 class Position(Protocol):
     """The executor's place among the regions of a module's layers. `runtime.cursor` has the details."""
 
+    #: How many layers that were fetched out of turn are held, beside the one whose turn it is.
+    strays: int
+
     def arrive(self, must: bool = False) -> bool: ...
 
     def leave(self) -> None: ...

@@ -15,9 +15,6 @@ from torch import Tensor
 
 from .frame import Position
 
-#: How many layers that were fetched out of turn are held, beside the one whose turn it is.
-STRAYS = 2
-
 
 class Layer(NamedTuple):
     """A module whose weights no other module holds. `places` are theirs among the opaque call's operands."""
@@ -75,7 +72,7 @@ class Sweep:
                 found = self._cursor.weights()
             else:
                 strays = [other for other in self._held if not (self._arrived and other == self._turns[self._turn])]
-                for other in strays[: len(strays) + 1 - STRAYS]:
+                for other in strays[: len(strays) + 1 - self._cursor.strays]:
                     self._drop(other)
                 found = self._cursor.fetch(self.layers[layer].names)
             self._held[layer] = {name: found[name] for name in self.layers[layer].names}

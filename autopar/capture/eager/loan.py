@@ -13,8 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import CaptureError
-from ...torch_compat.autograd import hide_from_selective_checkpoints, in_backward, in_custom_forward, pack_hook
-from ...torch_compat.tensors import version_of
+from ...torch_compat.autograd import (
+    giving_way_to_transforms,
+    hide_from_selective_checkpoints,
+    in_backward,
+    in_custom_forward,
+    pack_hook,
+)
+from ...torch_compat.tensors import has_storage, version_of
 from ...torch_compat.tracing import outside_tracing
 from ..state import Slot, lend_attributes, substituted
 from .frame import Frame
@@ -92,7 +98,7 @@ class Loan:
             assert frame.cursor
             self._sweep = ForwardSweep(weights.layers, frame.cursor, weights.habits, self._watch)
         try:
-            with self._in_place(frame), self._saving_no_weights():
+            with self._in_place(frame), self._saving_no_weights(), giving_way_to_transforms(pack_hook()):
                 self._compiling = frame, pack_hook()
                 yield
             if self._sweep:
@@ -262,7 +268,7 @@ class Loan:
 
 def address_of(tensor: Tensor) -> int | None:
     """Where a tensor's storage lies, if it has any."""
-    has_memory = tensor.layout is torch.strided and tensor.numel() and not isinstance(tensor, LazyWeight)
+    has_memory = has_storage(tensor) and tensor.numel() and not isinstance(tensor, LazyWeight)
     return tensor.untyped_storage().data_ptr() if has_memory else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...errors import CaptureError
 from ...torch_compat.tensors import IS_PARAMETER, Wrapper, pytree
-from ...torch_compat.tracing import outside_tracing
+from ...torch_compat.tracing import is_tracing, outside_tracing
 from .tampering import writes_weight
 
 
@@ -28,6 +28,8 @@ class LazyWeight(Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if is_tracing():  # a layer's graph would take it for a constant, so that layer must stay eager
+            raise RuntimeError("a weight of another layer is read")
         args, kwargs = pytree.tree_map_only(cls, lambda weight: weight._gather(), (args, kwargs or {}))
         return func(*args, **kwargs)
 

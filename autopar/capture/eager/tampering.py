@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CaptureError
+from ..checksums import checksums
 
 
 def writes_weight(name: str, obstacle: str) -> str:
@@ -43,12 +44,12 @@ class WeightCheck:
             if self._unread.popleft()[1]:
                 refusal = writes_weight(self._name, "its first call did not, and a GPU tells of later ones too late")
                 raise CaptureError(f"{refusal} An earlier call did so: its gradients were NaN.")
-        return _checksums(weights) if weights else None
+        return checksums(weights) if weights else None
 
     def after(self, weights: Sequence[Tensor], before: Tensor | None) -> Writes:
         if before is None:
             return Writes([])
-        changed = _checksums(weights) != before
+        changed = checksums(weights) != before
         self._calls += 1
         if changed.is_cpu or self._calls == 1 or self.expects_writes:
             places = [place for place, flag in enumerate(changed.tolist()) if flag]
@@ -58,10 +59,3 @@ class WeightCheck:
         copy = flag.to("cpu", non_blocking=True)
         self._unread.append((torch.accelerator.current_stream(flag.device).record_event(), copy))
         return Writes([], flag)
-
-
-def _checksums(weights: Sequence[Tensor]) -> Tensor:
-    """Sums of the bits, which work for any dtype and lose no small change to rounding."""
-    words = {1: torch.int8, 2: torch.int16}
-    bits = [weight.detach().reshape(-1).view(words.get(weight.itemsize, torch.int32)) for weight in weights]
-    return torch.stack([each.sum(dtype=each.dtype) for each in bits])

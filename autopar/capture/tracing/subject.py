@@ -126,7 +126,7 @@ class Subject:
         """
         unshared: dict[int, list[str]] = {}
         for name, slots in self.slots.items():
-            if len(slots) == 1:
+            if len(slots) == 1 and name not in self.settings.sparse:
                 unshared.setdefault(id(slots[0].container), []).append(name)
         found: dict[str, list[str]] = {}
         for layer, top in self.modules.items():

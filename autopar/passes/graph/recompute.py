@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 import operator
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
@@ -20,6 +21,9 @@ from ...torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from ...torch_compat.tracing import mode_of
 from ..registry import register_pass
 from ..stages.places import Place, inner_cuts
+
+#: Recomputation reads a copy of a buffer of up to this many elements. With a larger one, its readers' results are kept.
+_COPIED_ELEMENTS = 2**20
 
 
 @register_pass("recompute")
@@ -53,9 +57,12 @@ class _Recomputer:
         # Backward begins with the last block, so nothing is gained by dropping its activations.
         self.last_block = max(origin_of(node).block for node in self.nodes) if ends else None
         self.overwritten = {graphs.owner(target) for node in self.nodes for target in graphs.written(node)}
-        if any(node.target is graphs.OPAQUE for node in self.nodes):  # eager code may write any buffer
-            self.overwritten |= {n for n in graph.find_nodes(op="placeholder") if n.meta["value"].role is Role.STATE}
         self.copies: dict[fx.Node, fx.Node] = {}
+        # The script, or another call, may change a buffer before backward. A checkpoint of the model's would see that.
+        self.buffers = {n for n in graph.find_nodes(op="placeholder") if n.meta["value"].role is Role.STATE}
+        self.large_buffers = {n for n in self.buffers if math.prod(n.meta["value"].shape) > _COPIED_ELEMENTS}
+        if any(node.target is graphs.OPAQUE for node in self.nodes):  # eager code may write any buffer
+            self.overwritten |= self.buffers
 
     def group(self, origin: Origin) -> Hashable:
         """What is recomputed together, from the values that enter it. None for what is kept."""
@@ -76,7 +83,10 @@ class _Recomputer:
             return False
         if self.policy == "selective" and not origin_of(node).checkpoint and is_product:
             return False
-        return graphs.updates_statistics(node) or self.overwritten.isdisjoint(map(graphs.owner, node.all_input_nodes))
+        read = set(map(graphs.owner, node.all_input_nodes))
+        if not (origin_of(node).checkpoint or self.large_buffers.isdisjoint(read)):
+            return False
+        return graphs.updates_statistics(node) or self.overwritten.isdisjoint(read)
 
     def run(self) -> None:
         position = {node: index for index, node in enumerate(self.nodes)}
@@ -106,9 +116,18 @@ class _Recomputer:
         args, kwargs = self.redirect((node.args, node.kwargs), group)
         if graphs.updates_statistics(node):
             args = (*args[:3], None, None, *args[5:])
+        if not origin_of(node).checkpoint:
+            args, kwargs = fx.map_arg((args, kwargs), lambda n: self.as_read_by(node, n) if n in self.buffers else n)
         copy = self.graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
         copy.meta.update(val=node.meta["val"], origin=origin)
         return copy
+
+    def as_read_by(self, reader: fx.Node, buffer: fx.Node) -> fx.Node:
+        """A copy of a buffer that forward makes just before `reader`."""
+        with self.graph.inserting_before(reader), mode_of(buffer.meta["val"]):
+            clone = self.graph.call_function(graphs.aten.clone.default, (buffer,))
+            clone.meta.update(val=buffer.meta["val"].clone(), origin=origin_of(reader))
+        return clone
 
     def record_randomness(self, node: fx.Node) -> None:
         graph, copy = self.graph, self.copies[node]

@@ -53,13 +53,16 @@ class _EagerRun:
         leaves = dict(zip(map(Quantity.gradient_of, weights.names), loan.leaves))
         leaves |= {Quantity(f"the gradient of input {index}"): inputs[index] for index in first_positions(inputs)}
 
-        position = cast(Position, Stationary(self.copies))
-        frame = Frame(call, self.sizes, keep_write=self.note_write, cursor=position, by_layer=bool(lazy))
+        position = Stationary(self.copies)
+        frame = Frame(
+            call, self.sizes, keep_write=self.note_write, cursor=cast(Position, position), by_layer=bool(lazy)
+        )
         with interception.module_calls(self.call_module) if self.capture.opaque else contextlib.nullcontext():
             with loan.forward(frame, operands), self.checkpointing(weights, checkpoints), self.ambient():
                 args, kwargs = unflatten(inputs, call.structure)
                 roots = self.examine(self.subject.run(*args, **kwargs))
             if roots:
+                position.fetch = self.fetch  # forward has shown that no layer writes, and copies would raise the peak
                 with (
                     loan.backward(frame, operands, lambda _: None),
                     torch.autocast(self.shadow.device.type, enabled=False),
@@ -76,7 +79,10 @@ class _EagerRun:
 
     def inputs(self) -> list[Tensor]:
         """The call's tensors, cut off from the script's autograd graph."""
-        leaves = [t.detach().requires_grad_() if t.requires_grad else t for t in self.call.tensors]
+        given = self.call.tensors
+        if self.capture.draws:  # dropout draws in the order of memory, and a graph is given contiguous tensors
+            given = [tensor.contiguous(memory_format=kind.layout) for tensor, kind in zip(given, self.capture.kinds)]
+        leaves = [t.detach().requires_grad_() if t.requires_grad else t for t in given]
         for tensor, leaf in zip(self.call.tensors, leaves):
             lend_attributes(tensor, leaf)
         return [leaves[index] for index in first_positions(self.call.tensors)]

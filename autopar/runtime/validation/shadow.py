@@ -88,6 +88,7 @@ class Stationary:
 
     fetch: Fetch
     given: list[Any] = field(default_factory=list)
+    strays: int = 1
 
     def arrive(self, must: bool = False) -> bool:
         return False

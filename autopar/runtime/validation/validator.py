@@ -93,16 +93,16 @@ class Validator:
         self._rendezvous = Rendezvous(names, comm_context.control, self._whole) if collective else None
         self._records: WeakKeyDictionary[Capture, _Record] = WeakKeyDictionary()
         self._history: list[_Record | str] = []
-        self._call = self._repeat = 0  # the present call, and the latest from which validations repeat
+        self.calls = self._repeat = 0  # the present call, and the latest from which validations repeat
 
     def history(self) -> list[str]:
         """A sentence for each capture that was validated, and for each difference."""
         return list(map(str, self._history))
 
     def count_call(self) -> None:
-        self._call += 1
-        if self._call in REPEATS or self._call % REPEATS[-1] == 0:
-            self._repeat = self._call
+        self.calls += 1
+        if self.calls in REPEATS or self.calls % REPEATS[-1] == 0:
+            self._repeat = self.calls
 
     def count_use(self, capture: Capture) -> None:
         if record := self._records.get(capture):
@@ -148,10 +148,10 @@ class Validator:
         if judgement.differs:
             return self._blame(batch, judgement.text)
         if record is None:
-            record = self._records[batch.capture] = _Record(self._call)
+            record = self._records[batch.capture] = _Record(self.calls)
             self._history.append(record)
-        record.latest, record.uses, record.text = self._call, 0, judgement.text
-        record.passed += [self._call] * judgement.compared
+        record.latest, record.uses, record.text = self.calls, 0, judgement.text
+        record.passed += [self.calls] * judgement.compared
         record.roots |= judgement.roots | record.needed
         return None
 
@@ -166,7 +166,7 @@ class Validator:
             f"the compiled layer {self._path}, which counts its own calls," if self._path else "the compiled model"
         )
         return (
-            f"In call {self._call} on rank {self._comm_context.rank}, {subject} no longer equals the eager "
+            f"In call {self.calls} on rank {self._comm_context.rank}, {subject} no longer equals the eager "
             f"one: {judgement.text}. Results are in doubt from call {since} on, so resume from an older checkpoint. "
             f"If forward reads state that guards cannot see, such as a clock, a file or an extension's, name its "
             f"module in Strategy(opaque=[...])."
@@ -203,7 +203,7 @@ class Validator:
         self._planner.captures.distrust(modules)
         more = f" (and {len(modules) - 1} more)" * (len(modules) > 1)
         name = f"{modules[0]}{more}" if modules[0] else self._path or "The whole model"
-        self._history.append(f"Call {self._call}: {difference}. {name} runs eagerly since.")
+        self._history.append(f"Call {self.calls}: {difference}. {name} runs eagerly since.")
         warnings.warn(
             f"{name} runs eagerly from now on, because it was compiled wrongly: {difference}. No result was affected. "
             f"{self._advice()}",
