@@ -3,7 +3,7 @@
 from . import comm, ir
 from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
 from .checking import check
-from .checkpoint import Preemption, export, load, save
+from .checkpoint import Preemption, export, load, save, state_dict
 from .errors import (
     CaptureError,
     CheckError,
@@ -56,6 +56,7 @@ __all__ = [
     "plan",
     "register_pass",
     "save",
+    "state_dict",
     "trace",
     "unsharded",
 ]

@@ -17,10 +17,12 @@ from torch import Tensor, nn
 
 from .capture import Call, Captures, Settings, capture
 from .capture.collector import collecting_rarely
+from .capture.quantised import keep_packing, plain_parts
 from .capture.ties import find_ties, release_hook_results
 from .comm.launch import init_distributed, local_device
 from .cost.hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .distributed.control.plane import ControlPlane
+from .distributed.members import Members
 from .distributed.signals import refuse_in_signal_handler
 from .driver.compiler import Compiler
 from .driver.settings import mesh_for, node_size_for, settings_for
@@ -40,6 +42,7 @@ from .runtime.weights import Weights
 from .search.auto import choose, choose_together, largest_example
 from .strategy import Strategy, StrategyLike, as_strategy
 from .strategy.options import AutoStrategy
+from .torch_compat.dynamo import asks_for_inductor, remove_dynamo, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 LossFunction = Callable[[Any, Any], Tensor]
@@ -53,30 +56,33 @@ def compile(
     loss_fn: LossFunction | None = None,
     hardware: HardwareLike | None = None,
     dump: str | os.PathLike[str] | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Model:
     """Convert the model in place for parallel training, and return it. Every rank calls this.
 
     `strategy` is a `Strategy`, a dict of its fields, or the path of a TOML or JSON file. `example` is one batch: a dict
     of keyword arguments, a tuple, or a tensor. With `loss_fn(output, batch)`, calling the model returns that loss.
-    `dump` is a folder that receives the plan after each pass, once the first call has made one.
+    `dump` is a folder that receives the plan after each pass, once the first call has made one. With a
+    `process_group`, only its members call this and train the model, and ranks are counted within it.
 
     The strategy `"auto"` needs an example. It measures the machine, unless `hardware` names a preset or a file.
     """
     strategy, machine, choice = as_strategy(strategy), None if hardware is None else as_hardware(hardware), None
-    settings = _settings_to_compile(model, strategy, example, loss_fn)
-    control = _meet_the_other_ranks(settings, strategy, machine)
+    given, model, members = model, unwrapped(model), Members.of(process_group)
+    settings = _settings_to_compile(given, strategy, example, loss_fn)
+    control = _meet_the_other_ranks(settings, strategy, machine, members)
     hosts = control.all_gather_object("compile", socket.gethostname()) if strategy.hierarchical is True else [""]
     initialiser, captures = Initialiser(model, settings.device, control), Captures(settings)
     try:
         if isinstance(strategy, AutoStrategy):
             choice, machine = choose_together(strategy, captures, example, machine, control)
             strategy = choice.strategy
-        if strategy.backend == "inductor":
+        if strategy.backend == "inductor" or settings.fuses or any(map(asks_for_inductor, model.modules())):
             require_compiler(settings.device)
-        mesh = mesh_for(strategy, dist.get_world_size())
+        mesh = mesh_for(strategy, members.size)
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
         compiler = Compiler(captures, strategy, mesh, node_size, machine, choice)
-        compiler.instruments += dumps_to(dump, dist.get_rank())
+        compiler.instruments += dumps_to(dump, members.rank)
         _warn_of_ties(compiler)
         placed, expected = _decide_placement(compiler, strategy, example, control)
 
@@ -84,15 +90,19 @@ def compile(
         comm_context = CommContext(mesh, settings.device, control, strategy.timeout)
         weights = Weights(settings.parameters, comm_context)
         weights.place(placed)
+        for parameter in settings.foreign.values():
+            for part in plain_parts(parameter):
+                comm_context.broadcast(part)
         initialiser.run()
         comm_context.ledger.initialising = initialiser.had_meta_tensors
         engine = Engine(compiler, comm_context, weights, placed)
         engine.latest = expected
+        remove_dynamo(given)
         compiled.install(model, engine, initialiser)
     except BaseException as error:
         control.fail(error)
         raise
-    return model
+    return given
 
 
 def _settings_to_compile(model: nn.Module, strategy: Strategy, example: Any, loss_fn: LossFunction | None) -> Settings:
@@ -102,20 +112,23 @@ def _settings_to_compile(model: nn.Module, strategy: Strategy, example: Any, los
     if compiled.find_forward(model):
         raise UsageError("This model is compiled already. To change the strategy, build it again and load its weights.")
     settings = settings_for(model, strategy, loss_fn)
-    release_hook_results(model)
+    release_hook_results(settings.model)
+    keep_packing(settings.model)
     if all(parameter.is_meta for parameter in settings.parameters.values()):
         return dataclasses.replace(settings, device=local_device())
     return settings
 
 
-def _meet_the_other_ranks(settings: Settings, strategy: Strategy, machine: Hardware | None) -> ControlPlane:
+def _meet_the_other_ranks(
+    settings: Settings, strategy: Strategy, machine: Hardware | None, members: Members
+) -> ControlPlane:
     """Start the process group and the control plane, and check that all ranks compile the same thing."""
     init_distributed(timeout=datetime.timedelta(seconds=strategy.timeout), device=settings.device)
-    control, model = ControlPlane(strategy.timeout), settings.model
+    control, model = ControlPlane(strategy.timeout, members=members), settings.model
     ties = find_ties(model)
     described = {
         "strategy": strategy.to_dict(),
-        "parameters": [f"{n}: {tuple(p.shape)} {p.dtype}" for n, p in settings.parameters.items()],
+        "parameters": [f"{n}: {tuple(p.shape)} {p.dtype}" for n, p in model.named_parameters()],
         "buffers": [f"{name}: {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()],
         "tensors on the meta device": meta_tensors(model),
         "tensors that share memory": [str(tie) for tie in ties],
@@ -157,7 +170,7 @@ def _decide_placement(compiler: Compiler, strategy: Strategy, example: Any, cont
     elif example is not None and strategy.partition != "rows":
         first, _ = captures.get(example_call())
         used = [name for group in compiler.own_order(first).forward for name in group]
-        compiler.assign_owners_in(control.all_gather_object("compile", None if dist.get_rank() else used, [0])[0])
+        compiler.assign_owners_in(control.all_gather_object("compile", None if control.members.rank else used, [0])[0])
     placed = compiler.placement()
     agree_on_placement(placed, control)
     if example is None or not strategy.memory_limit or compiler.staging:
@@ -217,6 +230,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     """Scale the gradients so that their norm over all ranks is at most `max_norm`, and return the norm before that."""
     engine = compiled.forward_of(model).engine
     engine.gradients.require_averaged({id(parameter) for parameter in engine.weights.parameters.values()})
+    if engine.join.is_open:  # the joined ranks can follow torch's operators
+        return nn.utils.clip_grad_norm_(engine.weights.parameters.values(), max_norm, norm_type)
     return sharded.clip_grad_norm_(engine.weights.parameters.values(), max_norm, norm_type)
 
 

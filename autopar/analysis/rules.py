@@ -172,6 +172,8 @@ _ROWS: list[tuple[str, Rule]] = [
     ("transformers::grouped_mm_fallback_backward", Rule(product=True, flops=flops.grouped_product_backward)),
     (_ATTENTIONS, replace(_ATTENTION, flops=flops.attention)),
     (_backward(_ATTENTIONS), replace(_ATTENTION, flops=flops.attention_backward)),
+    ("autopar::block_attention", Rule(product=True, flops=flops.attention)),
+    ("autopar::block_attention_backward", Rule(product=True, flops=flops.attention_backward)),
     # Layers
     ("convolution", Rule(einsums.batched, product=True)),
     ("convolution_backward native_group_norm_backward", Rule(einsums.batched_backward)),

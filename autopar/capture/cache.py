@@ -40,6 +40,7 @@ class Captures:
         #: Why each capture was made.
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
+        self._why_empty = "the first call"
         self._changes: Counter[StateSource] = Counter()
         self._values: dict[StateSource, list[Any]] = {}  # those that have been counted
         self._argument_changes = self._shape_changes = 0
@@ -92,7 +93,7 @@ class Captures:
             if similar and similar[0].output is not None:
                 self._count_state(nearest := similar[0])
         else:
-            reason = "the last capture failed its validation" if settings.distrusted else "the first call"
+            reason = self._why_empty
         self.reasons.append(str(reason))
         log.info("capture %d: %s", len(self.reasons), reason)
         if len(self.reasons) == MANY:
@@ -100,7 +101,7 @@ class Captures:
                 f"The model is traced for the {MANY}th time, which is slow: {reason}. If shapes are the cause, pad "
                 f"batches to a few sizes, or name the code that fixes a size (as len(x) does) in Strategy(opaque=...).",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=9,
             )
 
         self._shape_changes += bool(reshaped)
@@ -163,10 +164,14 @@ class Captures:
 
     def distrust(self, paths: Sequence[str]) -> None:
         """Run these modules eagerly from now on, under all settings. The captures so far are dropped."""
-        self.settings = replace(self.settings, distrusted=(*self.settings.distrusted, *paths))
+        self.change("the last capture failed its validation", distrusted=(*self.settings.distrusted, *paths))
+
+    def change(self, reason: str, **changes: Any) -> None:
+        """Change some `Settings`, those of the variants too, and drop the captures so far."""
+        self.settings, self._why_empty = replace(self.settings, **changes), reason
         self._captures.clear()
         for variant in self._variants.values():
-            variant.distrust(paths)
+            variant.change(reason, **changes)
 
     @staticmethod
     def trial(found: Capture, call: Call, paths: Sequence[str]) -> Capture:
@@ -182,7 +187,7 @@ class Captures:
         for note in found.trace.notes:
             if note not in self._warned and MISCOMPILED not in note:  # validation has warned of that
                 self._warned.add(note)
-                warnings.warn(f"{note} Its weights stay sharded.", OpaqueWarning, 5)
+                warnings.warn(f"{note} Its weights stay sharded.", OpaqueWarning, 8)
 
     def failed(self, found: Capture) -> None:
         if found.opaque and found in self._captures:

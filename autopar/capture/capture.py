@@ -24,7 +24,7 @@ from .eager.opaque import frozen_among
 from .guarded import Capture, named_attributes, tensor_operands, type_of
 from .guards.equivalence import HookTables, only_requires_grad
 from .state import StateSource, substituted
-from .structure import Constant, is_sealed, leaves
+from .structure import Constant, describe_sealed, is_sealed, leaves
 from .tracing.fakes import Fakes
 from .tracing.normalise import normalise
 from .tracing.sizes import symbols_in_shapes
@@ -175,10 +175,13 @@ def _known_reasons(subject: Subject, call: Call, volatile: Collection[StateSourc
             reasons.append(Untraceable([path], "has sparse gradients", subject.first_line(path)))
     if call.mode.caches_parametrizations and any(map(is_parametrized, subject.modules.values())):
         reasons.append(Untraceable([""], "runs under parametrize.cached()", root))
+    for name, parameter in subject.settings.foreign.items():
+        reasons.append(Untraceable([""], f"holds {name} as a {type(parameter).__name__}", root))
     if has_global_hooks():
         reasons.append(Untraceable([""], "runs under a global module hook", root))
-    if any(isinstance(leaf, Constant) and is_sealed(leaf.value) for leaf in leaves(call.structure)):
-        reasons.append(Untraceable([""], "takes an object that cannot be taken apart", root))
+    for leaf in leaves(call.structure):
+        if isinstance(leaf, Constant) and is_sealed(leaf.value):
+            reasons.append(Untraceable([""], f"takes {describe_sealed(leaf.value)}", root))
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in call.tensors):
         reasons.append(Untraceable([""], "takes a sparse or nested tensor", root))
     for source, what in snapshot.unguardable.items():

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from ..ir.aten import Trace, aten, is_random, origin_of
+from ..ir.aten import Trace, aten, is_fused, is_random, origin_of
 from ..ir.values import Key, Role, Sizes
 from ..torch_compat.modules import has_global_hooks
 from .aliases import written_alias
@@ -20,7 +20,7 @@ from .guards.equivalence import HookTables, equivalent, holds_only_handles
 from .guards.places import Change
 from .guards.snapshot import Snapshot
 from .integers import integers, symbol_sign, with_integers
-from .state import Slot, StateSource
+from .state import MISSING, Slot, StateSource
 from .structure import Constant, Structure, first_positions, is_sealed, same
 from .tracing.fakes import ShapeGuard
 from .tracing.kinship import Kinship
@@ -74,6 +74,11 @@ class Capture:
     def draws(self) -> bool:
         """Whether the traced code draws random numbers."""
         return any(map(is_random, self.trace.graph.nodes))
+
+    @functools.cached_property
+    def fuses(self) -> bool:
+        """Whether the script has given some of the traced code to `torch.compile`."""
+        return any(map(is_fused, self.trace.graph.nodes))
 
     def mismatch(self, call: Call) -> str | None:
         """Describe the first guard that this call fails, shapes aside. None if all hold."""
@@ -146,6 +151,8 @@ class Capture:
         return found
 
     def _matters(self, change: Change) -> bool:
+        if change.before is MISSING and any(source in Subject.added for source in change.sources):
+            return False
         if isinstance(change.before, Tensor) and isinstance(change.after, Tensor):
             if isinstance(change.before, nn.Parameter):
                 return True

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..torch_compat.dynamo import is_block_mask
 from ..torch_compat.symbols import SYMBOLIC
 from ..torch_compat.tensors import pytree
 
@@ -76,7 +77,7 @@ def flatten(value: Any) -> tuple[list[Tensor], Structure]:
             return Leaf()
         if isinstance(value, torch.SymInt):
             return Computed(size_of(value))
-        if isinstance(value, _WHOLE) or id(value) in ancestors or len(ancestors) > _MAX_DEPTH:
+        if isinstance(value, _WHOLE) or is_block_mask(value) or id(value) in ancestors or len(ancestors) > _MAX_DEPTH:
             return Constant(value)
         inner = (*ancestors, id(value))
         if isinstance(value, torch.Size):
@@ -148,3 +149,7 @@ def has_symbols(structure: Structure) -> bool:
 def is_sealed(value: Any) -> bool:
     """Whether a constant hides contents that could change without its identity changing."""
     return not isinstance(value, (*SCALARS, *_BY_IDENTITY, slice))
+
+
+def describe_sealed(value: Any) -> str:
+    return "a mask of flex_attention" if is_block_mask(value) else "an object that cannot be taken apart"

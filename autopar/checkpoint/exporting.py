@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError
 from ..ir.boxes import whole_box
 from ..runtime.sharded import ShardedTensor
+from ..torch_compat.dynamo import unwrapped
 from . import pretrained, tensorfile
 from .directory import make_directory, sync_directory, write_synced
 from .group import CheckpointGroup, PathLike, engine_of, listed, require_values
@@ -27,6 +28,7 @@ def export(path: PathLike, model: nn.Module) -> None:
 
     Every rank calls this, and rank 0 writes. A path that ends in `.safetensors` names the one file to write.
     """
+    model = unwrapped(model)
     engine = engine_of(model)
     checkpoint_group = CheckpointGroup.of(engine, "autopar.export", path)
     require_values(model)
@@ -35,6 +37,11 @@ def export(path: PathLike, model: nn.Module) -> None:
         if engine:
             engine.steps.refuse_unfinished()
         state = ModelState.of(model, engine)
+        if state.left_out:
+            raise CheckpointError(
+                f"Safetensors cannot hold these quantised weights: {listed(state.left_out, 3)}.\n"
+                "Save the adapters with save_pretrained, or everything with torch.save(autopar.state_dict(model))."
+            )
         _refuse_objects([name for name, value in state.others.items() if not isinstance(value, Tensor)])
         retied = pretrained.retied(model, state.weights)
         tensors = {name: tensor for name, tensor in (state.weights | state.others).items() if name not in retied}

@@ -44,6 +44,14 @@ def listed(items: list[Any], limit: int = 12) -> str:
     return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
+def report_misfits(path: Path, problems: list[str], strict: bool) -> list[str]:
+    """Raise if a `strict` load has met any problem. Otherwise return the warning about them, if there are any."""
+    text = "\n".join([f"{path} does not fit what it is loaded into.", *problems])
+    if problems and strict:
+        raise CheckpointError(f"{text}\nPass strict=False to load what does fit.")
+    return [text] if problems else []
+
+
 @dataclass(frozen=True)
 class CheckpointGroup:
     """The ranks that save or load together. A model that is not compiled has a group of one, with no control plane."""

@@ -13,13 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..distributed.members import Members
 from ..errors import CheckpointError
 from ..ir.boxes import Box, whole_box
 from ..runtime.engine import Engine
 from ..runtime.model import forward_of
 from ..runtime.sharded import ShardedTensor
+from ..torch_compat.dynamo import unwrapped
 from . import optimizers
-from .group import CheckpointGroup, PathLike, engine_of, listed
+from .dcp import METADATA, DcpLoad
+from .group import CheckpointGroup, PathLike, engine_of, listed, report_misfits
 from .manifest import MANIFEST, Section
 from .pretrained import Pretrained, holds_weights
 from .saving import finish_background_saves
@@ -27,17 +30,34 @@ from .sources import Checkpoint, TensorSource
 from .state import ModelState, Optimizers, as_list, random_state, set_random_state
 
 
-def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, strict: bool = True) -> Any:
+def load(
+    path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, strict: bool = True, allow_pickle: bool = False
+) -> Any:
     """Restore a checkpoint that was saved under any layout, and return its `extra`. Every rank calls this.
 
     `path` may also be a Hugging Face folder or a safetensors file. With `strict=False`, missing and unexpected keys
     are skipped with a warning. If the load fails, the model and the optimizer are as they were.
+
+    With `allow_pickle=True` it may be a folder of `torch.distributed.checkpoint`. Reading one can run any code.
     """
+    model = unwrapped(model)
     engine = engine_of(model)
     checkpoint_group = CheckpointGroup.of(engine, "autopar.load", path)
     finish_background_saves()
     with contextlib.ExitStack() as files, torch.inference_mode(False), torch.no_grad():
-        job = checkpoint_group.each(lambda: _Load(files, checkpoint_group.path, model, engine, optimizer))
+
+        def begin() -> _Load | DcpLoad:
+            folder, state = checkpoint_group.path, ModelState.of(model, engine)
+            if (folder / MANIFEST).exists() or holds_weights(folder) or not (folder / METADATA).exists():
+                return _Load(files, folder, model, state, engine, optimizer)
+            if not allow_pickle:
+                raise CheckpointError(
+                    f"{folder} is a checkpoint of torch.distributed.checkpoint. Its metadata is a pickle, and reading "
+                    "that can run any code.\nIf you trust it, pass allow_pickle=True."
+                )
+            return DcpLoad(folder, state, as_list(optimizer))
+
+        job = checkpoint_group.each(begin)
         if len(set(checkpoint_group.gather(job.identity))) > 1:
             raise CheckpointError(
                 f"The ranks found different checkpoints (here: {checkpoint_group.path}). Give all the same path, and "
@@ -65,6 +85,11 @@ def _held(tensor: Tensor) -> Box:
     return whole_box(tensor.shape)
 
 
+def _is_equal(own: Any, stored: Any) -> bool:
+    """False only for tensors that differ."""
+    return not (isinstance(own, Tensor) and isinstance(stored, Tensor)) or torch.equal(own.cpu(), stored.cpu())
+
+
 class _Load:
     """One rank's part of a load.
 
@@ -72,9 +97,16 @@ class _Load:
     """
 
     def __init__(
-        self, files: contextlib.ExitStack, path: Path, model: nn.Module, engine: Engine | None, optimizer: Optimizers
+        self,
+        files: contextlib.ExitStack,
+        path: Path,
+        model: nn.Module,
+        state: ModelState,
+        engine: Engine | None,
+        optimizer: Optimizers,
     ) -> None:
-        self.model, self.state, self.optimizers = model, ModelState.of(model, engine), as_list(optimizer)
+        self.model, self.state, self.optimizers = model, state, as_list(optimizer)
+        self._members = engine.control.members if engine else Members()
         foreign = holds_weights(path) and not (path / MANIFEST).exists()
         self.source: TensorSource = Pretrained(path) if foreign else Checkpoint(path)
         files.callback(self.source.close)
@@ -135,11 +167,7 @@ class _Load:
         return problems
 
     def _report(self, problems: list[str], strict: bool) -> None:
-        if problems:
-            text = "\n".join([f"{self.source.path} does not fit what it is loaded into.", *problems])
-            if strict:
-                raise CheckpointError(f"{text}\nPass strict=False to load what does fit.")
-            self.notes.append(text)
+        self.notes += report_misfits(self.source.path, problems, strict)
 
     def _crc(self, key: str, tensor: Tensor) -> int:
         crc = 0
@@ -154,7 +182,7 @@ class _Load:
         for saved, optimizer in zip(manifest.optimizers, self.optimizers):
             self._state_dicts.append(optimizers.read_state_dict(source, saved, optimizer, state))
         # The job's ranks, not the checkpoint group's: each rank may load a plain model, and compile it afterwards.
-        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, size = (self._members.rank, self._members.size) if dist.is_initialized() else (0, 1)
         if size == len(manifest.files):
             self._random = source.section(Section.RANDOM, rank, torch.device("cpu"))
             self._buffers = source.section(Section.BUFFERS, rank, state.device)
@@ -175,7 +203,12 @@ class _Load:
         if self._others:
             before = copy.deepcopy({name: self.state.others[name] for name in self._others})
             undo.callback(self.model.load_state_dict, before, strict=False)
-            self.model.load_state_dict(self._others, strict=False)
+            refused = self.model.load_state_dict(self._others, strict=False).unexpected_keys
+            if stale := [name for name in refused if not _is_equal(before.get(name), self._others.get(name))]:
+                raise CheckpointError(
+                    f"The model saves {listed(stale, 3)} and cannot load them, and the stored values are others. If "
+                    "they are the scales of quantised weights, build the model from the same base weights."
+                )
         for state_dict, optimizer in zip(self._state_dicts, self.optimizers):
             assert isinstance(self.source, Checkpoint)
             undo.callback(optimizers.undoing(optimizer))
@@ -200,11 +233,7 @@ class _Load:
 
     def _install(self, tensor: Tensor, key: str) -> None:
         if isinstance(tensor, ShardedTensor):
-            local = tensor.settled()
-            tensor.shard_group.ledger.overwrite(tensor)
-            if tensor.unsharded_copy:
-                tensor.unsharded_copy.record()
-            if local.numel():
+            if (local := tensor.to_overwrite()).numel():
                 self.source.fill(key, _held(tensor), local if tensor.dim() else local[0])
         else:
             self.source.fill(key, _held(tensor), tensor)

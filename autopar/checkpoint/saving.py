@@ -14,6 +14,7 @@ from torch import nn
 
 from ..distributed.control.plane import ControlPlane
 from ..errors import CheckpointError
+from ..torch_compat.dynamo import unwrapped
 from . import tensorfile
 from .directory import NOT_SHARED, Replacement
 from .group import CheckpointGroup, PathLike, engine_of, listed, require_values
@@ -44,6 +45,7 @@ def save(
     between ranks. With `wait=False` the state is copied and written in the background: `result()` of the returned
     future waits for that, and raises if it failed.
     """
+    model = unwrapped(model)
     engine = engine_of(model)
     checkpoint_group = CheckpointGroup.of(engine, "autopar.save" if wait else "autopar.save(wait=False)", path)
     finish_background_saves()
@@ -65,7 +67,8 @@ def save(
         _store(checkpoint_group, snapshot)
         return None
     # Training goes on using the model's control plane, whose calls must come in one order on all ranks.
-    own = dataclasses.replace(checkpoint_group, control=ControlPlane(engine.strategy.timeout) if engine else None)
+    control = ControlPlane(engine.strategy.timeout, members=engine.control.members) if engine else None
+    own = dataclasses.replace(checkpoint_group, control=control)
     thread = _BackgroundSave(own, snapshot)
     thread.start()
     return thread.future

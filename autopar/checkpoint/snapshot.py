@@ -8,6 +8,7 @@ import hashlib
 import heapq
 import json
 import mmap
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from ..runtime.engine import Engine
 from ..runtime.sharded import ShardedTensor
 from . import pretrained
 from .grid import Grid
+from .group import listed
 from .manifest import Manifest, SavedOptimizer, Section, Stored
 from .state import ModelState, Optimizers, as_list, innermost, random_state
 from .tensorfile import DTYPE_NAMES, Spec, chunks_of, tensor_of
@@ -60,6 +62,12 @@ class SavePlan:
     @staticmethod
     def of(model: nn.Module, engine: Engine | None, optimizers: Optimizers, extra: Any) -> SavePlan:
         state, common = ModelState.of(model, engine), _Tensors()
+        if state.left_out:
+            warnings.warn(
+                f"These frozen, quantised weights are left out of the checkpoint: {listed(state.left_out, 3)}. To "
+                f"resume, build the model from the same base weights.",
+                stacklevel=1,
+            )
         keys: dict[int, str] = {}
         for name, tensor in state.weights.items():
             if id(tensor) not in keys:

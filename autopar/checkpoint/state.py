@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ..errors import CheckpointError
 from ..runtime.engine import Engine
+from ..torch_compat.tensors import inner_tensors
 from .group import listed
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -27,11 +28,17 @@ class ModelState:
     others: dict[str, Any]  # what `get_extra_state` and hooks add to its `state_dict`
     names: dict[int, str]  # each parameter's first name, by identity
     device: torch.device
+    left_out: list[str]  # the frozen, quantised weights that are not stored
 
     @staticmethod
     def of(model: nn.Module, engine: Engine | None) -> ModelState:
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         entries = model.state_dict(keep_vars=True)
+        # No file format holds a wrapper of several tensors. It is frozen, and comes from the base model.
+        foreign = engine.captures.settings.foreign.values() if engine else ()
+        wrappers = {id(parameter) for parameter in foreign if inner_tensors(parameter) is not None}
+        left_out = [name for name, value in entries.items() if id(value) in wrappers]
+        entries = {name: value for name, value in entries.items() if id(value) not in wrappers}
         weights = {name: value for name, value in entries.items() if id(value) in own}
         if empty := [name for name, tensor in weights.items() if tensor.is_meta or nn.parameter.is_lazy(tensor)]:
             raise CheckpointError(
@@ -42,7 +49,7 @@ class ModelState:
         parameters = [*model.named_parameters(), *(engine.weights.parameters.items() if engine else ())]
         device = parameters[0][1].device if parameters else torch.device("cpu")
         others = {name: value for name, value in entries.items() if name not in weights}
-        return ModelState(weights, others, {id(parameter): name for name, parameter in parameters}, device)
+        return ModelState(weights, others, {id(parameter): name for name, parameter in parameters}, device, left_out)
 
     @property
     def buffers(self) -> dict[str, Tensor]:

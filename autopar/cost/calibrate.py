@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import secrets
 import socket
 import statistics
 import time
@@ -57,11 +58,13 @@ def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
     }
     links = {"intra": preset.intra, "inter": preset.inter}
     if len(hosts) > 1:
-        group = dist.new_group(backend=dist.get_default_backend_for_device(device))
+        members, token = control.members, control.all_gather_object(_DOING, secrets.token_hex(8), [0])[0]
+        group = members.new_group(range(len(hosts)), token, dist.get_default_backend_for_device(device))
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL's first call on a group needs all ranks
         for name in filter(pairs.get, pairs):
             partners = dict(pairs[name]) | {b: a for a, b in pairs[name]}
-            links[name] = _link(device, group, partners.get(dist.get_rank()), crowded, control)
+            partner = members.global_ranks()[partners[members.rank]] if members.rank in partners else None
+            links[name] = _link(device, group, partner, crowded, control)
         dist.destroy_process_group(group)
     name = "this machine" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     name = control.all_gather_object(_DOING, name, [0])[0]

@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from ..capture import Call, Capture, Captures, Settings
+from ..capture.quantised import is_packed
 from ..capture.ties import find_ties
 from ..capture.tracing.subject import is_sparse
 from ..cost.hardware import Hardware, default_hardware
@@ -65,6 +66,8 @@ class Compiler:
                 f"sparse=False, or leave pipeline out."
             )
         tied = {name for tie in self.ties for name in tie} | settings.sparse
+        if strategy.zero < 3:  # their optimizer state, which is all that would be sharded, does not exist
+            tied |= {name for name, parameter in settings.parameters.items() if is_packed(parameter)}
         parameters = {
             name: Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, p.dtype, p.dtype, tied=name in tied)
             for name, p in settings.parameters.items()
@@ -213,11 +216,13 @@ class Compiler:
             hold_to_placement(plan, self._placed)
         return plan
 
-    def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, nn.Parameter]) -> Compiler:
+    def for_layer(
+        self, path: str, forward: Callable[..., Any], parameters: dict[str, nn.Parameter], fuses: bool
+    ) -> Compiler:
         """Return the compiler for a layer that eager code calls. Its plans are for this rank alone."""
         outer, strategy = self.captures.settings, self._blank.strategy
         module, dtype = outer.model.get_submodule(path), outer.compute_dtype
-        settings = Settings(module, forward, parameters, outer.device, compute_dtype=dtype, is_layer=True)
+        settings = Settings(module, forward, parameters, outer.device, compute_dtype=dtype, is_layer=True, fuses=fuses)
         if any(map(is_sparse, module.modules())):
             settings = replace(settings, opaque=("",))
         recompute = strategy.recompute if path in (strategy.recompute_layers or [path]) else "none"
@@ -226,7 +231,6 @@ class Compiler:
 
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph:
         """Run the lowering passes on one variant of a region, and return its verified graph."""
-        strategy = self._blank.strategy if fuses else replace(self._blank.strategy, backend="eager")
-        plan = Plan(strategy, self.mesh, {}, variants={variant: fx.Graph()})
-        run_passes(plan, self._lowering)
+        plan = Plan(self._blank.strategy, self.mesh, {}, variants={variant: fx.Graph()})
+        run_passes(plan, [step for step in self._lowering if fuses or step.name != "fuse_kernels"])
         return plan.variants[variant]

@@ -9,29 +9,30 @@ import torch
 from torch import nn
 
 from ..capture import Settings
+from ..capture.quantised import find_foreign
 from ..capture.tracing.origins import find_layers
 from ..capture.tracing.subject import is_sparse
 from ..errors import StrategyError, UsageError
 from ..ir import Mesh
 from ..strategy import Strategy
 from ..strategy.options import AutoStrategy, suggest
+from ..torch_compat.dynamo import asks_for_inductor, unwrapped
 
 
 def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
     """The settings for capturing a model. Checks that the model is one that autopar can train under this strategy."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"autopar compiles a torch.nn.Module, not a {type(model).__name__}.")
+    fuses, model = asks_for_inductor(model) or asks_for_inductor(unwrapped(model)), unwrapped(model)
     parameters = dict(model.named_parameters())
     if not parameters:
         raise UsageError("The model has no parameters, so there is nothing to train.")
     for name, parameter in parameters.items():
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} belongs to a lazy module. Run the model once before autopar.compile.")
-        if type(parameter) is not nn.Parameter:
-            raise UsageError(
-                f"{name} is a {type(parameter).__name__}: it is sharded or quantised already. "
-                f"Compile a model with ordinary parameters, once."
-            )
+    foreign = find_foreign(parameters)
+    if not (parameters := {name: parameter for name, parameter in parameters.items() if name not in foreign}):
+        raise UsageError("All of the model's parameters are quantised and frozen. Add adapters to train.")
     devices = {parameter.device for parameter in parameters.values() if not parameter.is_meta}
     if len(devices) > 1:
         raise UsageError(
@@ -53,7 +54,18 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
     tables = {id(module.weight) for module in modules.values() if is_sparse(module)}
     sparse = frozenset(name for name, parameter in parameters.items() if id(parameter) in tables)
     return Settings(
-        model, model.forward, parameters, device, loss_fn, compute_dtype, opaque, cuts, outputs, sparse=sparse
+        model,
+        model.forward,
+        parameters,
+        device,
+        loss_fn,
+        compute_dtype,
+        opaque,
+        cuts,
+        outputs,
+        sparse=sparse,
+        fuses=fuses,
+        foreign=foreign,
     )
 
 

@@ -1,5 +1,5 @@
-"""Hugging Face's `Trainer`, on autopar. Needs the `hf` extra."""
+"""Hugging Face's `Trainer` and its subclasses, on autopar. Needs the `hf` extra."""
 
-from .trainer import Trainer
+from .classes import Trainer, with_strategy
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "with_strategy"]

@@ -11,10 +11,9 @@ from ..comm.discovery import discover
 from ..errors import LaunchError, UsageError
 
 _WAYS_OUT = {
-    "deepspeed": "The strategy shards the model, as in Strategy(zero=3).",
+    "deepspeed": "Pass that file as the strategy.",
     "fsdp": "The strategy shards the model, as in Strategy(zero=3).",
     "parallelism_config": "The strategy lays out the ranks, as in Strategy(shard_degree=8).",
-    "torch_compile": "Use Strategy(backend='inductor').",
     "use_liger_kernel": "It would replace the compiled forward. Patch the model before you make the Trainer.",
     "auto_find_batch_size": "Ranks cannot go on after one has run out of memory. Set per_device_train_batch_size.",
     "fp16_full_eval": "It casts the weights in place. Use Strategy(compute_dtype='float16').",
@@ -27,7 +26,7 @@ _WAYS_OUT = {
 
 def refuse_unsupported(args: TrainingArguments) -> None:
     def refuse(name: str, value: object, way_out: str) -> None:
-        raise UsageError(f"autopar.hf.Trainer cannot honour {name}={value!r}. {way_out} Leave {name} out.")
+        raise UsageError(f"Under autopar, the Trainer cannot honour {name}={value!r}. {way_out} Leave {name} out.")
 
     for name, way_out in _WAYS_OUT.items():
         if value := getattr(args, name, None):

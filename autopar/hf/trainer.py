@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -14,66 +15,59 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .. import api
 from ..checkpoint import export, load, save
+from ..checkpoint.state import innermost
 from ..errors import CheckpointError, UsageError
-from ..runtime.model import CompiledForward, find_forward, forward_of
+from ..integrations._modules import move_to
+from ..integrations._preparing import prepare_without_ddp, refuse_other_engines
+from ..runtime.additions import WithWholeWeights
+from ..runtime.model import find_forward, forward_of, reading
 from ..runtime.sharded import ShardedTensor
-from ..strategy import StrategyLike, as_strategy
+from ..strategy import Strategy, as_strategy
 from ..strategy.options import AutoStrategy
-from ..torch_compat.modules import convert_tensors
 from .arguments import refuse_unsupported
 
 #: The folder, inside each `checkpoint-N`, that `autopar.save` writes.
 _SHARDS = "autopar"
+#: The attributes in which trainers keep a model that all ranks run on each batch, and that is not trained.
+_FROZEN_MODELS = ("ref_model", "teacher_model")
+#: The fields of a strategy that apply to such a model. The others need gradients, or name the trained model's modules.
+_FOR_INFERENCE = ("compute_dtype", "backend", "timeout", "validate")
+_FOR_GATHERS = ("zero", "shard_degree", "partition", "param_bucket_mb", "overlap", "prefetch", "param_streams")
+
+NEEDS_ONE_STRATEGY = (
+    "The Trainer needs either a strategy, as in strategy=autopar.Strategy(zero=3), "
+    "or a model that autopar.compile returned, and not both."
+)
 
 
-class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with the same arguments and a `strategy`. `docs/huggingface.md` has the details.
+class ShardedTrainer(transformers.Trainer):
+    """What autopar changes in the `Trainer`. It stands right above that class, so a subclass's overrides come first."""
 
-    The model is compiled in place. Leave `strategy` out for a model that is compiled already. `example` is as in
-    `autopar.compile`; a pipeline or an automatic strategy takes the dataset's first batch by default.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module | None = None,
-        args: transformers.TrainingArguments | None = None,
-        *others: Any,
-        strategy: StrategyLike | None = None,
-        example: Any = None,
-        **options: Any,
-    ) -> None:
-        if (strategy is None) != bool(find_forward(model)):
-            raise UsageError(
-                "autopar.hf.Trainer needs either a strategy, as in strategy=autopar.Strategy(zero=3), "
-                "or a model that autopar.compile returned, and not both."
-            )
-        self._strategy, self._example = None if strategy is None else as_strategy(strategy), example
-        args = args or transformers.TrainingArguments("tmp_trainer")
-        refuse_unsupported(args)
-        super().__init__(model, args, *others, **options)
-        if self.model_init is None:
-            self._compiled()
+    _strategy: Strategy | None = None
+    _example: Any = None
 
     def create_accelerator_and_postprocess(self) -> None:
+        refuse_unsupported(self.args)
         super().create_accelerator_and_postprocess()
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.state.dynamo_plugin.backend != "NO":
-            raise UsageError(
-                "The configuration of `accelerate launch` turns on DeepSpeed, FSDP or torch.compile, whose work the "
-                "strategy does. Choose plain multi-GPU in `accelerate config`, or launch with torchrun."
-            )
+        refuse_other_engines(self.accelerator)
+
+    def _compile_models(self) -> None:
+        """Compile the model, and those that it is compared with. Call this when all constructors have run."""
+        if self.model_init is None:
+            strategy = forward_of(self._compiled()).engine.strategy
+            for name in _FROZEN_MODELS:
+                if isinstance(model := getattr(self, name, None), nn.Module) and not find_forward(model):
+                    _compile(model, _for_inference(strategy))
 
     def _compiled(self) -> nn.Module:
-        """Return the model, compiling it if need be.
-
-        Accelerate first adds its autocast to the model, and then regards it as prepared: it will not wrap it in DDP.
-        """
-        self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
-        if find_forward(self.model):
-            if isinstance(vars(self.model).get("_original_forward"), CompiledForward):
-                del self.model._original_forward  # Accelerate's saved reference would prevent copies inside `unsharded`
-        elif strategy := self._strategy:
+        """Return the model, compiling it if need be."""
+        if self._strategy is None and not find_forward(self.model):
+            raise UsageError(NEEDS_ONE_STRATEGY)
+        prepare_without_ddp(self.accelerator, self.model)
+        if (strategy := self._strategy) and not find_forward(self.model):
             traced = self._example is None and (strategy.pipeline > 1 or isinstance(strategy, AutoStrategy))
-            api.compile(self.model, strategy, example=self._first_batch() if traced else self._example)
+            _compile(self.model, strategy, self._first_batch() if traced else self._example)
+        _generate_with_whole_weights(self.model)
         return self.model
 
     def _first_batch(self) -> Any:
@@ -91,8 +85,7 @@ class Trainer(transformers.Trainer):
         return self._compiled()
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if not find_forward(model):
-            convert_tensors(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+        move_to(model, device)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -136,10 +129,7 @@ class Trainer(transformers.Trainer):
         self.accelerator.wait_for_everyone()
 
     def _own_optimizer(self) -> torch.optim.Optimizer:
-        optimizer = self.optimizer
-        while hasattr(optimizer, "accelerator_state"):  # each call of train() wraps it once more
-            optimizer = optimizer.optimizer
-        return optimizer
+        return innermost(self.optimizer)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Write what `from_pretrained` opens, without making the model whole. Collective."""
@@ -169,3 +159,22 @@ class Trainer(transformers.Trainer):
                 if isinstance(tensor, ShardedTensor) and id(tensor) in wanted
             }
         super()._save(folder, state | wholes)
+
+
+def _for_inference(strategy: Strategy) -> Strategy:
+    shards = strategy.zero == 3 and strategy.pipeline == 1
+    names = _FOR_INFERENCE + _FOR_GATHERS * shards
+    return as_strategy({"zero": 0} | {name: value for name, value in strategy.to_dict().items() if name in names})
+
+
+def _compile(model: nn.Module, strategy: Strategy, example: Any = None) -> None:
+    api.compile(model, strategy, example=example)
+    _generate_with_whole_weights(model)
+
+
+def _generate_with_whole_weights(model: nn.Module) -> None:
+    """Make `generate` gather the weights once, so that each rank may produce as many tokens as it needs."""
+    forward = forward_of(model)
+    generate: Any = getattr(forward.engine.model, "generate", None)
+    if generate and "generate" not in forward.added:
+        forward.add("generate", WithWholeWeights(generate, functools.partial(reading, model)))

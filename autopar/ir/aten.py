@@ -46,6 +46,7 @@ class Origin:
     backward: bool = False
     part: tuple[int, str] = (0, "")  # the latest of the layer's own modules to have started: a count, and its path
     completes: int | None = None  # on an `alias` of the complete gradient of this output
+    fused: bool = False  # the script has given its module to `torch.compile`
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,12 @@ def set_results(graph: fx.Graph, results: dict[Key, fx.Node]) -> None:
 def origin_of(node: fx.Node) -> Origin:
     origin: Origin = node.meta["origin"]
     return origin
+
+
+def is_fused(node: fx.Node) -> bool:
+    """Whether a node comes from code that the script has given to `torch.compile`."""
+    origin: Origin | None = node.meta.get("origin")
+    return origin is not None and origin.fused
 
 
 def completed_output(node: fx.Node) -> int | None:

@@ -31,6 +31,7 @@ class Report:
     captures: tuple[str, ...] = ()  # why each capture of a compiled model was made
     choice: Choice | None = None  # if a search found the strategy
     validations: tuple[str, ...] = ()  # what came of holding a compiled model's captures against eager code
+    quantised: tuple[str, ...] = ()  # which of a compiled model's quantised weights are sharded, and which replicated
 
     @property
     def peak_bytes(self) -> int:
@@ -81,6 +82,7 @@ class Report:
             "opaque": list(self.opaque),
             "captures": list(self.captures),
             "validations": list(self.validations),
+            "quantised": list(self.quantised),
             **(self.choice.to_dict() if self.choice else {}),
         }
 
@@ -111,6 +113,8 @@ class Report:
         if self.opaque:
             lines += ["", "Opaque regions, whose time is a guess and whose inner activations are not counted:"]
             lines += [f"  {note}" for note in self.opaque]
+        if self.quantised:
+            lines += ["", "Quantised weights:", *(f"  {line}" for line in self.quantised)]
         if self.captures:
             lines += ["", "Captures, and why each was made:"]
             lines += [f"  {number}. {reason}" for number, reason in enumerate(self.captures, 1)]

@@ -12,6 +12,7 @@ from ..cost.step import predict, sizes_for
 from ..errors import UsageError
 from ..ir import Plan
 from ..runtime import model as compiled
+from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
 from ..strategy.options import MAX_RANKS
 from .explain import Report
 
@@ -30,12 +31,14 @@ def explain(
     """
     captures: tuple[str, ...] = ()
     validations: tuple[str, ...] = ()
+    quantised: tuple[str, ...] = ()
     if isinstance(plan_or_model, Plan):
         plan = plan_or_model
     elif isinstance(plan_or_model, nn.Module) and compiled.find_forward(plan_or_model):
         engine = compiled.forward_of(plan_or_model).engine
         plan, captures = engine.latest, tuple(engine.captures.reasons)
         validations = (*engine.validator.history(), *engine.layers.history())
+        quantised = _quantised(engine.captures.settings.parameters, engine.captures.settings.foreign)
     else:
         raise UsageError(
             f"explain takes the result of autopar.plan or of autopar.compile, and this {type(plan_or_model).__name__} "
@@ -49,8 +52,33 @@ def explain(
     named = {plan.trace.symbols[symbol].name: size for symbol, size in sizes_for(plan, sizes).items()}
     notes = tuple(plan.trace.notes)
     return Report(
-        plan.strategy, plan.mesh, prediction, optimizer.lower(), named, notes, captures, plan.choice, validations
+        plan.strategy,
+        plan.mesh,
+        prediction,
+        optimizer.lower(),
+        named,
+        notes,
+        captures,
+        plan.choice,
+        validations,
+        quantised,
     )
+
+
+def _quantised(parameters: Mapping[str, Any], foreign: Mapping[str, Any]) -> tuple[str, ...]:
+    """A sentence for each class of parameter that is no plain one."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, parameter in {**parameters, **foreign}.items():
+        if name in foreign:
+            how = "replicated, since only their own code can read them. The figures above leave them out"
+        elif isinstance(parameter, ShardedTensor):
+            how = "sharded, but for their scales"
+        else:
+            how = "replicated; zero=3 shards them"
+        kind = vars(parameter).get(FORMER_CLASS, nn.Parameter) if type(parameter) is ShardedTensor else type(parameter)
+        if kind is not nn.Parameter:
+            groups.setdefault((kind.__name__, how), []).append(name)
+    return tuple(f"{len(names)} of class {kind}, such as {names[0]}: {how}." for (kind, how), names in groups.items())
 
 
 def check_request(model: Any, example: Any, world_size: Any) -> None:

@@ -94,7 +94,8 @@ def trace(
     gathered: list[Any] = [spans] * comm_context.mesh.world_size
     with engine.collectively():
         if len(gathered) > 1:
-            dist.gather_object(spans, None if comm_context.rank else gathered, dst=0)
+            group = comm_context.control.members.group
+            dist.gather_object(spans, None if comm_context.rank else gathered, group=group, group_dst=0)
     _write_on_rank_0(comm_context, "the end of trace", path, lambda: write_trace(_from_zero(gathered), path))
     result.predicted = explain(model, machine)
 

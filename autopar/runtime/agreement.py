@@ -11,7 +11,6 @@ from enum import IntFlag, auto
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
 from torch import fx
 
 from ..capture import Call, Capture, Captures
@@ -51,7 +50,7 @@ class Planner(Protocol):
 
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan: ...
 
-    def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, Any]) -> Planner:
+    def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, Any], fuses: bool) -> Planner:
         """The planner for a layer that eager code calls."""
 
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph: ...
@@ -224,7 +223,7 @@ class Agreement:
             self.negotiations += 1
             own = functools.reduce(Order.merged, map(self._planner.own_order, dict.fromkeys(captures))).to_json()
             # Most ranks have the same graph, and only the first of each kind sends its order.
-            first = self._control.all_gather_object(doing, _digest(own)).index(_digest(own)) == dist.get_rank()
+            first = self._control.all_gather_object(doing, _digest(own)).index(_digest(own)) == self._comm_context.rank
             for wanted in filter(None, self._control.all_gather_object(doing, own if first else None)):
                 self._orders[key] = self._orders.get(key, Order()).merged(Order.from_json(wanted))
         for capture in captures:

@@ -111,6 +111,20 @@ class Buffers:
                 _write(tensor, received)
         self._ahead, self._settled = None, self._digest()
 
+    @property
+    def is_due(self) -> bool:
+        return self._due
+
+    def take_from(self, source: int) -> None:
+        """Collective: take this rank's values now, in place of rank 0's."""
+        if not self._values:
+            return
+        reshaped = self._comm_context.control.check_equal("the sync of buffers", flags=self._reshaped()).result()
+        for tensor in self._tensors(reshaped):
+            if tensor is not None:
+                self._comm_context.broadcast(tensor.data, source, "the sync of buffers")
+        self._ahead = self._settled = None
+
     def follow_alone(self) -> None:
         """Put in place the values that rank 0 sent ahead, before a forward that no other rank need make.
 

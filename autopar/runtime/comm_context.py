@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed.control.plane import ControlPlane
@@ -40,7 +39,7 @@ class CommContext:
 
     def __init__(self, mesh: Mesh, device: torch.device, control: ControlPlane, timeout: float) -> None:
         self.mesh, self.device, self.control = mesh, device, control
-        self.rank = dist.get_rank()
+        self.rank = control.members.rank
         size = mesh.pipeline * mesh.shard
         self._replicas = [tuple(range(first, first + size)) for first in range(0, mesh.world_size, size)]
         #: The ranks that hold one copy of the model between them.
@@ -52,13 +51,14 @@ class CommContext:
         control.waiting = functools.partial(self.recorder.span, "wait for the header of")
         self.streams: Streams
         self.transport: Transport
+        name = control.all_gather_object("compile", secrets.token_hex(8), [0])[0]
         if device.type == "cpu":
-            self.transport = GlooTransport(control.all_gather_object("compile", secrets.token_hex(8), [0])[0])
+            self.transport = GlooTransport(control.members, name)
             self.streams = HostStreams(control)
             keep_freed_memory()
         else:
             torch.accelerator.set_device_index(device)  # NCCL, and the replay of dropout, use the current device
-            self.transport = NcclTransport(device, timeout)
+            self.transport = NcclTransport(device, timeout, control.members, name)
             self.streams = DeviceStreams(device, control)
         control.on_fault(self.transport.abort)
         if mesh.world_size > 1:
@@ -154,11 +154,11 @@ class CommContext:
         self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, packed, job, subject)
         return layout.unpacked(packed, layout.shape).contiguous().detach()  # the script may get it, and no view
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite a tensor on all ranks with rank 0's."""
-        spans = [slice(0, 0 if rank else tensor.numel()) for rank in range(self.mesh.world_size)]
+    def broadcast(self, tensor: Tensor, source: int = 0, doing: str = "compile") -> None:
+        """Overwrite a tensor on all ranks with one rank's."""
+        spans = [slice(0, tensor.numel() * (rank == source)) for rank in range(self.mesh.world_size)]
         self._in_place(
-            "compile", "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([FlatBuffer(flat, spans)])
+            doing, "broadcast", range(len(spans)), tensor, lambda to, flat: to.gather([FlatBuffer(flat, spans)])
         )
 
     def from_each(self, number: Tensor, doing: str) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ir import Region, Role
-from ..torch_compat.interception import world_collectives
+from ..torch_compat.interception import collectives
 from ..torch_compat.tracing import outside_tracing
 from .rendezvous import Rendezvous
 
@@ -79,10 +79,10 @@ class Cursor:
 
     def watching_collectives(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the model's own collectives first wait for all ranks, and serve them meanwhile."""
-        return world_collectives(self._pause) if self._rendezvous else contextlib.nullcontext()
+        return collectives(self._pause) if self._rendezvous else contextlib.nullcontext()
 
-    def _pause(self) -> None:
-        if self._rendezvous and not self._moving:
+    def _pause(self, group: Any) -> None:
+        if self._rendezvous and not self._moving and self._rendezvous.members.are_all_in(group):
             with self._as_the_executor():
                 self._rendezvous.pause()
 

@@ -22,6 +22,7 @@ from .comm_context import CommContext
 from .executor import Executor, Run
 from .gradients import Gradients
 from .invocation import Invocation
+from .join import Join
 from .layers import Layers
 from .meeting import Batch, Meeting
 from .pipeline.invocation import ScheduledInvocation
@@ -62,6 +63,8 @@ class Engine:
         is_due = self.validator.is_due
         self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
 
+        self.join = Join(self)
+
         self.syncing = True
         self.unsharded = False
         self.stepped = False  # since the last backward that reduced
@@ -91,6 +94,10 @@ class Engine:
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one call of the model, and return its output."""
         call = Call.of(args, kwargs, self.weights.parameters, self.comm_context.device.type)
+        with self.join.forward(call):
+            return self._forward(call)
+
+    def _forward(self, call: Call) -> Any:
         syncs = self.syncing or self.comm_context.mesh.world_size == 1
         reduces = syncs or self.always_reduces or not call.mode.grad
         trains = call.mode.grad and (self.model.training or self.trains_in_eval)
@@ -113,6 +120,7 @@ class Engine:
                 invocation = ScheduledInvocation(self, meeting, syncs, alike)
             else:
                 invocation = Invocation(self, meeting, syncs, meets or trains)
+                self.join.number(invocation)
             try:
                 invocation.forward(meeting)
             except Exception:
@@ -208,19 +216,36 @@ class Engine:
         own = {id(parameter) for parameter in self.weights.parameters.values()}
         return own.intersection(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if stepping := self._steps(optimizer):
-            if self.unsharded:
-                raise UsageError("The optimizer cannot step inside autopar.unsharded(model). Leave that block first.")
-            self.gradients.require_averaged(stepping)
-            self.comm_context.recent.clear()
-            shard_state(optimizer)
-            self.steps.unfinished.add(optimizer)
-            self.comm_context.ledger.stepping = True
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Prepare a step. If it has a closure, return its arguments with one that checks the gradients when it ends."""
+        if not (stepping := self._steps(optimizer)):
+            return None
+        if self.unsharded:
+            raise UsageError("The optimizer cannot step inside autopar.unsharded(model). Leave that block first.")
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.join.before_step(self.steps.number(optimizer), optimizer, callable(closure))
+        shard_state(optimizer)
+        if not callable(closure):
+            self._start_updating(optimizer, stepping)
+            return None
+
+        def checked(*given: Any, **options: Any) -> Any:
+            self.comm_context.ledger.stepping = False
+            loss = closure(*given, **options)
+            self._start_updating(optimizer, stepping)
+            return loss
+
+        return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})
+
+    def _start_updating(self, optimizer: torch.optim.Optimizer, stepping: Collection[int]) -> None:
+        self.gradients.require_averaged(stepping)
+        self.comm_context.recent.clear()
+        self.steps.begin(optimizer)
+        self.comm_context.ledger.stepping = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._steps(optimizer):
-            self.steps.unfinished.discard(optimizer)
+            self.steps.end(optimizer)
             self.comm_context.ledger.stepping = False
             self.stepped, self.shows_own = True, False
             self.refresh()

@@ -33,7 +33,7 @@ def require_compiler(device: torch.device) -> None:
         missing = "a C compiler. Install gcc, or name one in the variable CC"
     else:
         return
-    raise StrategyError(f'backend="inductor" on {device.type} needs {missing}; or use backend="eager".')
+    raise StrategyError(f'Inductor on {device.type} needs {missing}; or use backend="eager" and no torch.compile.')
 
 
 class Fuser:

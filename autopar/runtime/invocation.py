@@ -196,6 +196,7 @@ class Invocation:
     def _differentiate(self, run: Run) -> Tangents:
         engine, capture, gradients = self._engine, self._capture, self._engine.gradients
         trainable = self._trainable()
+        engine.join.before_backward(self, self._syncs)
         backward = gradients.join(trainable, self._syncs, self._syncs or engine.always_reduces)
         reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
         engine.shows_own = not reduces

@@ -7,6 +7,7 @@ one autograd node stands for it. Whenever that could differ from the layer's own
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture import Call, Capture
+from ..capture.eager.layers import Layer
 from ..capture.state import Slot, substituted
 from ..capture.structure import unflatten
 from ..capture.tracing.subject import within
@@ -23,6 +25,7 @@ from ..ir.aten import owner
 from ..ir.rewrite import regions_of
 from ..ir.values import Key, Sizes
 from ..torch_compat.autograd import keeps_graph, without_pack_hook
+from ..torch_compat.dynamo import unwrapped
 from ..torch_compat.modules import parameters_of
 from ..torch_compat.tracing import has_modes, is_batched
 from .agreement import Planner
@@ -46,37 +49,49 @@ class Layers:
         self._parameters = {id(module): dict(parameters_of(module)) for module in self._modules.values()}
         self._layers: dict[str, _Layer] = {}
         self._eager: set[type] = set()  # the classes of which one layer could not be compiled
+        self._dynamo: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def history(self) -> list[str]:
         """What came of validating the layers."""
         return [f"{path}: {line}" for path, layer in self._layers.items() for line in layer.validator.history()]
 
-    def run(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run a layer's `forward`, or its graph."""
-        module = self._modules[path]
-        if type(module) in self._eager or not self._is_worth_compiling(path) or has_modes():
-            return forward(*args, **kwargs)
+    def run(self, place: Layer, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a layer's graph, or else its `forward`: through `torch.compile`, if the script has asked for that."""
+        if layer_call := self._prepare(place, forward, args, kwargs):
+            return layer_call()
+        if place.fused and not has_modes():
+            if forward not in self._dynamo:
+                self._dynamo[forward] = torch.compile(forward)
+            forward = self._dynamo[forward]
+        return forward(*args, **kwargs)
+
+    def _prepare(self, place: Layer, forward: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """Return the function that runs this call's graph, if it can have one."""
+        path, module = place.path, self._modules[place.path]
+        if type(unwrapped(module)) in self._eager or not self._is_worth_compiling(path) or has_modes():
+            return None
         if path not in self._layers:
-            self._layers[path] = self._layer(path, module, forward)
+            self._layers[path] = self._layer(place, module, forward)
         layer = self._layers[path]
         if layer.forward != forward:
-            return forward(*args, **kwargs)
+            return None
         call = layer.call_of(args, kwargs)
         if not (all(map(_is_ordinary, call.tensors)) and layer.has_its_weights()):
-            return forward(*args, **kwargs)
+            return None
         if (prepared := layer.prepare(call)) is None:
-            self._eager.add(type(module))
-            return forward(*args, **kwargs)
+            self._eager.add(type(unwrapped(module)))
+            return None
         (_, capture, sizes), plan = prepared
-        return _LayerCall(layer, capture, plan, self._regions).output(call, sizes)
+        return functools.partial(_LayerCall(layer, capture, plan, self._regions).output, call, sizes)
 
     def _is_worth_compiling(self, path: str) -> bool:
         """False of a module without parts, and of one in or around a module that is meant to run eagerly."""
         settings = self._planner.captures.settings
-        named = (within(path, top) or within(top, path) for top in (*settings.opaque, *settings.distrusted))
+        eager = (*settings.opaque, *settings.distrusted, *settings.foreign)
+        named = (within(path, top) or within(top, path) for top in eager)
         return next(self._modules[path].children(), None) is not None and not any(named)
 
-    def _layer(self, path: str, module: nn.Module, forward: Callable[..., Any]) -> _Layer:
+    def _layer(self, place: Layer, module: nn.Module, forward: Callable[..., Any]) -> _Layer:
         places: dict[int, _Weight] = {}
         for prefix, inner in module.named_modules():
             for name, parameter in self._parameters.get(id(inner), {}).items():
@@ -85,8 +100,9 @@ class Layers:
                     weight.slots.append(Slot(parameters_of(inner), name))
         weights = {weight.name: weight for weight in places.values()}
         with _holding_parameters(weights):
-            planner = self._planner.for_layer(path, forward, {name: each.parameter for name, each in weights.items()})
-        return _Layer(path, forward, weights, planner, self._validating)
+            parameters = {name: each.parameter for name, each in weights.items()}
+            planner = self._planner.for_layer(place.path, forward, parameters, place.fused)
+        return _Layer(place.path, forward, weights, planner, self._validating)
 
 
 class _Weight(NamedTuple):

@@ -36,6 +36,7 @@ class Rendezvous:
     def __init__(self, names: Sequence[str], control: ControlPlane, gather: Gather) -> None:
         """`names` are those of all weights."""
         self._names, self._control, self._gather = names, control, gather
+        self.members = control.members
         self._bits = {name: index for index, name in enumerate(names)}
 
     def go_on(self, must: bool) -> bool:

@@ -82,6 +82,10 @@ class Weights:
             return self._copies[name]
         return parameter.whole()
 
+    def are_whole_everywhere(self) -> bool:
+        """Whether every rank keeps all weights whole, in their own dtypes."""
+        return all(unsharded_copy.whole is not None for unsharded_copy in self._unsharded_copies.values())
+
     def versions(self, names: Sequence[str]) -> list[int]:
         """Numbers that change when these weights are written."""
         return [

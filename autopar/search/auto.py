@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import torch.distributed as dist
-
 from ..capture import Call, Capture, Captures, Settings
 from ..capture.collector import collecting_rarely
 from ..cost.calibrate import calibrate
@@ -43,9 +41,9 @@ def choose_together(
     call = Call.of_example(example, settings.parameters, settings.device.type)
     capture, _ = captures.get(call)
     leader, answer = largest_example(call, control), None
-    if leader == dist.get_rank():
+    if leader == control.members.rank:
         try:
-            choice = choose(auto, settings, call, capture, dist.get_world_size(), hardware)
+            choice = choose(auto, settings, call, capture, control.members.size, hardware)
             log.info("chose %r. %s", choice.strategy, choice)
             answer = choice.to_dict()
         except Error as error:

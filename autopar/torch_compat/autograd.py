@@ -172,3 +172,16 @@ def giving_way_to_transforms(pack: Any) -> contextlib.AbstractContextManager[Non
             yield
 
     return patched_unlocked(torch.autograd.graph, "disable_saved_tensors_hooks", disable)
+
+
+@contextlib.contextmanager
+def recording_inside_an_operator() -> Iterator[None]:
+    """Let autograd work in a custom operator's code, where torch has turned it off. Nothing is packed by hooks."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        without_pack_hook() if pack_hook() else contextlib.nullcontext(),
+    ):
+        yield

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .patching import patched_unlocked
 
 # torch 2.13 renamed both.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -40,3 +45,21 @@ def nccl_options(timeout: datetime.timedelta) -> Any:
 def can_coalesce() -> bool:
     """Whether torch can issue several collectives as one."""
     return hasattr(dist, "_coalescing_manager")
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward is running, or None."""
+    return DistributedDataParallel._active_ddp_module
+
+
+@contextlib.contextmanager
+def meeting_only_members(name: str) -> Iterator[None]:
+    """A block in which a new group has this name, and needs no process but its members.
+
+    Torch would name it by how many groups a process has so far, and split NCCL's communicator from that of all.
+    """
+    with (
+        patched_unlocked(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name),
+        patched_unlocked(dist.distributed_c10d, "_get_split_source", lambda *_: None),
+    ):
+        yield

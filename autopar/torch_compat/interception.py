@@ -55,12 +55,11 @@ def compiling_questions(handle: Handler) -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def world_collectives(before: Callable[[], None]) -> Iterator[None]:
-    """Call `before` ahead of each collective on a group of all ranks. Every function for one calls such a method."""
+def collectives(before: Callable[[Any], None]) -> Iterator[None]:
+    """Call `before` with the group of each collective. Every function for one calls such a method."""
 
     def handle(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group.size() == dist.get_world_size():
-            before()
+        before(group)
         return original(group, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:

@@ -121,3 +121,10 @@ def has_storage(tensor: Tensor) -> bool:
     """False of a sparse tensor, of the zeros of forward-mode autograd, and of one that `torch.func` has wrapped."""
     virtual = tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return torch._C._has_storage(tensor) and not virtual
+
+
+def inner_tensors(tensor: Any) -> list[Tensor] | None:
+    """The tensors that a subclass wraps, if it names them."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]

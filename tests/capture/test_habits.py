@@ -164,11 +164,14 @@ def test_recomputation_reads_no_buffer_that_was_written_since(rank):
 
     _same(Host(Renormalises(4)), _steps, recompute="full")
     _same(ReadsFirst(Advances()), _steps, recompute="full", opaque=["inner"])
-    model = autopar.compile(Host(Shifts()), dict(recompute="full"))
-    loss = model(torch.ones(2, 4))
-    model.inner.total += 1
-    with pytest.raises(autopar.UsageError, match="modified in place"):
+
+    def edits_before_backward(model):
+        loss = model(torch.ones(2, 4))
+        model.inner.total += 1
         loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    _same(Host(Shifts()), edits_before_backward, recompute="full")
 
 
 @on_ranks(1)

@@ -123,3 +123,30 @@ def test_a_pass_may_not_fix_a_size():
 
     with pytest.raises(autopar.PassError, match="fixes the size"):
         autopar.plan(nn.Linear(4, 4), dict(passes=["fixes_the_rows"]), torch.ones(3, 4), 2, symbolic=True)
+
+
+def _in_chunks(self, x):
+    length = x.shape[1]
+    return torch.cat([x[:, start : min(start + 8, length)].softmax(1) for start in range(0, length, 8)], 1)
+
+
+def _keeping_the_range(self, x):
+    starts = range(0, x.shape[1], 8)
+    return x * starts.stop
+
+
+def _asking_for_a_range(self, x):
+    for start in range(0, x.shape[1], 8):
+        x = x + start
+    return x * 2 if type(range(3)) is range else x
+
+
+@on_ranks(1)
+def test_a_loop_over_chunks_fixes_only_their_number(rank):
+    lengths = (11, 12, 13, 14, 19, 20, 10, 21)
+    for function in (_in_chunks, _keeping_the_range, _asking_for_a_range):
+        assert eager_modules(function, lengths=lengths if function is _in_chunks else lengths[:3]) == set()
+    model = autopar.compile(Around(_in_chunks), {})
+    for length in lengths:
+        model(torch.ones(3, length, 4))
+    assert len(autopar.explain(model).captures) == 3  # the first shape, two chunks and three

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import autopar
 from tests.cases.scripts import Net, TiedLM, loop
 from tests.models import features, seeded, tokens
-from tests.oracle import STRATEGIES, adamw, assert_close, assert_equals_ddp, train
+from tests.oracle import STRATEGIES, adamw, assert_close, assert_equals_ddp, train, whole_state
 from tests.ranks import on_ranks
 
 
@@ -132,8 +132,7 @@ def test_an_average_kept_in_a_copy(rank):
         return average.state_dict(), average(**features(0, 0))
 
     model = assert_equals_ddp(rank, Net, script)
-    with pytest.raises(autopar.UsageError, match=r"cop.*unsharded"):
-        copy.deepcopy(model)
+    assert_close(copy.deepcopy(model).state_dict(), whole_state(model))
 
 
 class Recurrent(nn.Module):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import autopar
+from autopar.distributed.members import Members
 from autopar.distributed.transport.channel import FlatBuffer, drive, even_spans
 from autopar.distributed.transport.nccl import NcclTransport
 from autopar.torch_compat.distributed import process_groups
@@ -105,7 +106,11 @@ def test_communicators_last_until_every_rank_has_dropped_their_model(rank):
 @on_ranks(1)
 def test_communicators_are_aborted_all_at_once(rank):
     """Under NCCL an abort does not return while another communicator's kernel waits for a peer."""
-    transport, together, aborted = NcclTransport(torch.device("cpu"), 60), threading.Barrier(3, timeout=10), []
+    transport, together, aborted = (
+        NcclTransport(torch.device("cpu"), 60, Members(), "test"),
+        threading.Barrier(3, timeout=10),
+        [],
+    )
     groups = {stream: SimpleNamespace(abort=lambda: aborted.append(together.wait())) for stream in "abc"}
     transport._groups = groups
     transport.abort()
@@ -115,7 +120,7 @@ def test_communicators_are_aborted_all_at_once(rank):
 @pytest.mark.parametrize("rows", [True, False])
 @on_ranks(2)
 def test_types_that_nccl_lacks(rank, rows):
-    transport = NcclTransport(torch.device("cpu"), 60)
+    transport = NcclTransport(torch.device("cpu"), 60, Members(), "test")
     transport.prepare("side", [(0, 1)])
     channel, spans = transport.channel("side", (0, 1)), even_spans(5, 2)
     numbers = torch.full((5,), rank + 1, dtype=torch.int16)

@@ -166,7 +166,7 @@ def test_the_best_model_comes_back_at_the_end(rank, tmp_path):
 
 @ranks.on_ranks(2)
 def test_options_that_cannot_work_are_refused(rank, tmp_path):
-    refused = dict(torch_compile=True, auto_find_batch_size=True, bf16_full_eval=True, ddp_bucket_cap_mb=5)
+    refused = dict(auto_find_batch_size=True, bf16_full_eval=True, ddp_bucket_cap_mb=5)
     refused |= dict(ddp_broadcast_buffers=False, optim="lomo", fsdp=True, deepspeed={"zero_optimization": {}})
     for name, value in refused.items():
         args = hf.TrainingArguments(str(tmp_path), use_cpu=True)

@@ -183,3 +183,23 @@ def fail_on_one_rank(rank):
 
 def test_a_fault_aborts_every_communicator_on_every_rank(gpus):
     gpus.run(2, fail_on_one_rank)
+
+
+def some_ranks(rank):
+    autopar.comm.init_distributed()
+    group = dist.new_group([1, 2, 3])
+    if rank:
+        for strategy in (dict(zero=3), dict(pipeline=3)):
+            assert nccl_calls(train(compiled(strategy, process_group=group), rank))
+        model = compiled(dict(zero=3), process_group=group)
+        optimizer = adamw(model.parameters())
+        with model.join():
+            for index in range(rank):
+                loss_of(model(**on_device(batches(index, rank)))).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert all(tensor.is_cpu for tensor in autopar.state_dict(model).values())
+
+
+def test_a_process_group_with_uneven_inputs(gpus):
+    gpus.run(4, some_ranks)

@@ -250,7 +250,7 @@ def native_transport(api):
     """Models compiled in here use the transport and the streams that a GPU would."""
     cpu = torch.device("cpu")
     with (
-        patch.object(comm_context, "GlooTransport", lambda name: nccl.NcclTransport(cpu, 60)),
+        patch.object(comm_context, "GlooTransport", lambda members, name: nccl.NcclTransport(cpu, 60, members, name)),
         patch.object(comm_context, "HostStreams", lambda control: DeviceStreams(cpu, control, api)),
     ):
         yield

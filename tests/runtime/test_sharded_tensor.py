@@ -163,7 +163,6 @@ def _refusals(rank, world_size, folder):
         lambda: torch.save(sharded.state_dict(), io.BytesIO()),
         lambda: torch.save(sharded.tall[0], io.BytesIO()),
         lambda: save(sharded.state_dict()),
-        lambda: copy.deepcopy(sharded),
         lambda: sharded.tall.detach().cpu().numpy(),
         lambda: sharded.tall.data_ptr(),
         lambda: sharded.tall.untyped_storage(),

@@ -24,6 +24,7 @@ import autopar
 from autopar import cli
 
 MODULES = ["autopar", "autopar.ir", "autopar.comm", "autopar.hf"]
+MODULES += [f"autopar.integrations.{name}" for name in ("accelerate", "lightning", "fabric")]
 OPS = ["run", "start", "wait", "apply", "accumulate", "absent", "free"]
 TESTS = Path(__file__).parents[1]
 LLAMA = dict(

@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils.checkpoint import checkpoint
 
-from autopar.torch_compat import interception, releases
+from autopar.torch_compat import dynamo, interception, releases
 from autopar.torch_compat.shortcuts import shortcuts
 from autopar.torch_compat.symbols import Symbols, expression_of
 from autopar.torch_compat.tracing import FakeMode, faking, record
@@ -174,9 +174,22 @@ def test_each_collective_on_the_world_is_announced(rank):
         lambda: dist.all_to_all_single(x.clone(), x),
         dist.barrier,
     ]
-    with interception.world_collectives(lambda: seen.append(None)):
+    with interception.collectives(seen.append):
         for count, collective in enumerate(collectives, 1):
             collective()
             assert len(seen) == count
     dist.barrier()
     assert len(seen) == len(collectives)
+
+
+@pytest.mark.parametrize("options", [{}, dict(fullgraph=True), dict(mode="max-autotune"), dict(backend="eager")])
+def test_a_request_for_inductor_is_recognised_and_can_be_ignored(options):
+    wrapper, in_place, by_forward = torch.compile(nn.Linear(2, 2), **options), nn.Linear(2, 2), nn.Linear(2, 2)
+    in_place.compile(**options)
+    by_forward.forward = torch.no_grad()(torch.compile(by_forward.forward, **options))
+    for module in (wrapper, in_place, by_forward):
+        assert dynamo.asks_for_inductor(module) == ("backend" not in options)
+        with dynamo.ignoring_dynamo(), torch.profiler.profile() as profile:
+            module(torch.ones(2))
+        assert not any("Compiled" in event.name for event in profile.events())
+    assert type(dynamo.unwrapped(wrapper)) is nn.Linear and not dynamo.asks_for_inductor(dynamo.unwrapped(wrapper))

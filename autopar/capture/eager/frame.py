@@ -74,8 +74,8 @@ class Frame:
     #: Keeps what forward has written to a whole weight; the flag says that backward reads it. None in a pipeline.
     keep_write: Callable[[str, Tensor, bool], None] | None = None
     frozen: set[str] = field(default_factory=set)  # the weights that forward has frozen
-    #: Runs a layer of an opaque module, compiled if it can be. It takes the layer's path, `forward` and arguments.
-    run_layer: Callable[[str, Callable[..., Any], Any, Any], Any] | None = None
+    #: Runs a layer of an opaque module, compiled if it can be. It takes the layer, its `forward` and arguments.
+    run_layer: Callable[[Any, Callable[..., Any], Any, Any], Any] | None = None
     doubles: Substitute | None = None
 
     #: Set by the executor, for a graph that runs a module layer by layer.

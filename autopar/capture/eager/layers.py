@@ -22,6 +22,7 @@ class Layer(NamedTuple):
     path: str
     places: tuple[int, ...]
     names: tuple[str, ...]
+    fused: bool = False  # the script has given it, or a module around it, to `torch.compile`
 
 
 @dataclass

@@ -40,6 +40,7 @@ class ModuleWeights:
     #: Each layer, and its module.
     layers: list[Layer] = field(default_factory=list)
     modules: list[nn.Module] = field(default_factory=list)
+    without_dynamo: list[tuple[Slot, Any]] = field(default_factory=list)
     habits: Habits = field(default_factory=Habits)
 
     def __post_init__(self) -> None:
@@ -174,7 +175,7 @@ class Loan:
                 (Slot(vars(module), "forward"), functools.update_wrapper(wrapped, module.forward, updated=()))
             )
         watching = frame.cursor.watching_collectives() if frame.cursor and self._lazy else contextlib.nullcontext()
-        with substituted(values), watching:
+        with substituted(values + weights.without_dynamo), watching:
             yield
 
     def _run_layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -184,17 +185,17 @@ class Loan:
         plain = [(slot, leaf.plain()) for slot, leaf in lazy]
         addresses = [weight.data_ptr() for _, weight in plain]
         with substituted(plain):
-            output = self._compiled_or_not(self._weights.layers[index].path, forward, args, kwargs)
+            output = self._compiled_or_not(self._weights.layers[index], forward, args, kwargs)
         if addresses != [weight.data_ptr() for _, weight in plain]:
             raise CaptureError(writes_weight(self._weights.layers[index].path, GATHERED_BY_LAYER))
         return output
 
-    def _compiled_or_not(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _compiled_or_not(self, layer: Layer, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a layer. Inside a checkpoint of either kind it stays eager, as both of its runs must do the same."""
         if self._compiling and not in_backward() and not in_custom_forward():
             frame, own_hook = self._compiling
             if frame.run_layer and pack_hook() is own_hook:
-                return frame.run_layer(path, forward, args, kwargs)
+                return frame.run_layer(layer, forward, args, kwargs)
         return forward(*args, **kwargs)
 
     def _watch(self, index: int, weights: Mapping[str, Tensor]) -> Callable[[], None]:

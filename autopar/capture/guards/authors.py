@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 #: Traced code may find functions of ours under these names, among its globals.
-SHADOWED = ("isinstance", "getattr", "hasattr")
+SHADOWED = ("isinstance", "getattr", "hasattr", "range")
 
 _FRAMEWORK = {"torch", "torchgen", "functorch", "sympy", "mpmath", "numpy", "typing_extensions", "autopar"}
 _FAMILIAR = {"transformers", "peft", "accelerate", "huggingface_hub", "triton"}

@@ -20,6 +20,7 @@ from ...torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_t
 from ..twins import written_tensors
 from ..untraceable import Untraceable, line_of, what_it_does
 from .authors import Author, Names, author_of, names_in
+from .chunks import chunk_range, only_calls_range
 from .execution import at_full_speed, observing
 from .snapshot import SMALL, Snapshot
 
@@ -27,7 +28,8 @@ _SEEDING = ("seed", "seed_all", "manual_seed", "manual_seed_all", "set_rng_state
 #: Of the `random` module's functions, only those that draw from the operating system are written in Python.
 _ENTROPY = ("random", "getrandbits", "randbytes")
 #: The modules of Python and torch in which some functions are of interest.
-_TELLING = ("os", "random", "torch", "torch.random", "torch.cuda.random")
+_FLEX = "torch.nn.attention.flex_attention"
+_TELLING = ("os", "random", "torch", "torch.random", "torch.cuda.random", _FLEX)
 #: The tracer works out the values of tensors up to this size, if it knows those of their operands.
 _FOLDED_ELEMENTS = 16
 _EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -65,6 +67,7 @@ class Reads:
         self._real: dict[Tensor, None] = {}  # the small real tensors that operators were given
         self._names: set[str] = set()  # the attributes that `getattr` and `hasattr` were given
         self._shadowed: list[tuple[dict[str, Any], str]] = []
+        self._real_ranges: set[int] = set()  # the scopes in which `range` must stay the class
         #: The first sign that the code took another path than it does eagerly.
         self.detour: Untraceable | None = None
         #: The modules that were told that nothing is compiling.
@@ -134,6 +137,15 @@ class Reads:
                 self._shadow(scope, names, "hasattr", functools.partial(self._by_name, hasattr))
             if self._symbolic:
                 self._shadow(scope, names, "isinstance", _isinstance)
+                self._shadow_range(scope, names, code)
+
+    def _shadow_range(self, scope: dict[str, Any], names: Names, code: CodeType) -> None:
+        if not only_calls_range(code):  # as in `isinstance(x, range)`
+            self._real_ranges.add(id(scope))
+            if scope.get("range") is chunk_range:
+                scope["range"] = range
+        elif id(scope) not in self._real_ranges:
+            self._shadow(scope, names, "range", chunk_range)
 
     def _shadow(self, scope: dict[str, Any], names: Names, name: str, function: Callable[..., Any]) -> None:
         if name in names.globals and name not in scope:
@@ -155,6 +167,9 @@ class Reads:
         elif module == "torch":
             if code.co_name == "__repr__" and code.co_qualname.startswith("Sym") and self._text_matters(frame):
                 self.detour = self.detour or self._stop("turns a size that changes into text", frame)
+        elif module == _FLEX:  # its masks hold functions, and its kernel is compiled for them
+            if code.co_name in ("flex_attention", "create_block_mask"):
+                raise self._stop("uses flex_attention", frame)
         elif module == "random":
             unseeded = code.co_name in _ENTROPY or (code.co_name == "seed" and frame.f_locals.get("a") is None)
             if unseeded and not _is_importing(frame):

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...torch_compat.dynamo import SETTINGS
 from ...torch_compat.modules import BUFFERS, CHILDREN, HOOKS, PARAMETERS
 from ...torch_compat.tracing import is_fake
 from ..state import Slot, StateSource, has_other_threads
@@ -40,7 +41,9 @@ NEAR, SMALL = 6, 10_000
 MAX_ITEMS = 1_000_000
 
 _TABLES = (PARAMETERS, BUFFERS, CHILDREN)
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_TABLES, *HOOKS}
+_BOOKKEEPING = frozenset((*vars(nn.Module()), SETTINGS)) - {"training", *_TABLES, *HOOKS}
+#: The attributes in which Lightning gives a module its trainer, and with it the whole run. They count as far.
+_TRAINERS = ("_trainer", "_fabric", "_fabric_optimizers")
 #: Of Python's own classes, those that hold the script's values. The rest are loggers, locks, files and the like.
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, threading.local, threading.Event)
 _HOLDING_MODULES = ("collections", "configparser", "multiprocessing.sharedctypes", "optparse")
@@ -107,7 +110,7 @@ class Snapshot:
         for path, module in modules.items():
             for name, value in vars(module).items():
                 if name not in _BOOKKEEPING and StateSource(path, name) not in skip:
-                    self._todo.append((value, _Way(StateSource(path, name), name)))
+                    self._todo.append((value, _Way(StateSource(path, name), name, (NEAR + 1) * (name in _TRAINERS))))
             self._todo.append((type(module), _Way(StateSource(path, GLOBALS), "")))
         self._todo += ((value, _Way(StateSource("", name), name)) for name, value in others.items())
         self._search()
@@ -245,7 +248,7 @@ class Snapshot:
         name = scope.get("__name__")
         self.reaches_host_generators |= name in ("random", "numpy.random")
         if author_of(name) in (Author.USER, Author.INSTALLED):
-            self._follow_named(scope, scope, way, scope)
+            self._follow_named(scope, scope, way, [name for name in scope if name not in SHADOWED])
 
     def _class(self, cls: type, way: _Way) -> None:
         for base in cls.__mro__:

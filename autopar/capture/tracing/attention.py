@@ -3,6 +3,7 @@
 Traced models build a dense mask, since they may not look at values. Flash attention takes no mask, and the other
 kernels cannot skip what one hides. A mask that no input or buffer affects is therefore looked at here. If it depends on
 symbolic sizes, the trace's guard looks at it again for each new shape, so nothing is inferred from one size to another.
+A long mask that does depend on the batch is left to `block_attention`, which looks at it in each call.
 
 This rewrite alone is made while tracing, and not by a pass: torch chooses attention's kernel, its backward and the
 layout of its result by whether there is a mask. A dump lists what it changed, and `check` can blame it.
@@ -22,10 +23,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ...ir.values import Sizes, size_of
+from ...torch_compat.tensors import base_of, version_of
 from ...torch_compat.tracing import recorded_constants, recorded_node
+from ..precision import cast_floats
+from .block_attention import MIN_LENGTH, block_attention, mask_blocks
 from .fakes import Fakes
 from .masks import Mask, Pattern, find_recipe
-from .origins import Origins
+from .module_tracker import ModuleTracker
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: What a dump and `check` call this rewrite.
@@ -45,12 +49,13 @@ def keeping_masks() -> Iterator[None]:
 
 
 class SimplerMasks(TorchFunctionMode):
-    """While tracing, replaces a causal mask by `is_causal=True`, and drops one that hides nothing."""
+    """While tracing, replaces a causal mask by `is_causal=True`, drops one that hides nothing, or cuts it up."""
 
-    def __init__(self, fakes: Fakes, origins: Origins, rewrites: list[str]) -> None:
+    def __init__(self, fakes: Fakes, tracker: ModuleTracker, rewrites: list[str]) -> None:
         """It adds a line to `rewrites` for each mask that it drops."""
         super().__init__()
-        self._fakes, self._origins, self._rewrites = fakes, origins, rewrites
+        self._fakes, self._tracker, self._rewrites = fakes, tracker, rewrites
+        self._blocks: dict[Tensor, tuple[int, tuple[Tensor, Tensor]]] = {}  # for each mask, as of a version
         self._known: dict[Any, Pattern | None] = {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,9 +64,28 @@ class SimplerMasks(TorchFunctionMode):
             masked = given.get("attn_mask") is not None and not given.get("is_causal")
             if masked and (pattern := self._pattern(given["attn_mask"], given["query"], given["key"])):
                 change = "is_causal replaces a causal mask" if pattern is Pattern.CAUSAL else "an open mask is dropped"
-                self._rewrites.append(f"{NAME}: in {self._origins.current.path or 'model'}, {change}")
+                self._rewrites.append(f"{NAME}: in {self._tracker.origins.current.path or 'model'}, {change}")
                 return func(**given | {"attn_mask": None, "is_causal": pattern is Pattern.CAUSAL})
+            if masked and not self._tracker.subject.settings.pipelined and _suits_blocks(**given):
+                self._rewrites.append(
+                    f"{NAME}: in {self._tracker.origins.current.path or 'model'}, attention runs by blocks"
+                )
+                return self._by_blocks(**given)
         return func(*args, **kwargs or {})
+
+    def _by_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float | None = None, **_: Any
+    ) -> Tensor:
+        device, operands = query.device.type, (query, key, value)
+        if torch.is_autocast_enabled(device) and query.dtype is not torch.float64:
+            operands = cast_floats(operands, torch.get_autocast_dtype(device))
+        # Layers often slice or expand one mask, each for itself, which changes nothing if its shape stays.
+        source = base_of(attn_mask) if _is_all_of_its_base(attn_mask) else attn_mask
+        if (known := self._blocks.get(source)) is None or known[0] != version_of(source):
+            known = self._blocks[source] = version_of(source), mask_blocks(attn_mask)
+        trains = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+        result: Tensor = block_attention(*operands, *known[1], scale, trains)[0]
+        return result
 
     def _pattern(self, tensor: Tensor, query: Tensor, key: Tensor) -> Pattern | None:
         node = recorded_node(tensor)
@@ -78,6 +102,28 @@ class SimplerMasks(TorchFunctionMode):
                 known = {tuple(example[symbol] for symbol in mask.symbols): True}
                 self._fakes.assumptions.append(functools.partial(_failure, mask, pattern, known))
         return self._known[mask.key]
+
+
+def _suits_blocks(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, dropout_p: float = 0.0, **options: Any
+) -> bool:
+    """Whether this is long attention without dropout, under one boolean mask for all heads."""
+    if dropout_p or attn_mask.dtype is not torch.bool or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    if any(tensor.dim() != 4 for tensor in (query, key, value, attn_mask)):
+        return False
+    rows, heads, length, _ = query.shape
+    if length < MIN_LENGTH or key.shape[:3] != value.shape[:3] or key.shape[0] != rows:
+        return False
+    fits = attn_mask.shape[1:] == (1, length, key.shape[2]) and attn_mask.shape[0] in (1, rows)
+    return bool(fits and (options.get("enable_gqa") or key.shape[1] == heads))
+
+
+def _is_all_of_its_base(tensor: Tensor) -> bool:
+    def geometry(each: Tensor) -> list[Any]:
+        return [size_of(size) for size in (*each.shape, *each.stride(), each.storage_offset())]
+
+    return geometry(tensor) == geometry(base_of(tensor))
 
 
 def _failure(mask: Mask, pattern: Pattern, known: dict[tuple[int, ...], bool], sizes: Sizes) -> str | None:

@@ -19,7 +19,7 @@ from ..eager.opaque import OpaqueCall
 from ..eager.probe import probe
 from ..precision import computing_in
 from ..state import StateSource
-from ..structure import Constant, Structure, first_positions, flatten, is_sealed, leaves, unflatten
+from ..structure import Constant, Structure, describe_sealed, first_positions, flatten, is_sealed, leaves, unflatten
 from ..untraceable import Untraceable, current_line
 from .fakes import Fakes
 from .origins import Origins
@@ -65,9 +65,10 @@ def weights_of(subject: Subject, path: str, by_layer: bool) -> ModuleWeights:
     ]
     weights = ModuleWeights(path or "the model", names, [subject.slots[name] for name in names], dtypes)
     weights.check.expects_writes = subject.writes_weights
+    weights.without_dynamo = subject.without_dynamo(path)
     places = {name: place for place, name in enumerate(names)}
     for layer, own in (subject.layers_within(path) if by_layer else {}).items():
-        weights.layers.append(Layer(layer, tuple(places[name] for name in own), tuple(own)))
+        weights.layers.append(Layer(layer, tuple(places[name] for name in own), tuple(own), layer in subject.fused))
         weights.modules.append(subject.modules[layer])
     return weights
 
@@ -93,11 +94,9 @@ class Marks:
         inputs, arguments = flatten((args, kwargs))
         call = self._opaque_call(path, function, inputs, arguments)
         try:
-            if any(
-                isinstance(leaf, Constant) and (is_sealed(leaf.value) or isinstance(leaf.value, nn.Module))
-                for leaf in leaves(arguments)
-            ):
-                raise Unpredictable("takes an object that cannot be taken apart")
+            for leaf in leaves(arguments):
+                if isinstance(leaf, Constant) and (is_sealed(leaf.value) or isinstance(leaf.value, nn.Module)):
+                    raise Unpredictable(f"takes {describe_sealed(leaf.value)}")
             flags, changed = probe(
                 call, self._operands(path, inputs), self.fakes.example_sizes, self.subject.real_state
             )

@@ -32,9 +32,9 @@ class Origins:
     Code between layers belongs to the block before it, so a block starts only where a layer does.
     """
 
-    def __init__(self, graph: fx.Graph, layers: Collection[str]) -> None:
-        self._graph, self._layers = graph, layers
-        self.current = Origin("", 0, "inputs")
+    def __init__(self, graph: fx.Graph, layers: Collection[str], fused: Collection[str] = ()) -> None:
+        self._graph, self._layers, self._fused = graph, layers, fused
+        self.current = Origin("", 0, "inputs", fused="" in fused)
         #: Whether backward runs a custom function or a hook that forward registered.
         self.custom_backward = False
         self._checkpoints, self._hooks = 0, hooks_so_far()
@@ -67,9 +67,9 @@ class Origins:
         elif path.rpartition(".")[0] == self.current.label and path not in self._parts:
             self._parts.add(path)
             self.switch(replace(self.current, part=(len(self._parts), path)))
-        self.switch(replace(self.current, path=path))
+        self.switch(replace(self.current, path=path, fused=path in self._fused))
         yield
-        self.switch(replace(self.current, path=outer))
+        self.switch(replace(self.current, path=outer, fused=outer in self._fused))
 
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[None]:

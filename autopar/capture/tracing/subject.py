@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import UsageError
+from ...torch_compat.dynamo import COMPILED_CALL, asks_for_inductor
 from ...torch_compat.modules import HOOKS, WEIGHT_CACHES, parameters_of
 from ..call import Call, batch_of
 from ..guards.snapshot import Snapshot
@@ -42,6 +43,9 @@ class Settings:
     splits: bool = False  # the number of rows is a symbol, even in a trace that is not symbolic
     distrusted: tuple[str, ...] = ()  # modules that validation has found to be compiled wrongly
     is_layer: bool = False  # eager code calls this "model", which is traced whole or not at all
+    fuses: bool = False  # the script has given the whole model to `torch.compile`
+    #: The frozen parameters that only their own class can read. They are not among `parameters`, and stay as they are.
+    foreign: Mapping[str, nn.Parameter] = field(default_factory=dict)
 
 
 class Subject:
@@ -49,12 +53,18 @@ class Subject:
 
     #: The root's hooks run around the compiled forward, and these attributes are ours.
     skip = frozenset(StateSource("", name) for name in (*HOOKS, "forward", "no_sync"))
+    #: So are these, unless the model had them before `compile`.
+    added = frozenset(StateSource("", name) for name in ("join", "generate", "save_pretrained", "__reduce_ex__"))
 
     def __init__(self, settings: Settings, call: Call) -> None:
         self.settings, self.forward = settings, settings.forward
         self.device, self.compute_dtype = settings.device, settings.compute_dtype
         self.modules = dict(settings.model.named_modules())
         self.layers = set() if settings.is_layer else find_layers(self.modules) | set(settings.cuts)
+        #: The modules that the script has given to `torch.compile`, and those inside them.
+        tops = [""] if settings.fuses else [path for path, module in self.modules.items() if asks_for_inductor(module)]
+        self.fused = {path for path in self.modules if any(within(path, top) for top in tops)}
+        self._compiled_in_place = [path for path, module in self.modules.items() if vars(module).get(COMPILED_CALL)]
         self.writes_weights = False  # an attempt at tracing has found that forward does
         given = [leaf.value for leaf in leaves(call.structure) if isinstance(leaf, Constant)]
         given += (value for tensor in call.tensors for value in vars(tensor).values())
@@ -67,8 +77,9 @@ class Subject:
             self._state_names.setdefault(id(tensor), []).append(name)
 
         self._names = {id(parameter): name for name, parameter in settings.parameters.items()}
+        known = self._names.keys() | map(id, settings.foreign.values())
         for name, parameter in settings.model.named_parameters():
-            if id(parameter) not in self._names:
+            if id(parameter) not in known:
                 raise UsageError(
                     f"The parameter {name} was added or replaced after autopar.compile, so ranks would not share it. "
                     f"Finish building the model first, and edit weights in place."
@@ -101,6 +112,11 @@ class Subject:
         cast_args, cast_kwargs = cast_floats((args, kwargs), None if self.settings.is_layer else self.compute_dtype)
         output = self.forward(*cast_args, **cast_kwargs)
         return self.settings.loss_fn(output, batch_of(args, kwargs)) if self.settings.loss_fn else output
+
+    def without_dynamo(self, path: str = "") -> list[tuple[Slot, Any]]:
+        """What to substitute, so that calls of modules which `Module.compile` has changed can be intercepted."""
+        paths = (inner for inner in self._compiled_in_place if inner and within(inner, path))
+        return [(Slot(vars(self.modules[inner]), COMPILED_CALL), None) for inner in paths]
 
     def first_line(self, path: str) -> str:
         return first_line(self.modules[path].forward if path else self.forward)

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from ...errors import Error
 from ...ir.values import Key, Role, describe, size_of
+from ...torch_compat.dynamo import ignoring_dynamo
 from ...torch_compat.tensors import version_of
 from ...torch_compat.tracing import record, recorded_graph
 from ..call import Call
@@ -73,6 +74,7 @@ class Tracer:
         self._stand_ins = [(slot, fakes.weights[name]) for name, slots in subject.slots.items() for slot in slots]
         for name, fake in fakes.state.items():
             self._stand_ins += [(subject.state[alias], fake) for alias in subject.names_of(name)]
+        self._stand_ins += subject.without_dynamo()
         with substituted(self._stand_ins):
             self.tracker = ModuleTracker(subject, opaque, self.marks, subject.new_snapshot(), compiling)
 
@@ -104,6 +106,7 @@ class Tracer:
                 return self._joint()
 
         with (
+            ignoring_dynamo(),
             tracker.intercepting(),
             torch.autograd.set_multithreading_enabled(False),
             self.fakes.active(),
@@ -133,7 +136,7 @@ class Tracer:
         """
         subject, fakes, tracker = self.subject, self.fakes, self.tracker
         graph = recorded_graph()
-        tracker.origins = Origins(graph, subject.layers)
+        tracker.origins = Origins(graph, subject.layers, subject.fused)
         memory = {name: fake.untyped_storage() for name, fake in (fakes.weights | fakes.state).items()}
         outputs: list[Tensor] = []
         if "" in self.opaque:
@@ -144,7 +147,7 @@ class Tracer:
             args, kwargs = unflatten(self.inputs, with_integers(self.call.structure, numbers))
             tracker.watching = True
             transcribing = contextlib.nullcontext() if subject.settings.lifted is None else tracker.transcript
-            with SimplerMasks(fakes, tracker.origins, self.rewrites), computing_in(subject.compute_dtype), transcribing:
+            with SimplerMasks(fakes, tracker, self.rewrites), computing_in(subject.compute_dtype), transcribing:
                 output = subject.run(*args, **kwargs)
             tracker.transcript.add("", output)
             tracker.watching = False

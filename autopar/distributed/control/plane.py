@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ..log import LogKey, logger
+from ..members import Members
 from .monitor import Monitor
 from .protocol import Exchange
 from .verdict import Cause
@@ -55,18 +56,21 @@ class PendingHeader:
 
 
 class ControlPlane:
-    """Checks that all ranks of the default group make the same sequence of calls. Making it is collective.
+    """Checks that all ranks make the same sequence of calls. Making it is collective.
 
     After a fault, every call raises a `RankError` that names the rank at fault and what each rank was doing.
     """
 
-    def __init__(self, timeout: float, place: tuple[dist.Store, int, int] | None = None) -> None:
-        """Connect to the other ranks.
+    def __init__(
+        self, timeout: float, place: tuple[dist.Store, int, int] | None = None, members: Members | None = None
+    ) -> None:
+        """Connect to the other `members`: by default, all processes.
 
         `place` is a store, a rank and a size, for use before the default group exists.
         """
+        self.members = members or Members()
         if place is None and dist.group.WORLD is not None:
-            place = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
+            place = self.members.store, self.members.rank, self.members.size
         self._rank, self._size = place[1:] if place else (0, 1)
         self._ranks = tuple(range(self._size))
         #: Entered around each wait for a header, with what the call is doing.

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..control.plane import abort_group
+from ..members import Members
 from .channel import Channel, Job, Messages, Transport
 
 #: A message costs about as much as copying this much, so smaller tensors travel packed together.
@@ -27,10 +28,9 @@ _NEVER = datetime.timedelta(days=365)  # the control plane decides when a rank i
 class GlooTransport(Transport):
     """Opens channels over gloo, with one group of all ranks for each stream."""
 
-    def __init__(self, name: str) -> None:
-        assert dist.group.WORLD is not None
-        self._store = dist.PrefixStore(f"autopar/{name}", dist.group.WORLD.get_group_store())
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, members: Members, name: str) -> None:
+        self._store = dist.PrefixStore(f"autopar/{name}", members.store)
+        self._rank, self._size = members.rank, members.size
         self._groups: dict[str, Any] = {}
         self._uses: Counter[tuple[str, int]] = Counter()
 

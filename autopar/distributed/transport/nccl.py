@@ -22,6 +22,7 @@ from ...torch_compat.distributed import (
     reduce_scatter_single,
 )
 from ...torch_compat.operators import foreach_copy_
+from ..members import Members
 from .channel import Channel, FlatBuffer, Job, Messages, Transport, drive
 from .launch_order import warn_if_unordered
 
@@ -56,12 +57,14 @@ def _drop(groups: Iterable[Any]) -> None:
 class NcclTransport(Transport):
     """Opens channels over the accelerator's backend, with a communicator for each stream and group of ranks."""
 
-    def __init__(self, device: torch.device, timeout: float) -> None:
+    def __init__(self, device: torch.device, timeout: float, members: Members, name: str) -> None:
+        """`name` is the same on all members, and no other transport's."""
+        self._members, self._name = members, name
         self._device, self._backend = device, dist.get_default_backend_for_device(device)
         # NCCL's watchdog kills the process. Ours must come first, since it names the rank at fault.
         self._timeout = datetime.timedelta(seconds=2 * timeout + 60)
-        self._rank = dist.get_rank()
-        if self._backend == "nccl" and dist.get_world_size() > 1:
+        self._rank = members.rank
+        if self._backend == "nccl" and members.size > 1:
             warn_if_unordered()
         self._prepared: set[tuple[str, tuple[int, ...]]] = set()
         self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
@@ -72,8 +75,9 @@ class NcclTransport(Transport):
 
         A finaliser cannot do that. Ranks collect their garbage at different times, and NCCL may wait for the peers.
         """
+        present = set(self._members.global_ranks())
         for group in _described(_DROPPED):
-            if group.group_name not in in_use:
+            if group.group_name not in in_use and present.issuperset(dist.get_process_group_ranks(group)):
                 self._finish_queued_work()
                 dist.destroy_process_group(group)
 
@@ -82,10 +86,13 @@ class NcclTransport(Transport):
             if (stream, ranks) not in self._prepared:
                 self._prepared.add((stream, ranks))
                 self._finish_queued_work()
-                group = dist.new_group(list(ranks), self._timeout, self._backend, self._options(), group_desc=_IN_USE)
+                name, options = f"{self._name}-{len(self._prepared)}", self._options()
+                group = self._members.new_group(
+                    ranks, name, self._backend, self._timeout, pg_options=options, group_desc=_IN_USE
+                )
                 if self._rank in ranks:
                     self._groups[stream, ranks] = group
-                    self._open(_Channel(ranks, self._rank, group))
+                    self._open(self.channel(stream, ranks))
 
     def _options(self) -> Any:
         return nccl_options(self._timeout) if self._backend == "nccl" else None
@@ -94,7 +101,7 @@ class NcclTransport(Transport):
         """Wait for the device. Making or destroying a communicator while another's kernels run can deadlock."""
         torch.get_device_module(self._device).synchronize(self._device)
 
-    def _open(self, channel: _Channel) -> None:
+    def _open(self, channel: Channel) -> None:
         """Make now the connections that NCCL would make at first use, when it holds the host until the peers come.
 
         The first call on a group must also involve all its members, which a later exchange need not. The two ends of
@@ -109,7 +116,7 @@ class NcclTransport(Transport):
         self._finish_queued_work()
 
     def channel(self, stream: str, ranks: Sequence[int]) -> Channel:
-        return _Channel(ranks, self._rank, self._groups[stream, tuple(ranks)])
+        return _Channel(ranks, self._rank, self._groups[stream, tuple(ranks)], self._members.global_ranks(ranks))
 
     def abort(self) -> None:
         """Abort all communicators at once.
@@ -133,13 +140,13 @@ class _Channel(Channel):
     Collectives are synchronous calls: NCCL then queues them on the current stream, and the host goes on.
     """
 
-    def __init__(self, ranks: Sequence[int], rank: int, group: Any) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, group: Any, global_ranks: Sequence[int]) -> None:
         super().__init__(ranks, rank)
-        self._group = group
+        self._group, self._global_ranks = group, global_ranks
 
     def exchange(self, sends: Messages, receives: Messages) -> Job:
         operations = [
-            dist.P2POp(operation, _bytes(tensor), self.ranks[peer], self._group)
+            dist.P2POp(operation, _bytes(tensor), self._global_ranks[peer], self._group)
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensors in messages.items()
             for tensor in tensors
@@ -152,7 +159,7 @@ class _Channel(Channel):
         if not rows:
             for member, parts in self._by_owner(tensors):
                 flat = _joined(parts, fill=member == self.me)
-                dist.broadcast(_bytes(flat), self.ranks[member], self._group)
+                dist.broadcast(_bytes(flat), self._global_ranks[member], self._group)
                 if member != self.me:
                     _share_out(flat, parts)
             return
@@ -175,7 +182,7 @@ class _Channel(Channel):
         if not rows:
             for member, parts in self._by_owner(tensors):
                 flat = _joined(parts, fill=True)
-                dist.reduce(_real(_divided(flat, divisor)), self.ranks[member], _SUM, self._group)
+                dist.reduce(_real(_divided(flat, divisor)), self._global_ranks[member], _SUM, self._group)
                 if member == self.me:
                     _share_out(flat, [result for result in results if result.numel()])
             return

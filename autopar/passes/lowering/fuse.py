@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ...ir import Plan, Role
-from ...ir.aten import addresses_storage, aten, has_effect, is_mutation, is_number, viewed
+from ...ir.aten import addresses_storage, aten, has_effect, is_fused, is_mutation, is_number, viewed
 from ...ir.values import size_of
 from ...ir.variants import Stretch, fused
 from ...torch_compat.operators import run_and_save_rng_state, run_with_rng_state
@@ -27,13 +27,16 @@ _LIBRARY = (aten.mm.default, aten.addmm.default, aten.bmm.default, operator.geti
 
 @register_pass("fuse_kernels")
 def fuse_kernels(plan: Plan) -> None:
-    """With backend="inductor", replace stretches of ops by `fused` nodes, which Inductor compiles as they first run.
+    """Replace stretches of ops by `fused` nodes, which Inductor compiles as they first run.
+
+    With backend="inductor" it does so in all regions, and otherwise in those with code that went to `torch.compile`.
 
     Needs: specialized variants.
     Leaves: graphs that are still functional.
     """
     for variant, graph in plan.variants.items():
-        if plan.strategy.backend == "inductor" and not variant.observed:
+        wanted = plan.strategy.backend == "inductor" or any(map(is_fused, graph.nodes))
+        if wanted and not variant.observed:
             fuse(graph)
 
 
@@ -76,6 +79,8 @@ def _stays_eager(node: fx.Node) -> bool:
         return _stays_eager(node.all_input_nodes[0])
     if addresses_storage(node) and ((source := node.all_input_nodes[0]).op == "placeholder" or viewed(source)):
         return True  # a kernel counts from its operand's first element
+    if getattr(node.target, "namespace", None) == "autopar":
+        return True  # its tensors have attributes and strides that Inductor does not expect
     replayed = node.target in (run_and_save_rng_state, run_with_rng_state)
     return node.op != "call_function" or replayed or is_mutation(node)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import UsageError
 from ...torch_compat.autograd import in_backward, in_custom_forward
 from . import foreign, local, reductions
-from .calls import OperatorCall, OperatorKind, describe, replace, tensors_in
+from .calls import Operator, OperatorCall, OperatorKind, describe, replace, tensors_in
 from .tensor import ShardedBase, ShardedTensor, ShardedView
 
 _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_same_size"}
@@ -26,9 +26,18 @@ _USE_VALUES = (OperatorKind.POINTWISE, OperatorKind.FOREACH, OperatorKind.EDIT, 
 
 def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = describe(func)
+    if op.kind in _USE_VALUES:
+        sources = [t.source for t in tensors_in((args, *kwargs.values())) if isinstance(t, ShardedBase)]
+        if any(source.lent is not None for source in sources):
+            return _on_lent(OperatorCall(op, args, kwargs))
+        if sources and (around := sources[0].shard_group.ledger.around_operator):
+            with around(OperatorCall(op, args, kwargs)):
+                return _run(op, types, args, kwargs)
+    return _run(op, types, args, kwargs)
+
+
+def _run(op: Operator, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kind = op.kind
-    if kind in _USE_VALUES and any(map(_is_lent, tensors_in((args, *kwargs.values())))):
-        return _on_lent(OperatorCall(op, args, kwargs))
     if kind is OperatorKind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
         return result
     call = OperatorCall(op, args, kwargs)
@@ -38,7 +47,7 @@ def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[
                 return _view(call)
         return _view(call)
     if kind is OperatorKind.COMPOSITE:
-        return func.decompose(*args, **kwargs)
+        return op.func.decompose(*args, **kwargs)
     if kind is OperatorKind.RESHAPE_IN_PLACE:
         raise UsageError(
             f"`{call.op.name}` would change the shape or memory of a sharded tensor. "

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,8 @@ class Ledger:
         self.initialising = False  # a meta model awaits its first call, and any rank's draws are as good as another's
         #: For each weight that was given another's `.data`, that other. Torch would have tied the two.
         self.ties: dict[UnshardedCopy, UnshardedCopy] = {}
+        #: Inside `model.join()`, a block that tells the joined ranks of an operator.
+        self.around_operator: Callable[[OperatorCall], contextlib.AbstractContextManager[None]] | None = None
         self._numbers: dict[int, tuple[int, Layout]] = {}
         self._backwards = 0
         self._zeroings: set[int] = set()  # the latest entries, if they all zeroed something

@@ -14,9 +14,7 @@ from ...ir.placement import Layout
 from ...torch_compat.autograd import returns_gradient
 from ...torch_compat.tensors import IS_PARAMETER, swap_contents, use_count
 from ..hooks import accumulator_hooks, put_first
-from .tensor import ShardedBase, ShardedTensor, ShardGroup
-
-_OWN_ATTRIBUTES = ("local", "placed", "shard_group", "unsharded_copy", IS_PARAMETER)
+from .tensor import FORMER_CLASS, OWN_ATTRIBUTES, ShardedBase, ShardedTensor, ShardGroup
 
 
 def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
@@ -31,12 +29,14 @@ def convert(parameter: nn.Parameter, sharded: Tensor) -> None:
     if isinstance(sharded, ShardedTensor):
         new = ShardedTensor(sharded.local, sharded.placed, sharded.shard_group, sharded.unsharded_copy)
         new.__dict__[IS_PARAMETER] = True
+        if type(parameter) not in (nn.Parameter, ShardedTensor):
+            new.__dict__[FORMER_CLASS] = type(parameter)
         new.requires_grad_(parameter.requires_grad)
     else:
         new = nn.Parameter(sharded.detach(), parameter.requires_grad)
     kept = parameter.__dict__
     if isinstance(parameter, ShardedTensor):
-        kept = {name: value for name, value in kept.items() if name not in _OWN_ATTRIBUTES}
+        kept = {name: value for name, value in kept.items() if name not in OWN_ATTRIBUTES}
     swap_contents(parameter, new)
     parameter.__dict__, new.__dict__ = kept | new.__dict__, parameter.__dict__
     put_first(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +14,17 @@ from torch import Tensor
 
 from ...errors import CaptureError, UsageError
 from ...ir.placement import Layout
-from ...torch_compat.tensors import Wrapper, allow_foreach
+from ...torch_compat.tensors import IS_PARAMETER, Wrapper, allow_foreach
 from ...torch_compat.tracing import is_tracing
+from . import dcp
 
 if TYPE_CHECKING:
     from .ledger import Ledger
     from .recent import RecentGathers
+
+#: Where a sharded parameter notes the subclass of `nn.Parameter` that it had.
+FORMER_CLASS = "_autopar_former_class"
+OWN_ATTRIBUTES = ("local", "placed", "shard_group", "unsharded_copy", IS_PARAMETER, FORMER_CLASS)
 
 
 class ShardGroup(Protocol):
@@ -98,9 +104,14 @@ class ShardedBase(Wrapper):
 
     def whole(self) -> Tensor:
         """Return all values as a plain tensor, to read only. Collective, unless the unsharded copy is fresh."""
+        source, whole = self.source, self.at_hand()
+        return self.within(source.shard_group.gather(source.local, source.placed)) if whole is None else whole
+
+    def at_hand(self) -> Tensor | None:
+        """Return all values as a plain tensor, to read only, if this rank has them."""
         source = self.source
         whole = source.fresh() if source.lent is None else source.lent
-        return self.within(source.shard_group.gather(source.local, source.placed) if whole is None else whole)
+        return None if whole is None else self.within(whole)
 
     def tolist(self) -> Any:
         return self.whole().tolist()
@@ -118,30 +129,39 @@ class ShardedBase(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if isinstance(self, torch.nn.Parameter):
-            _refuse("be deep-copied")
+            return copy.deepcopy(self.source.as_parameter(self.whole()), memo)
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        _refuse("be pickled")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if (whole := self.at_hand()) is None:
+            self._refuse("be pickled")
+        plain = self.source.as_parameter(whole) if isinstance(self, torch.nn.Parameter) else whole
+        return plain.__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> NoReturn:
-        _refuse("become a NumPy array")
+        self._refuse("become a NumPy array")
 
     def data_ptr(self) -> NoReturn:
-        _refuse("give its address")
+        self._refuse("give its address")
 
     def untyped_storage(self) -> NoReturn:
-        _refuse("give its storage")
+        self._refuse("give its storage")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("be exported through DLPack")
+        self._refuse("be exported through DLPack")
 
-
-def _refuse(action: str) -> NoReturn:
-    raise UsageError(
-        f"A sharded tensor cannot {action}: this rank holds only a part of it. Do this inside "
-        "`with autopar.unsharded(model):`, entered by all ranks, or write a checkpoint with `autopar.save`."
-    )
+    def _refuse(self, action: str) -> NoReturn:
+        if self.source.unsharded_copy is None:
+            raise UsageError(
+                f"A sharded gradient, optimizer state or copy of a weight cannot {action}: this rank holds only a "
+                "part of it. On all ranks, call `autopar.state_dict(model, optimizer)`, which gives whole tensors to "
+                "rank 0, or `autopar.save`."
+            )
+        raise UsageError(
+            f"A sharded weight cannot {action}: this rank holds only a part of it. Do this inside "
+            "`with autopar.unsharded(model):`, entered by all ranks. Or, on all ranks, call `autopar.state_dict`, "
+            "which gives whole tensors to rank 0, or `autopar.save`."
+        )
 
 
 class ShardedTensor(ShardedBase):
@@ -177,10 +197,35 @@ class ShardedTensor(ShardedBase):
             self.unsharded_copy.settle()
         return self.local
 
+    def to_overwrite(self) -> Tensor:
+        """The local part, for a load that fills it on all ranks."""
+        local = self.settled()
+        self.shard_group.ledger.overwrite(self)
+        if self.unsharded_copy:
+            self.unsharded_copy.record()
+        return local
+
+    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
+        return dcp.write_items(self, name)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        self.to_overwrite()  # only a load asks for this
+        return dcp.chunks(self)
+
+    def __get_tensor_shard__(self, _: Any) -> Tensor:
+        return dcp.part(self)
+
     def fresh(self) -> Tensor | None:
         """The unsharded copy if it is up to date, once no transfer is in flight."""
         self.settled()
         return None if self.unsharded_copy is None or self.unsharded_copy.stale else self.unsharded_copy.whole
+
+    def as_parameter(self, whole: Tensor) -> torch.nn.Parameter:
+        """This parameter as it was before it was sharded, with its class and attributes, on these values."""
+        parameter = torch.nn.Parameter(whole, self.requires_grad)
+        parameter.__class__ = vars(self).get(FORMER_CLASS, torch.nn.Parameter)
+        vars(parameter).update({name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES})
+        return parameter
 
     def part_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a plain tensor that broadcasts to this one's shape."""

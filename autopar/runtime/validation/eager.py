@@ -25,6 +25,7 @@ from ...capture.tracing.subject import within
 from ...ir import Role
 from ...torch_compat import interception
 from ...torch_compat.autograd import nodes_behind
+from ...torch_compat.dynamo import ignoring_dynamo
 from ...torch_compat.tensors import base_of
 from .shadow import Differs, Fetch, Shadow, Stationary
 from .sketches import Quantity, Sketches, tangent_for
@@ -32,7 +33,7 @@ from .sketches import Quantity, Sketches, tangent_for
 
 def run_eagerly(shadow: Shadow, fetch: Fetch, checkpoints: bool) -> Sketches:
     """Run forward and backward. With `checkpoints`, only one layer's activations exist at a time."""
-    with shadow.run() as sketches, torch.autograd.set_multithreading_enabled(False):
+    with shadow.run() as sketches, torch.autograd.set_multithreading_enabled(False), ignoring_dynamo():
         _EagerRun(shadow, fetch, sketches).run(checkpoints)
     return sketches
 
@@ -178,7 +179,8 @@ class _EagerRun:
             buffers = {name: slot.get() for name, slot in tensor_slots(modules).items()}
             self.in_opaque = True
             try:
-                with torch.no_grad(), leaving_no_trace(path, modules, subject.skip, buffers, subject.device):
+                dry_run = leaving_no_trace(path, modules, subject.skip, buffers, subject.device)
+                with torch.no_grad(), dry_run, ignoring_dynamo(False):
                     return call(module, *args, **kwargs)
             finally:
                 self.in_opaque = False

@@ -157,7 +157,8 @@ class Validator:
 
     def _compare(self, batch: Batch, plan: Plan, roots: Collection[int], patience: int) -> Judgement:
         # Inductor's kernels draw other random numbers than eager code.
-        regions = self._unfused if batch.capture.draws and self._strategy.backend == "inductor" else self._regions
+        fuses = self._strategy.backend == "inductor" or batch.capture.fuses
+        regions = self._unfused if batch.capture.draws and fuses else self._regions
         return Comparison(batch, plan, self._fetch, regions, roots, patience).judge()
 
     def _late(self, judgement: Judgement, record: _Record) -> str:
@@ -208,7 +209,7 @@ class Validator:
             f"{name} runs eagerly from now on, because it was compiled wrongly: {difference}. No result was affected. "
             f"{self._advice()}",
             ValidationWarning,
-            stacklevel=7,
+            stacklevel=10,
         )
 
     def _advice(self) -> str:

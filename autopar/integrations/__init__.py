@@ -1,0 +1,1 @@
+"""Classes for other training libraries: `accelerate`, `lightning` and `fabric`. Each module imports its library."""

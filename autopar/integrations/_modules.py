@@ -1,0 +1,42 @@
+"""What the integrations do to a model before they compile it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import UsageError
+from ..runtime.model import find_forward
+from ..torch_compat.dynamo import unwrapped
+from ..torch_compat.modules import convert_tensors
+
+#: The options of DDP that ask for nothing that autopar does not do anyway.
+_NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+
+
+def refuse_ddp_options(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and name not in _NEEDLESS:
+            raise UsageError(f"{name} is an option of DDP's. Leave it out: the autopar strategy has its own fields.")
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """Move a model that is yet to be compiled. Its meta tensors stay, for `compile` to give them memory."""
+    if not find_forward(model):
+        convert_tensors(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+
+
+def parts_of(module: nn.Module) -> list[nn.Module]:
+    """Return what to compile in a `LightningModule`, whose steps call its parts and often not its `forward`.
+
+    That is the children that hold its weights, if they are networks of their own, and otherwise the module itself.
+    """
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    held = [id(parameter) for child in children for parameter in child.parameters()]
+    are_apart = len(held) == len(set(held)) == len(list(module.parameters()))
+    are_called = all(type(unwrapped(child)).forward is not nn.Module.forward for child in children)
+    are_networks = len(children) == 1 or all(next(child.children(), None) is not None for child in children)
+    return children if are_apart and are_called and are_networks and not find_forward(module) else [module]
