@@ -55,14 +55,14 @@ def remove_dynamo(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def ignoring_dynamo(ignore: bool = True) -> Iterator[None]:
-    """A block in which compiled functions run as they are written; or, inside such a block, are compiled again."""
+def ignoring_dynamo() -> Iterator[None]:
+    """A block in which compiled functions run as they are written.
+
+    One that Dynamo meets under a dispatch mode is not compiled then, or ever after.
+    """
     from torch._dynamo import config
 
-    with (
-        torch.compiler.set_stance("force_eager" if ignore else "default"),
-        config.patch(error_on_nested_fx_trace=False),
-    ):
+    with torch.compiler.set_stance("force_eager"), config.patch(error_on_nested_fx_trace=False):
         yield
 
 

@@ -176,3 +176,19 @@ def test_flex_attention_in_a_compiled_model_gets_its_kernel(rank):
             model(**batch)
     assert not any("softmax" in event.name for event in profile.events())
     assert any("Torch-Compiled Region" in event.name for event in profile.events())
+
+
+@pytest.mark.filterwarnings("ignore::autopar.OpaqueWarning")
+@on_ranks(1)
+def test_a_compiled_function_in_an_opaque_module_is_still_compiled_after_validation(rank):
+    graphs = []
+
+    class Gated(Block):
+        activation = staticmethod(torch.compile(lambda x: x * x.cos(), backend=lambda g, _: graphs.append(g) or g))
+
+        def forward(self, x):
+            return self.activation(super().forward(x))
+
+    model = autopar.compile(Stack(in_order, 2, Gated), dict(opaque=["layers.0"]))
+    train(model, same_rows, 0)
+    assert graphs

@@ -76,6 +76,9 @@ class _Trial(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:  # ranks capture at different times, so nobody would answer
             raise Unpredictable("communicates")
+        if func.namespace == "higher_order" and func.name() == "flex_attention":
+            # Without its kernel it holds all scores. Any values will do here, so it attends to one key.
+            args = (args[0], args[1][..., :1, :], args[2][..., :1, :], *args[3:])
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             self.keep_generators()
         if (schema := schema_of(func)) and schema.is_mutable:

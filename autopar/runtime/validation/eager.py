@@ -180,7 +180,7 @@ class _EagerRun:
             self.in_opaque = True
             try:
                 dry_run = leaving_no_trace(path, modules, subject.skip, buffers, subject.device)
-                with torch.no_grad(), dry_run, ignoring_dynamo(False):
+                with torch.no_grad(), dry_run:
                     return call(module, *args, **kwargs)
             finally:
                 self.in_opaque = False
