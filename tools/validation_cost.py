@@ -2,7 +2,8 @@
 
   tools/validation_cost.py             the reference model on 2 CPU ranks, under ZeRO-1, ZeRO-3 and a pipeline
 
-The eager step is the same model's under the same stage of ZeRO, with the root named in `opaque`. Times are medians.
+The eager step is the same model's under the same stage of ZeRO, with the root named in `opaque`. The two take
+turns, and a figure is the median of their ratios.
 """
 
 import argparse
@@ -17,14 +18,14 @@ from benchmark.links import LINKS, connect
 from benchmark.workloads import ADAMW, WORKLOADS, Workload
 
 STRATEGIES: list[dict[str, Any]] = [{"zero": 1}, {"zero": 3}, {"zero": 3, "recompute": "full"}, {"pipeline": 2}]
-REPEATS = 3
+REPEATS = 5
 
 
 class Costs(NamedTuple):
-    """Of a step, and of a validation."""
+    """A validation's time in two kinds of step, and its peak beside a step's."""
 
-    step_seconds: float
-    validation_seconds: float
+    eager_steps: float
+    own_steps: float
     step_peak: int
     validation_peak: int
 
@@ -33,21 +34,29 @@ class Meter:
     """Lives on a rank."""
 
     def __init__(self, rank: launch.Rank, workload: Workload, strategy: dict[str, Any]) -> None:
-        import torch
         from benchmark.probes import Memory
+
+        self.workload, self.zero = workload, strategy.get("zero", 1)
+        self.memory, self.batch = Memory(), workload.batch(0, rank.index)
+        self.model, self.step = self.warmed_up(strategy)
+
+    def warmed_up(self, strategy: dict[str, Any]) -> tuple[Any, Callable[[], None]]:
+        """A compiled model, and a function that trains it for one more step."""
+        import torch
 
         import autopar
 
         warnings.simplefilter("ignore", autopar.OpaqueWarning)
-        self.memory, self.batch = Memory(), workload.batch(0, rank.index)
-        self.model = autopar.compile(workload.model(), strategy)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), **ADAMW)
-        self.step()
+        model = autopar.compile(self.workload.model(), strategy)
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
 
-    def step(self) -> None:
-        self.model(**self.batch).loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        def step() -> None:
+            model(**self.batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return model, step
 
     def during_a_validation(self, measure: Callable[[Callable[[], object]], Any]) -> Any:
         """Take a step whose capture counts as new, and return what `measure` makes of its validation."""
@@ -63,13 +72,11 @@ class Meter:
         return found[0] if found else 0
 
     def measure(self) -> Costs:
-        steps = [seconds(self.step) for _ in range(REPEATS)]
-        validations = [self.during_a_validation(seconds) for _ in range(REPEATS)]
         peaks = self.memory.peak_bytes(self.step), self.during_a_validation(self.memory.peak_bytes)
-        return Costs(statistics.median(steps), statistics.median(validations), *peaks)
-
-    def step_seconds(self) -> float:
-        return statistics.median(seconds(self.step) for _ in range(REPEATS))
+        _, eager_step = self.warmed_up({"zero": self.zero, "opaque": [""]})
+        rounds = [(seconds(eager_step), self.during_a_validation(seconds), seconds(self.step)) for _ in range(REPEATS)]
+        eager_steps = statistics.median(validation / eager for eager, validation, _ in rounds)
+        return Costs(eager_steps, statistics.median(validation / own for _, validation, own in rounds), *peaks)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -83,19 +90,12 @@ def main() -> None:
     parser.add_argument("--workload", choices=("reference", "gpt2", "tiny"), default="reference")
     workload = WORKLOADS[parser.parse_args().workload]
     launch.preload([workload.module, "autopar"])
-
-    def on_ranks(strategy: dict[str, Any], method: str) -> list[Any]:
-        with connect(LINKS["loopback"]) as endpoints, launch.Ranks(endpoints, Meter, workload, strategy) as ranks:
-            return ranks.call(method)
-
-    eager = {zero: max(on_ranks({"zero": zero, "opaque": [""]}, "step_seconds")) for zero in (1, 3)}
     for strategy in STRATEGIES:
-        costs = Costs(*map(max, zip(*on_ranks(strategy, "measure"))))
+        with connect(LINKS["loopback"]) as endpoints, launch.Ranks(endpoints, Meter, workload, strategy) as ranks:
+            costs = Costs(*map(max, zip(*ranks.call("measure"))))
         print(
-            f"{strategy}: {costs.validation_seconds:.2f} s, which is "
-            f"{costs.validation_seconds / eager[strategy.get('zero', 1)]:.2f} eager steps and "
-            f"{costs.validation_seconds / costs.step_seconds:.2f} of its own; peak {costs.validation_peak / 2**20:.0f} "
-            f"MiB against a step's {costs.step_peak / 2**20:.0f}",
+            f"{strategy}: {costs.eager_steps:.2f} eager steps and {costs.own_steps:.2f} of its own; "
+            f"peak {costs.validation_peak / 2**20:.0f} MiB against a step's {costs.step_peak / 2**20:.0f}",
             flush=True,
         )
 

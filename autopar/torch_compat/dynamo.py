@@ -37,7 +37,8 @@ def _backend_of(function: Any) -> str | None:
     """The name of the backend that compiles a function, or the one inside its decorators. None if there is none."""
     while hasattr(function, "get_compiler_config"):
         function = getattr(function, "__func__", function)
-        backend = inspect.getclosurevars(function).nonlocals.get("callback") if inspect.isfunction(function) else None
+        closure = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+        backend: Any = closure.get("callback")
         while hasattr(backend, "_torchdynamo_orig_backend"):
             backend = backend._torchdynamo_orig_backend
         if backend:

@@ -7,9 +7,11 @@ import transformers
 
 import autopar
 
-tiny.model().save_pretrained(base := f"runs/base-{tiny.rank()}", is_main_process=True)
+base = tiny.model()  # yours would be a name or a folder
 four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits, device_map="cpu")
+model = transformers.LlamaForCausalLM.from_pretrained(
+    None, config=base.config, state_dict=base.state_dict(), quantization_config=four_bits, device_map="cpu"
+)
 model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")).train()
 
 model = autopar.compile(model, autopar.Strategy(zero=3))

@@ -87,7 +87,8 @@ def test_adapters_train_as_under_ddp_and_resume(rank, tmp_path, kind, zero, said
     with torch.no_grad():
         expected = ddp(**batches(0, rank)).loss
         oracle.assert_close(resumed(**batches(0, rank)).loss, expected)
-        assert resumed.eval()(**batches(0, rank)).loss == pytest.approx(expected, rel=1e-3)  # on other kernels
+        evaluated = resumed.eval()(**batches(0, rank)).loss.item()
+        assert evaluated == pytest.approx(expected.item(), rel=1e-3)  # on other kernels
         if said == "sharded":
             oracle.assert_close(copy.deepcopy(model)(**batches(0, rank)).loss, expected)
 
