@@ -51,12 +51,21 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
         ]
         assert "autopar.clip_grad_norm_" in said and said.endswith("sub_group_size.")
     assert read({"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}) == (Strategy(zero=2), "")
+    assert read({"zero_optimization": True}) == (Strategy(zero=1), "")
+    assert "torch.autocast" in read({"torch_autocast": {"enabled": True}})[1]
 
 
 @pytest.mark.parametrize(
     ("text", "fields", "said"),
     [
         ("distributed_type: NO", dict(zero=0), "Not needed"),
+        ("distributed_type: NO\ndynamo_backend: INDUCTOR\nfp16: true", dict(zero=0, backend="inductor"), "pass fp16"),
+        (
+            "distributed_type: FSDP\nfsdp_config:\n  fsdp_sharding_strategy: _HYBRID_SHARD_ZERO2\n"
+            "  fsdp_ignored_modules: vision",
+            dict(zero=2, shard_degree=8),
+            "compile only the other modules",
+        ),
         ("distributed_type: MULTI_GPU\nmixed_precision: bf16", dict(zero=0), "mixed_precision: pass bf16"),
         (
             "distributed_type: DEEPSPEED\nmixed_precision: fp16\ndeepspeed_config:\n  zero_stage: 3\n"

@@ -47,6 +47,7 @@ class DcpLoad:
 
         found = {key: match for key in self._types if (match := _OF_OPTIMIZER.fullmatch(_bare(key)))}
         prefixes = sorted({match["prefix"] for match in found.values() if match["table"] == "param_groups"})
+        prefixes.sort(key=len)  # a list's tenth comes after its ninth
         self._stored: dict[str, dict[str, _Table]] = {prefix: {"state": {}, "param_groups": {}} for prefix in prefixes}
         self._rest = set(self._types)
         for key, match in found.items():
@@ -84,7 +85,9 @@ class DcpLoad:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
             counts.update(key[:start] for start in starts if key[start:] in names)
         best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
-        best = [prefix for prefix in best if not prefix or "model" in prefix.split(".")] or best
+        # One called "model" wins over its siblings, but not from inside another, such as a moving average.
+        named = [prefix for prefix in best if not prefix or f".{prefix}".endswith(".model.")]
+        best = [one for one in named if all(other.startswith(one.removesuffix("model.")) for other in best)] or best
         if len(best) != 1:
             where = f"them under each of {listed(sorted(best))}" if best else f"only {listed(sorted(stored), 4)}"
             raise CheckpointError(
@@ -122,7 +125,7 @@ class DcpLoad:
             if missing := [name for name in names if name not in settings]:
                 problems.append(f"Missing from the saved optimizer: {listed(missing)}.")
             options = [settings[name] for name in names if name in settings]
-            if any(str(each) != str(options[0]) for each in options):
+            if len({str(sorted(each.items())) for each in options}) > 1:  # the order depends on who wrote each
                 problems.append("The optimizer's parameters are grouped differently from the saved one's.")
                 options = []
             numeric = [key for key, value in optimizer.defaults.items() if type(value) in (float, tuple)]
@@ -148,6 +151,12 @@ class DcpLoad:
             }
             members = {owner: group.pop("params", [owner]) for owner, group in groups.items()}
             numbers = sorted(member for each in members.values() for member in each if isinstance(member, int))
+            if numbers and len({re.sub(r"\d+", "", prefix) for prefix in self._stored}) > 1:
+                raise CheckpointError(
+                    f"Cannot tell which of the optimizers in {self._path} is which: {listed(list(self._stored))} know "
+                    "their parameters only by position.\nLoad the weights alone, and then each optimizer by its name, "
+                    "with torch.distributed.checkpoint.load({NAME: optimizer.state_dict()}, ...) after a first step."
+                )
             if numbers and position != index:
                 continue
             if numbers and len(numbers) != len(own):

@@ -12,7 +12,7 @@ from ..distributed.signals import refuse_in_signal_handler
 from ..runtime.sharded import ShardedTensor
 from ..torch_compat.dynamo import unwrapped
 from .group import engine_of, require_values
-from .state import Optimizers, as_list
+from .state import Optimizers, as_list, plain_name
 
 T = TypeVar("T")
 
@@ -28,6 +28,8 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
     engine = engine_of(model)
     require_values(model)
     state = model.state_dict(keep_vars=True)  # so that tied weights stay one tensor
+    for name in list(state):
+        state[plain_name(name)] = state.pop(name)
     if optimizer is not None:
         states = [each.state_dict() for each in optimizers]
         state = {"model": state, "optimizer": states if isinstance(optimizer, list | tuple) else states[0]}

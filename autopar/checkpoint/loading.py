@@ -27,7 +27,7 @@ from .manifest import MANIFEST, Section
 from .pretrained import Pretrained, holds_weights
 from .saving import finish_background_saves
 from .sources import Checkpoint, TensorSource
-from .state import ModelState, Optimizers, as_list, random_state, set_random_state
+from .state import ModelState, Optimizers, as_list, plain_name, random_state, set_random_state
 
 
 def load(
@@ -110,6 +110,8 @@ class _Load:
         foreign = holds_weights(path) and not (path / MANIFEST).exists()
         self.source: TensorSource = Pretrained(path) if foreign else Checkpoint(path)
         files.callback(self.source.close)
+        if isinstance(self.source, Checkpoint) and any(plain_name(name) != name for name in self.source.weights):
+            self.state = ModelState.of(model, engine, rename=str)  # an earlier release stored the names as they were
         if isinstance(self.source, Pretrained):
             self.source.match(model, self.state.weights)
         self.extra: Any = None
@@ -201,10 +203,11 @@ class _Load:
         These steps run others' code, which may refuse what it is given.
         """
         if self._others:
-            before = copy.deepcopy({name: self.state.others[name] for name in self._others})
+            others = {self.state.own_names[name]: value for name, value in self._others.items()}
+            before = copy.deepcopy(dict(zip(others, map(self.state.others.get, self._others))))
             undo.callback(self.model.load_state_dict, before, strict=False)
-            refused = self.model.load_state_dict(self._others, strict=False).unexpected_keys
-            if stale := [name for name in refused if not _is_equal(before.get(name), self._others.get(name))]:
+            refused = self.model.load_state_dict(others, strict=False).unexpected_keys
+            if stale := [name for name in refused if not _is_equal(before.get(name), others.get(name))]:
                 raise CheckpointError(
                     f"The model saves {listed(stale, 3)} and cannot load them, and the stored values are others. If "
                     "they are the scales of quantised weights, build the model from the same base weights."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,11 @@ from .group import listed
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
+def plain_name(name: str) -> str:
+    """An entry's name without what `torch.compile` on a submodule has added to it."""
+    return name.replace("._orig_mod.", ".")
+
+
 @dataclass(frozen=True)
 class ModelState:
     """A model's `state_dict`, split into its weights and its other entries."""
@@ -29,11 +34,14 @@ class ModelState:
     names: dict[int, str]  # each parameter's first name, by identity
     device: torch.device
     left_out: list[str]  # the frozen, quantised weights that are not stored
+    own_names: dict[str, str]  # what the model calls each entry
 
     @staticmethod
-    def of(model: nn.Module, engine: Engine | None) -> ModelState:
+    def of(model: nn.Module, engine: Engine | None, rename: Callable[[str], str] = plain_name) -> ModelState:
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         entries = model.state_dict(keep_vars=True)
+        own_names = {rename(name): name for name in entries}
+        entries = dict(zip(own_names, entries.values(), strict=True))
         # No file format holds a wrapper of several tensors. It is frozen, and comes from the base model.
         foreign = engine.captures.settings.foreign.values() if engine else ()
         wrappers = {id(parameter) for parameter in foreign if inner_tensors(parameter) is not None}
@@ -49,7 +57,8 @@ class ModelState:
         parameters = [*model.named_parameters(), *(engine.weights.parameters.items() if engine else ())]
         device = parameters[0][1].device if parameters else torch.device("cpu")
         others = {name: value for name, value in entries.items() if name not in weights}
-        return ModelState(weights, others, {id(parameter): name for name, parameter in parameters}, device, left_out)
+        names = {id(parameter): rename(name) for name, parameter in parameters}
+        return ModelState(weights, others, names, device, left_out, own_names)
 
     @property
     def buffers(self) -> dict[str, Tensor]:

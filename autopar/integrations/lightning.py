@@ -14,7 +14,8 @@ from torch import nn
 
 from .. import api
 from ..checkpoint.gathering import gathered
-from ..runtime.model import find_forward
+from ..runtime.engine import Engine
+from ..runtime.model import find_forward, forward_of
 from ..runtime.sharded import shard_state
 from ..strategy import StrategyLike, as_strategy
 from ._modules import move_to, parts_of, refuse_ddp_options
@@ -74,8 +75,21 @@ class AutoparStrategy(DDPStrategy):
         return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        for engine in self._engines() if self._buffers_are_due else ():  # a callback may have swapped them
+            engine.follow_buffers("a validation step")
         self._follow_buffers()
         return super().validation_step(*args, **kwargs)
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        """Average what no call of a part has: that of a part which this step left out, or whose layers it called."""
+        for engine in self._engines() if self._syncs else ():
+            if engine.comm_context.mesh.world_size > 1 and engine.comm_context.mesh.pipeline == 1:
+                with engine.collectively():
+                    engine.gradients.average_all()
+                engine.shows_own = False
+
+    def _engines(self) -> list[Engine]:
+        return [forward_of(part).engine for part in self._parts]
 
     def _follow_buffers(self) -> None:
         """Give rank 0's values, when DDP would, to the buffers that a step may read without calling a compiled part."""

@@ -83,5 +83,6 @@ def _refuse(what: str = "a sharded weight, gradient or optimizer state") -> NoRe
         f"Ranks have not made the same edits to {what}: some left one out, or its numbers, tensors or random draws "
         "differed, or they are reading different ones. The ranks have only one such tensor between them, whose parts "
         "no longer belong together. Make the edit on every rank, with the same seed and with operands that were "
-        "broadcast or averaged; or train with zero=0 and no pipeline."
+        "broadcast or averaged; or train with zero=0 and no pipeline. After model.join(), the cause may be a "
+        "scheduler or a GradScaler that has missed steps on one rank."
     )

@@ -30,7 +30,7 @@ from .pipeline.peers import Peers
 from .pipeline.scale import LossScale
 from .recorder import Activity
 from .regions import Regions
-from .sharded import shard_state
+from .sharded import on_parts, shard_state
 from .steps import Steps
 from .validation import Validator
 from .weights import Weights
@@ -56,9 +56,9 @@ class Engine:
         self._is_placed = planner.is_cut
         self.gathers = self.strategy.zero == 3 and mesh.shard > 1
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
-        self._always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
+        self.always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
-        self.validator = validating(planner, "", weights.whole, self._always_meets)
+        self.validator = validating(planner, "", weights.whole, self.always_meets)
         self.layers = Layers(planner, self.executor.regions, validating)
         is_due = self.validator.is_due
         self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
@@ -101,8 +101,8 @@ class Engine:
         syncs = self.syncing or self.comm_context.mesh.world_size == 1
         reduces = syncs or self.always_reduces or not call.mode.grad
         trains = call.mode.grad and (self.model.training or self.trains_in_eval)
-        meets = self._always_meets or (trains and self._synced and bool(self.buffers))
-        if self._always_meets:
+        meets = self.always_meets or (trains and self._synced and bool(self.buffers))
+        if self.always_meets:
             self.comm_context.recent.clear()
         self.validator.count_call()
         meeting = self._meet_or_refuse(call, reduces, meets)
@@ -110,7 +110,7 @@ class Engine:
             alike = self._follow_buffers(meeting.buffers)
             self._prepare_weights()
         while meeting.validates and self._validate(meeting):
-            meeting = self._meet_or_refuse(call, reduces, self._always_meets)
+            meeting = self._meet_or_refuse(call, reduces, self.always_meets)
 
         capture, executable = meeting.batches[self.pp_rank].capture, meeting.executables[self.pp_rank]
         invocation: Invocation | ScheduledInvocation
@@ -129,7 +129,7 @@ class Engine:
             self.captures.succeeded(capture)
             self.validator.count_use(capture)
             self._synced = syncs if trains else self._synced
-            self.buffers.after_forward(syncs and call.mode.grad, sends_ahead=trains and not self._always_meets)
+            self.buffers.after_forward(syncs and call.mode.grad, sends_ahead=trains and not self.always_meets)
         output = invocation.output()
         for name in capture.freezes | invocation.frozen:
             self.weights.parameters[name].requires_grad_(False)
@@ -178,6 +178,10 @@ class Engine:
             return ()
         return self.placed.buffers if self.buffers.follow(flags) else ()
 
+    def follow_buffers(self, doing: str) -> None:
+        """Collective: take rank 0's buffers now, if they are due."""
+        self.buffers.follow(self.control.check_equal(doing, flags=self.buffers.flags()).result())
+
     def _prepare_weights(self) -> None:
         """Place the parameters if they have waited for a call to cut the stages, and start refreshing stale ones."""
         if not self._is_placed:
@@ -217,7 +221,7 @@ class Engine:
         return own.intersection(id(parameter) for group in optimizer.param_groups for parameter in group["params"])
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Prepare a step. If it has a closure, return its arguments with one that checks the gradients when it ends."""
+        """Prepare a step, and return its arguments. A closure among them then checks the gradients when it ends."""
         if not (stepping := self._steps(optimizer)):
             return None
         if self.unsharded:
@@ -227,7 +231,8 @@ class Engine:
         shard_state(optimizer)
         if not callable(closure):
             self._start_updating(optimizer, stepping)
-            return None
+            is_sharded = self.comm_context.ledger.is_shared and not torch.compiler.is_compiling()
+            return ((on_parts(optimizer), *args[1:]), kwargs) if is_sharded else None
 
         def checked(*given: Any, **options: Any) -> Any:
             self.comm_context.ledger.stepping = False

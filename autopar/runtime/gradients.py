@@ -211,11 +211,11 @@ class Gradients:
         for name, part in parts.items():
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor):
-                given[name] = ShardedTensor(part.view(parameter.local.shape), parameter.placed, self._comm_context)
+                given[name] = ShardedTensor(_shaped(part, parameter.local), parameter.placed, self._comm_context)
                 if name in self._local and parameter.grad is not None:
                     terms_of(parameter)
             else:
-                given[name] = part.view(parameter.shape)
+                given[name] = _shaped(part, parameter)
                 if name in self._plain:  # holding on to it keeps autograd from adding to it in place
                     backward.delivered[name] = given[name]
                     backward.deliveries[name] += 1
@@ -262,8 +262,8 @@ class Gradients:
         if gradient is None:
             return None
         backward, parameter = self._current(), self._parameters[name]
-        if returns_gradient() and name not in backward.returned:  # no compiled call has a term for it
-            return None
+        if name not in backward.accumulating and name not in backward.returned and returns_gradient():
+            return None  # no compiled call has a term for it
         if not isinstance(parameter, ShardedTensor):
             backward.arrivals.add(name)
             delivered, count = backward.delivered.pop(name, None), backward.deliveries.pop(name, 0)
@@ -313,9 +313,11 @@ class Gradients:
             self._versions = {name: version_of(gradient) for name, gradient in gradients if gradient is not None}
         if not backward.syncs:
             self._set_aside(backward)
-        direct = ((name, self._parameters[name].grad) for name in backward.arrivals)
-        versions = {name: version_of(gradient) for name, gradient in direct if gradient is not None}
-        self._direct = {} if backward.calls else self._direct | versions
+        if backward.calls:
+            self._direct = {}
+        else:
+            direct = ((name, self._parameters[name].grad) for name in backward.arrivals)
+            self._direct |= {name: version_of(gradient) for name, gradient in direct if gradient is not None}
 
     def _put_back(self, backward: Backward) -> None:
         """Return the tensors that left `.grad` to it, with the new values. Collective, if the script assigned one."""
@@ -364,6 +366,12 @@ class Gradients:
                 self._comm_context.average(parameter.grad)
             self._local.discard(name)
 
+    def average_all(self) -> None:
+        """Collective: average every gradient that any rank has left unreduced, as the end of DDP's backward does."""
+        self._average(set(self._parameters))
+        self._unwrap(self._parameters)
+        self._direct = {}
+
     def require_averaged(self, stepping: Collection[int]) -> None:
         """Raise if these parameters, given by their ids, have gradients of this rank's alone.
 
@@ -381,6 +389,10 @@ class Gradients:
                     f"last backward ran under no_sync, or the step is made in a hook; or, under zero=0, the loss did "
                     f"not go through the model's forward and `.grad` was edited. Clip with autopar.clip_grad_norm_."
                 )
+
+
+def _shaped(part: Tensor, like: Tensor) -> Tensor:
+    return part if part.shape == like.shape else part.view(like.shape)
 
 
 def _unreadable(name: str, pipelined: bool) -> str:

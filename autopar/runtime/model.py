@@ -139,7 +139,7 @@ def unsharded(model: nn.Module) -> Iterator[nn.Module]:
         return
     with engine.collectively(), torch.inference_mode(False):
         # Forwards in the block bypass the engine, so buffers that are due to follow rank 0 do that now.
-        engine.buffers.follow(engine.control.check_equal("unsharded", flags=engine.buffers.flags()).result())
+        engine.follow_buffers("unsharded")
         weights.edits.compare("unsharded")
         engine.refresh()
         wholes = {

@@ -9,7 +9,10 @@ from typing import Any
 from ..errors import StrategyError
 from .units import MIB
 
-_OF_DEEPSPEED = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "bfloat16", "fp16"}
+_OF_DEEPSPEED = {
+    *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "bfloat16", "fp16"),
+    *("gradient_clipping", "gradient_accumulation_steps", "torch_autocast"),
+}
 _OF_ACCELERATE = {"distributed_type", "compute_environment"}
 
 _NO_OFFLOAD = "autopar does not offload; set recompute or memory_limit if memory is short"
@@ -25,6 +28,10 @@ _INSTEAD = {
     "activation_checkpointing": "keep the model's own checkpointing, or set recompute",
     "zero3_init_flag": 'build the model under `with torch.device("meta"):`',
     "stage3_prefetch_bucket_size": "set prefetch, which counts in layers",
+    "torch_autocast": "call the model under torch.autocast, or set compute_dtype",
+    "fp16": "pass fp16 to the Accelerator or trainer, or use autocast",
+    "fsdp_ignored_modules": "autopar shards and averages every parameter; compile only the other modules",
+    "fsdp_cpu_offload": _NO_OFFLOAD,
     "offload_optimizer": _NO_OFFLOAD,
     "offload_param": _NO_OFFLOAD,
     "offload_optimizer_device": _NO_OFFLOAD,
@@ -124,6 +131,8 @@ def _deepspeed(settings: dict[str, Any], found: Translation) -> None:
             found.compute_in(dtype)
     if _is_on(wire := settings.pop("communication_data_type", None)):
         found.fields["reduce_dtype"] = _word(wire).replace("bfp16", "bf16")
+    if isinstance(switch := settings.get("zero_optimization"), bool):  # the form before there were stages
+        settings["zero_optimization"] = {"stage": int(switch)}
     zero, fields = _table(settings, "zero_optimization"), found.fields
     fields["zero"] = _stage(zero, "stage")
     if zero.pop("overlap_comm", None) is False:
@@ -157,7 +166,7 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
         found.compute_in("bfloat16" if precision == "bf16" else "float16")
     elif _is_on(precision):
         found.advice.append(f"mixed_precision: pass {precision:.20} to the Accelerator or trainer, or use autocast.")
-    dynamo = _table(settings, "dynamo_config")
+    dynamo = {"dynamo_backend": settings.pop("dynamo_backend", None)} | _table(settings, "dynamo_config")
     if _word(dynamo.get("dynamo_backend")) == "inductor":
         found.fields["backend"] = "inductor"
     else:
@@ -171,7 +180,7 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
 
 def _fsdp(fsdp: dict[str, Any], launcher: Mapping[str, Any], found: Translation) -> None:
     given = fsdp.pop("fsdp_sharding_strategy", None), fsdp.pop("fsdp_reshard_after_forward", None)
-    word = _word(next((value for value in given if value is not None), True))
+    word = _word(next((value for value in given if value is not None), True)).removeprefix("_")
     others = {"true": "full_shard", "false": "shard_grad_op"} | {str(n): name for n, name in enumerate(_FSDP_STAGES, 1)}
     if (sharding := others.get(word, word)) not in _FSDP_STAGES:
         raise StrategyError(f"FSDP's sharding strategy {word:.80} is none of {', '.join(_FSDP_STAGES)}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,7 @@ __all__ = [
     "Wrapper",
     "allow_foreach",
     "base_of",
+    "before_setting_data",
     "connect_hooks",
     "gradient_hooks",
     "hook_tables",
@@ -51,6 +52,22 @@ def allow_foreach(tensor_type: type) -> None:
     for types in (for_optimizers, for_clipping):
         if tensor_type not in types:
             types.append(tensor_type)  # type: ignore[arg-type]
+
+
+def before_setting_data(check: Callable[[Tensor, Tensor], None]) -> object:
+    """Have `tensor.data = value` call `check(tensor, value)` if either is a subclass, for as long as the result lives.
+
+    A plain tensor would take over a `Wrapper`'s storage, which has no memory, and the next read would crash.
+    """
+    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(tensor: Tensor, value: Tensor) -> Any:
+        check(tensor, value)
+        return compatible.decompose(tensor, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(compatible, checked, "PythonTLSSnapshot")
+    return library
 
 
 def version_of(tensor: Tensor) -> int:

@@ -76,6 +76,18 @@ def test_a_run_under_fsdp2_goes_on(rank, tmp_path):
 
 
 @on_ranks(2)
+def test_ranks_that_held_the_same_flat_state_have_each_written_some(rank, tmp_path):
+    plain = make()
+    steps(plain, optimizer := adamw(plain.parameters()), 0, range(2))
+    dcp.save(flat(plain, optimizer), checkpoint_id=tmp_path)
+    ours, stepper = fresh(dict(zero=3))
+    autopar.load(tmp_path, ours, stepper, allow_pickle=True)
+    for model, each in ((plain, optimizer), (ours, stepper)):
+        steps(model, each, 0, range(2, 4))
+    assert_close(whole_state(ours), plain.state_dict())
+
+
+@on_ranks(2)
 def test_dcp_saves_and_loads_a_compiled_model(rank, tmp_path):
     _, expected = train_plain(make, rows, 2, adamw, steps=4)
     strategies = [dict(zero=3), dict(zero=1, partition="greedy_even"), dict(pipeline=2)]
@@ -105,6 +117,8 @@ def test_what_does_not_fit_changes_nothing(rank, tmp_path):
         "Missing from the saved optimizer": dict(model=weights),
         "Shapes differ": dict(model=weights | dict(seen=torch.ones(4))),
         r"each of ema\., student\.": dict(student=weights, ema=weights),
+        r"each of ema\.model\., net\.": dict(net=weights, ema=dict(model=weights)),
+        "only by position": dict(model=weights, for_head=optimizer.state_dict(), for_body=optimizer.state_dict()),
         "holds only other": dict(other=torch.ones(1)),
         "failed for": by_name(plain, adamw(plain.parameters())),
     }

@@ -114,3 +114,71 @@ def test_what_a_joined_rank_cannot_follow_raises_on_all(rank):
         uneven([1, 2], throw_on_early_termination=True)(*[autopar.compile(make(), STAGES[3])] * 2, rank)
     with pytest.raises(autopar.UsageError, match="equally many batches"):
         uneven([1, 2])(*[autopar.compile(make(), dict(pipeline=2, **SMALL))] * 2, rank)
+
+
+def in_epochs(counts, optimizer, blocks, accumulate=1, clears=False, schedules=False):
+    """Two epochs, in one join or in one each."""
+
+    def script(model, module, rank):
+        stepper = optimizer(module.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.7 if schedules else 1)
+        with model.join() if blocks == 1 else contextlib.nullcontext():
+            for _ in range(2):
+                with model.join() if blocks == 2 else contextlib.nullcontext():
+                    for step in range(counts[rank]):
+                        model(**rows(step, rank)).backward()
+                        if (step + 1) % accumulate == 0:
+                            stepper.step()
+                            schedule.step()
+                            stepper.zero_grad()
+                if clears:
+                    stepper.zero_grad(set_to_none=False)
+
+    return script
+
+
+def stateless(parameters):
+    return torch.optim.SGD(parameters, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("case", "message", "way_out"),
+    [
+        (dict(counts=[1, 3], optimizer=adamw), "one join around all the training", dict(blocks=1)),
+        (dict(counts=[1, 3], optimizer=stateless, schedules=True), "a scheduler", dict(blocks=1)),
+        (dict(counts=[2, 5], optimizer=stateless, accumulate=2), "Call zero_grad", dict(blocks=2, clears=True)),
+        (dict(counts=[3, 6], optimizer=stateless, accumulate=2), "Call zero_grad", dict(blocks=2, clears=True)),
+    ],
+)
+@on_ranks(2)
+def test_what_ddps_ranks_would_carry_apart_into_the_next_epoch_is_kept_or_refused(rank, case, message, way_out):
+    assert_equals_ddp(rank, make, in_epochs(**case, blocks=2), STAGES[:1])
+    assert_equals_ddp(rank, make, in_epochs(**case, **way_out), [STAGES[1], STAGES[3]])
+    with pytest.raises(autopar.Error, match=message):
+        in_epochs(**case, blocks=2)(*[autopar.compile(make(), STAGES[3])] * 2, rank)
+
+
+@on_ranks(2)
+def test_another_sharded_model_in_the_block_raises_on_all(rank):
+    model, teacher = (autopar.compile(make(), STAGES[3]) for _ in range(2))
+    with pytest.raises(autopar.UsageError, match="only one model's join"), model.join(), teacher.join():
+        pass
+    with pytest.raises(autopar.UsageError, match="another model under zero=3"), model.join():
+        for step in range(1 + rank):
+            with torch.no_grad():
+                teacher(**rows(step, rank))
+            model(**rows(step, rank)).backward()
+
+
+@on_ranks(2)
+def test_a_moving_average_of_large_weights_goes_on(rank):
+    def script(model, module, rank):
+        optimizer, average = sgd(module.parameters()), torch.zeros(1000, 8)
+        with model.join():
+            for step in range(1 + 2 * rank):
+                model(rows(step, rank)["x"]).square().mean().backward()
+                optimizer.step()
+                average.lerp_(module.weight.detach(), 0.5)
+        return average
+
+    assert_equals_ddp(rank, functools.partial(nn.Linear, 8, 1000), script, STAGES[3:])

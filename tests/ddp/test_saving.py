@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ import transformers as hf
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import autopar
+from autopar.checkpoint.state import ModelState
 from autopar.runtime.model import find_forward
 from tests import models
 from tests.eager.support import STAGES, Stack, in_order, rows
-from tests.oracle import adamw, assert_close, assert_equals_ddp, loss_of, sgd, train, train_plain
+from tests.oracle import adamw, assert_close, assert_equals_ddp, loss_of, sgd, train, train_plain, whole_state
 from tests.ranks import on_ranks
 
 make = functools.partial(Stack, in_order, 2)
@@ -108,3 +110,65 @@ def test_a_copy_keeps_a_moving_average(rank):
         return [each(**rows(7, rank)).detach() for each in (average, swa)]
 
     assert_equals_ddp(rank, make, script, STAGES)
+
+
+def with_a_scalar():
+    model = make()
+    model.scale = torch.nn.Parameter(torch.tensor(1.5))
+    return model
+
+
+@on_ranks(2)
+def test_an_average_may_be_assigned_through_data(rank):
+    def script(model, module, rank):
+        average, optimizer = copy.deepcopy(module), sgd(module.parameters())
+        for index in range(2):
+            step(model, optimizer, [rows(index, rank)])
+            for mean, parameter in zip(average.parameters(), module.parameters()):
+                mean.data = mean.data * 0.9 + 0.2 * parameter.data
+        return dict(average.state_dict())
+
+    model = assert_equals_ddp(rank, with_a_scalar, script, STAGES[1:])
+    weight = model.layers[0].up.weight
+    plain = torch.zeros(weight.shape)
+    with pytest.raises(autopar.UsageError, match=r"tensor.data.copy_\(value\)"):
+        plain.data = weight.data.clone()
+    plain.data.copy_(weight.data.clone())
+    assert_close(plain, whole_state(model)["layers.0.up.weight"])
+
+
+@on_ranks(2)
+def test_rank_0_alone_keeps_the_best_weights(rank):
+    def script(model, module, rank):
+        optimizer, best = sgd(module.parameters()), []
+        for index in range(3):
+            step(model, optimizer, [rows(index, rank)])
+            if index == 1 and rank == 0:
+                state = module.state_dict()
+                best = [dict(copy.deepcopy(state)), {name: tensor.cpu().clone() for name, tensor in state.items()}]
+        return reloaded(best)
+
+    assert_equals_ddp(rank, make, script, STAGES[1:3])
+
+
+def test_stored_names_are_a_plain_models(tmp_path, monkeypatch):
+    def with_a_compiled_block():
+        model = make()
+        model.layers[0] = torch.compile(model.layers[0])
+        return model
+
+    model = with_a_compiled_block()
+    expected = dict(autopar.state_dict(model))
+    assert list(expected) == list(make().state_dict())
+    autopar.export(tmp_path / "exported", model)
+    autopar.save(tmp_path / "saved", model, sgd(model.parameters()))
+    monkeypatch.setattr(ModelState.of, "__defaults__", (str,))
+    autopar.save(tmp_path / "as they were", model, sgd(model.parameters()))
+    monkeypatch.undo()
+    for folder, build in [
+        *itertools.product(("exported", "saved"), (make, with_a_compiled_block)),
+        ("as they were", with_a_compiled_block),
+    ]:
+        loaded = build()
+        autopar.load(tmp_path / folder, loaded, None if folder == "exported" else sgd(loaded.parameters()))
+        assert_close(dict(autopar.state_dict(loaded)), expected)

@@ -72,6 +72,22 @@ class WithoutForward(Flat):
         return (self.forward.__wrapped__(x) if find_forward(self) else self(x)).square().mean()
 
 
+class Bare(Flat):
+    def loss(self, x):
+        return self.second(self.first(x).tanh()).square().mean()
+
+
+class Skipping(Autoencoder):
+    def training_step(self, x, index):
+        return self.loss(x) if index % 2 == 0 else self.encoder(x).square().mean()
+
+
+class Averaged(Autoencoder):
+    def configure_callbacks(self):
+        average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+        return lightning.pytorch.callbacks.WeightAveraging(multi_avg_fn=average)
+
+
 def loader(count):
     return DataLoader(torch.randn(count, 8, generator=torch.Generator().manual_seed(count)), 3)
 
@@ -112,6 +128,15 @@ def test_a_trainer_equals_ddp_and_resumes_its_checkpoint(rank, tmp_path, module,
         module, for_trainer.AutoparStrategy(dict(zero=3)), tmp_path / "again", 2, tmp_path / "ddp/epoch=0.ckpt"
     )
     oracle.assert_close(resumed[1], expected)
+
+
+@pytest.mark.parametrize(("module", "stages"), [(Bare, [0]), (Skipping, [0, 1, 3]), (Averaged, [1])])
+@ranks.on_ranks(2)
+def test_steps_and_callbacks_that_go_around_a_part(rank, tmp_path, module, stages):
+    _, expected = fit(module, "ddp_find_unused_parameters_true", tmp_path / "ddp", 2)
+    for zero in stages:
+        _, found = fit(module, for_trainer.AutoparStrategy(dict(zero=zero)), tmp_path / str(zero), 2)
+        oracle.assert_close(found, expected, zero)
 
 
 @ranks.on_ranks(2)

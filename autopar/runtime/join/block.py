@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -22,6 +22,7 @@ from ..sharded import ShardedTensor
 from ..sharded.calls import OperatorCall
 from ..sharded.tensor import ShardedBase
 from ..sharded.unaveraged import Unaveraged
+from .aftermath import Aftermath
 from .events import Codec, Event, obstacle
 from .follower import Follower
 
@@ -38,9 +39,12 @@ class _EarlyEnd(UsageError, RuntimeError):
 class Join:
     """One model's part in `join` blocks. Outside one, its methods do nothing."""
 
+    _open: ClassVar[WeakSet[Join]] = WeakSet()  # of all models
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._comm_context = engine, engine.comm_context
         self._codec = Codec(engine.weights.parameters, engine.comm_context.device)
+        self._aftermath = Aftermath(engine.weights.parameters)
         self.is_open = False
         self._announces = False  # the block is open, this rank has not joined, and no announced event is running
         self._divides_by_all = self._throws = False
@@ -49,6 +53,7 @@ class Join:
         self._last: Call | None = None
         self._backward, self._synced = -1, True  # the latest run of autograd, and whether it was outside `no_sync`
         self._left_terms = False  # a rank has joined with terms in the shared gradients that DDP would drop
+        self._accumulating = False  # a rank has joined between a backward and a step
 
     @contextlib.contextmanager
     def block(
@@ -61,10 +66,14 @@ class Join:
             return
         if mesh.pipeline > 1:
             raise UsageError(f"A pipeline's microbatches are its ranks' batches, so none can join early. {_WAY_OUT}")
+        if any(other._ranks() == self._ranks() for other in self._open):
+            raise UsageError(f"A rank that has run out of batches can follow only one model's join. {_WAY_OUT}")
         self._divides_by_all, self._throws = divide_by_initial_world_size, throw_on_early_termination
         self._active, self._left_terms, self._calls = list(range(mesh.world_size)), False, 0
+        self._accumulating = False
         self.is_open = self._announces = True
         ledger.around_operator = self._operator
+        self._open.add(self)
         try:
             yield
             self._announces = False
@@ -72,11 +81,15 @@ class Join:
         finally:
             self.is_open = self._announces = False
             ledger.around_operator = self._last = None
+            self._open.discard(self)
 
     @contextlib.contextmanager
     def forward(self, call: Call) -> Iterator[None]:
         """A block for one call of the model."""
         engine = self._engine
+        for other in list(self._open) if engine.always_meets and not self.is_open else ():
+            if other._announces and other._ranks() == self._ranks():
+                other._exchange(obstacle("a call of another model under zero=3 or in a pipeline"))
         if not (self._announces and (call.mode.grad or engine.gathers)):
             yield
             return
@@ -86,12 +99,17 @@ class Join:
         with self._announced({"kind": "forward", "call": self._calls + 1, "arguments": arguments, **modes}):
             yield
 
+    def _ranks(self) -> list[int]:
+        return list(self._engine.control.members.global_ranks())
+
     def number(self, invocation: Any) -> None:
         """Give the running call the number by which its backward is announced."""
         if self.is_open:
             self._numbers[invocation] = self._calls
 
     def before_backward(self, invocation: Any, syncs: bool) -> None:
+        with self._engine.collectively():
+            self._aftermath.refuse_gradients()
         if not self.is_open:
             return
         again, self._backward = self._backward == backward_id(), backward_id()
@@ -105,8 +123,13 @@ class Join:
             self._weigh_gradients(syncs)
 
     def before_step(self, index: int, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        with self._engine.collectively():
+            self._aftermath.refuse_gradients()
+            self._aftermath.refuse_state(optimizer)
         if self._announces:
             self._exchange(obstacle("a step with a closure") if has_closure else self._codec.step(index, optimizer))
+        if self.is_open and len(self._active) < self._comm_context.mesh.world_size:
+            self._aftermath.miss_step(optimizer)
 
     @contextlib.contextmanager
     def _operator(self, call: OperatorCall) -> Iterator[None]:
@@ -131,7 +154,11 @@ class Join:
     def _follow(self) -> None:
         """Follow the others until all have joined, and then take the whole weights and buffers of the last of them."""
         engine, follower = self._engine, Follower(self._engine, self._last)
-        own: Event | None = {"kind": "join", "shared": engine.always_reduces and not self._synced}
+        parameters = engine.weights.parameters.values()
+        accumulating = not (engine.stepped and self._synced) and any(map(_has_gradient, parameters))
+        shared = engine.always_reduces and not self._synced
+        own: Event | None = {"kind": "join", "shared": shared, "accumulating": accumulating}
+        plain = [(parameter, parameter.grad) for parameter in parameters if not isinstance(parameter, ShardedTensor)]
         while (event := self._exchange(own))["kind"] != "join":
             with engine.collectively():
                 if own:
@@ -143,9 +170,11 @@ class Join:
             if own is None:
                 follower.catch_up(event)
             engine.buffers.take_from(self._active[-1])
-            for parameter in engine.weights.parameters.values():
-                if not isinstance(parameter, ShardedTensor):
-                    self._comm_context.broadcast(parameter.detach(), self._active[-1], "the end of join")
+            for parameter, gradient in plain:
+                self._comm_context.broadcast(parameter.detach(), self._active[-1], "the end of join")
+                parameter.grad = gradient
+            if len(self._active) < self._comm_context.mesh.world_size:
+                self._aftermath.end_block(self._accumulating)
 
     def _exchange(self, own: Event | None) -> Event:
         """Collective: return what the ranks that have not joined are about to do. A rank that has gives None."""
@@ -155,6 +184,7 @@ class Join:
             own |= {"held": engine.gradients.flags(held), "alive": list(self._numbers.values())}
         events = dict(enumerate(engine.control.all_gather_object("model.join()", own)))
         active = [rank for rank, event in events.items() if event and event["kind"] != "join"]
+        self._accumulating |= any(each.get("accumulating") for each in events.values() if each)
         if not active:
             self._active = [rank for rank, event in events.items() if event]
             return events[self._active[-1]]
@@ -200,3 +230,10 @@ class Join:
                 gradient.local.mul_(factor)
             elif whole and gradient is not None:
                 gradient.mul_(factor)
+
+
+def _has_gradient(parameter: torch.Tensor) -> bool:
+    """Whether this rank holds any term of a gradient that is not zero."""
+    if isinstance(gradient := parameter.grad, Unaveraged):
+        return True
+    return gradient is not None and bool((gradient.local if isinstance(gradient, ShardedTensor) else gradient).any())

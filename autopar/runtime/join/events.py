@@ -37,15 +37,20 @@ class Codec:
         self._parameters, self._device = parameters, device
 
     def operator(self, call: OperatorCall) -> Event:
-        known = {}
+        known: dict[int, Any] = {}
         for name, parameter in self._parameters.items():
             for role, tensor in (("weight", parameter), ("gradient", parameter.grad)):
                 if isinstance(tensor, ShardedTensor):
                     known[id(tensor.local)] = {role: name}
+        if not any(isinstance(tensor, ShardedBase) for tensor in call.written()):  # joined ranks only lend their parts
+            large = (t for t in call.tensors() if not isinstance(t, ShardedBase) and t.numel() > MAX_ELEMENTS)
+            known |= {id(t): {"zeros": [list(t.shape), self._encode(t.dtype, {}), t.is_cpu]} for t in large}
         try:
             operands = self._encode([list(call.args), call.kwargs], known)
         except Unrepeatable:
-            return obstacle(f"`{call.op.name}` on a view or a copy of a sharded tensor, or with a large plain one")
+            return obstacle(
+                f"`{call.op.name}` on a view or a copy of a sharded tensor, or that writes one from a large plain one"
+            )
         return {"kind": "operator", "name": str(call.op.func), "operands": operands}
 
     def step(self, index: int, optimizer: torch.optim.Optimizer) -> Event:
@@ -61,6 +66,8 @@ class Codec:
             return value
         if isinstance(value, ShardedTensor) and id(value.local) in known:
             return known[id(value.local)]
+        if isinstance(value, Tensor) and id(value) in known:
+            return known[id(value)]
         if isinstance(value, Tensor) and not isinstance(value, ShardedBase) and value.numel() <= MAX_ELEMENTS:
             return {"tensor": [value.tolist(), self._encode(value.dtype, known), value.is_cpu]}
         if isinstance(value, torch.dtype):
@@ -80,8 +87,9 @@ class Codec:
                 return self._parameters[body]
             case "gradient":
                 return self._parameters[body].grad
-            case "tensor":
-                return torch.tensor(body[0], dtype=self.decode(body[1]), device="cpu" if body[2] else self._device)
+            case "tensor" | "zeros":
+                make: Any = torch.tensor if tag == "tensor" else torch.zeros
+                return make(body[0], dtype=self.decode(body[1]), device="cpu" if body[2] else self._device)
             case "dtype":
                 return vars(torch)[body]
             case "dict":

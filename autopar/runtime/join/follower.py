@@ -90,12 +90,15 @@ class Follower:
         _Nothing.apply(*self._outputs[number]).backward(retain_graph=True)
 
     def _step(self, optimizer: Any, groups: list[dict[str, Any]], scaling: dict[str, Any]) -> None:
+        own = [dict(group) for group in optimizer.param_groups]
         for group, settings in zip(optimizer.param_groups, groups, strict=True):
             group.update(settings)
         vars(optimizer).update(scaling)
         optimizer.step()
         for name in scaling:
             delattr(optimizer, name)
+        for group, settings in zip(optimizer.param_groups, own):
+            group.update(settings)
 
 
 class _Nothing(torch.autograd.Function):

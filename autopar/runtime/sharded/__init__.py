@@ -2,6 +2,7 @@
 
 from .parameters import convert, shard_state
 from .reductions import clip_grad_norm_
+from .stepping import on_parts
 from .tensor import ShardedTensor, ShardGroup, UnshardedCopy
 
-__all__ = ["ShardGroup", "ShardedTensor", "UnshardedCopy", "clip_grad_norm_", "convert", "shard_state"]
+__all__ = ["ShardGroup", "ShardedTensor", "UnshardedCopy", "clip_grad_norm_", "convert", "on_parts", "shard_state"]

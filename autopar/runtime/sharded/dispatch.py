@@ -15,6 +15,7 @@ from ...errors import UsageError
 from ...torch_compat.autograd import in_backward, in_custom_forward
 from . import foreign, local, reductions
 from .calls import Operator, OperatorCall, OperatorKind, describe, replace, tensors_in
+from .ledger import COPIES
 from .tensor import ShardedBase, ShardedTensor, ShardedView
 
 _COMPARISONS = {"equal", "allclose", "eq", "ne", "lt", "le", "gt", "ge", "is_same_size"}
@@ -38,6 +39,8 @@ def run(func: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[
 
 def _run(op: Operator, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kind = op.kind
+    if op.name in COPIES and _is_copied_whole(args[0]):
+        return op.func(args[0].whole(), *args[1:], **kwargs)
     if kind is OperatorKind.POINTWISE and (result := local.uniform(op, args, kwargs)) is not NotImplemented:
         return result
     call = OperatorCall(op, args, kwargs)
@@ -61,6 +64,13 @@ def _run(op: Operator, types: tuple[type, ...], args: tuple[Any, ...], kwargs: d
         result = NotImplemented if ShardedView in types else local.foreach(call)
         return _item_by_item(call) if result is NotImplemented else result
     return _single(call)
+
+
+def _is_copied_whole(tensor: ShardedBase) -> bool:
+    """Whether the script copies a weight that this rank has whole. It may then save the copy, or use it alone."""
+    if tensor.source.shard_group.ledger.stepping or in_backward() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    return tensor.source.fresh() is not None
 
 
 def _is_lent(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ from ...torch_compat.autograd import in_backward
 from .calls import Operator, OperatorCall, tensors_in
 from .tensor import ShardedBase, ShardedTensor, ShardedView, UnshardedCopy
 
-_COPIES = ("clone", "_to_copy")
+COPIES = ("clone", "_to_copy")
 _COPIED_AT = "_autopar_copied_at"
 _FEW = 4096  # numbers, which the host can hash one by one
 _PIECE = 2**22  # elements that are projected at once, which bounds the temporaries
@@ -42,7 +42,7 @@ class Ledger:
     """
 
     def __init__(self, device: torch.device, is_shared: bool) -> None:
-        self._device, self._is_shared = device, is_shared
+        self._device, self.is_shared = device, is_shared
         self.digest = 0
         self.stepping = False  # an optimizer's step is running
         self.initialising = False  # a meta model awaits its first call, and any rank's draws are as good as another's
@@ -68,7 +68,7 @@ class Ledger:
 
     def enter(self, op: Operator, operands: Sequence[Any], written: Sequence[Any] = ()) -> None:
         """Note an operator that is about to run on this rank's parts."""
-        if not self._is_shared:
+        if not self.is_shared:
             return
         # Whether autograd adds, copies or takes over a gradient depends on who else refers to it.
         if in_backward() and not _edits_with_data(operands, written):
@@ -80,7 +80,7 @@ class Ledger:
             for tensor in tensors_in(operands):
                 if isinstance(tensor, ShardedBase):
                     self._end_excursion(tensor.source.unsharded_copy)
-        if op.name not in _COPIES:  # one rank may keep a copy that it never uses
+        if op.name not in COPIES:  # one rank may keep a copy that it never uses
             self._add([op.code, *operands], op.zeroes)
 
     def overwrite(self, tensor: ShardedTensor) -> None:
@@ -90,7 +90,7 @@ class Ledger:
 
     def date(self, op: Operator, result: ShardedTensor) -> ShardedTensor:
         """If the operator made a copy, note on it when."""
-        if op.name in _COPIES and not in_backward():
+        if op.name in COPIES and not in_backward():
             vars(result.local)[_COPIED_AT] = self._backwards
         return result
 
@@ -106,25 +106,25 @@ class Ledger:
         by_numbers = not call.op.draws and all(isinstance(t, ShardedBase) or not t.dim() for t in call.tensors())
         if self.stepping and by_numbers and written.numel() > 1:
             self.enter(call.op, call.operands(), [written])  # such as weight decay, which nothing will undo
-        elif self._is_shared:
+        elif self.is_shared:
             now = _Excursion(*_project(unsharded_copy.whole))
             start, rounding = self._excursions.get(unsharded_copy, now)
             self._excursions[unsharded_copy] = _Excursion(start, rounding.maximum(now.rounding))
 
     def witness(self, target: ShardedTensor, values: Tensor) -> None:
         """Note plain values for a sharded tensor, which must be the same on all ranks."""
-        if self._is_shared:
+        if self.is_shared:
             self._add([target, values])
 
     @contextlib.contextmanager
     def trusting(self, *arguments: Any) -> Iterator[None]:
         """Note only the arguments of one of autopar's own edits, whose other operands come from a collective."""
-        self._add(arguments if self._is_shared else ())
-        is_shared, self._is_shared = self._is_shared, False
+        self._add(arguments if self.is_shared else ())
+        is_shared, self.is_shared = self.is_shared, False
         try:
             yield
         finally:
-            self._is_shared = is_shared
+            self.is_shared = is_shared
 
     def rebind(self, weight: UnshardedCopy, value: Tensor) -> None:
         """Note an assignment to a weight's `.data`, which ends its earlier ties."""

@@ -191,6 +191,8 @@ def _same_on_all_ranks(plain: list[Tensor], sharded: list[ShardedTensor]) -> boo
         if any(t.is_complex() or not t.numel() for t in plain):
             return False
         return agree(torch.stack([t[(0,) * t.dim()].to(model.device, torch.float64) for t in plain]), model.shard_group)
+    if not model.dim() and not model.shard_group.ledger.stepping:  # they are as large as it, like a moving average
+        return False
     # With gradients and optimizer state, a scalar is a step size or a scale. With weights, it may be a loss.
     return not any(t.dim() for t in plain) and not any(t.requires_grad or t.unsharded_copy is not None for t in sharded)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...errors import CaptureError, UsageError
 from ...ir.placement import Layout
-from ...torch_compat.tensors import IS_PARAMETER, Wrapper, allow_foreach
+from ...torch_compat.tensors import IS_PARAMETER, Wrapper, allow_foreach, before_setting_data
 from ...torch_compat.tracing import is_tracing
 from . import dcp
 
@@ -298,4 +298,13 @@ class ShardedView(ShardedBase):
         raise UsageError("The `.data` of a view of a sharded tensor cannot be replaced. Use `view.copy_(value)`.")
 
 
+def _refuse_as_data(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, ShardedBase) and not isinstance(tensor, ShardedBase):
+        raise UsageError(
+            "A plain tensor cannot take a sharded one as its `.data`, since this rank holds only a part of that. "
+            "Use `tensor.data.copy_(value)`, on all ranks."
+        )
+
+
 allow_foreach(ShardedTensor)
+_DATA_CHECK = before_setting_data(_refuse_as_data)
