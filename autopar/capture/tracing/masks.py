@@ -19,13 +19,17 @@ from ...ir import aten as graphs
 from ...ir.aten import aten
 from ...ir.values import Size, Sizes, evaluate, size_of
 from ...torch_compat.tracing import outside_tracing
+from . import intervals
+from .intervals import Intervals
 
-#: A mask is evaluated in blocks of rows, of about this many elements.
+#: A mask that is no `Intervals` is evaluated in blocks of rows, of about this many elements.
 BLOCK_ELEMENTS = 2**22
 #: A mask stays if that would take a larger tensor than this whole.
 WHOLE_ELEMENTS = 2**26
 #: Up to this size the host evaluates a mask itself. Beyond it, waiting for the device takes less time.
 HOST_ELEMENTS = 2**26
+
+_Shapes = dict[fx.Node, list[int]]
 
 
 class Pattern(Enum):
@@ -72,40 +76,68 @@ class Mask:
         rows, columns = scores = [evaluate(size, sizes) for size in self._scores]
         if any(evaluate(size, sizes) not in (1, full) for size, full in zip(self._shape, scores)):
             return []
-        on_host = rows * columns <= HOST_ELEMENTS
-        with outside_tracing(), torch.autocast("cpu" if on_host else self._device.type, enabled=False):
-            try:
-                return _judge(self._blocks(sizes, rows, columns, on_host), columns)
-            except (RuntimeError, IndexError):  # with its mask kept, the call fails as it does eagerly
-                return []
-
-    def _blocks(self, sizes: Sizes, rows: int, columns: int, on_host: bool) -> Iterator[tuple[range, Tensor]]:
-        """The mask's values, some rows at a time. Nothing, if that would take too much memory."""
         nodes, by_rows = list(self._graph.nodes), set[fx.Node]()
         shapes = {node: [evaluate(size, sizes) for size in node.meta.get("shape", ())] for node in nodes}
         for node in reversed(nodes) if not any(map(graphs.is_mutation, nodes)) else ():
             if _is_rowwise(node) and shapes[node][-2:-1] == [rows] and by_rows.issuperset(node.users):
                 by_rows.add(node)
         if any(math.prod(shapes[node]) > WHOLE_ELEMENTS for node in nodes if node not in by_rows):
-            return
-        whole: dict[fx.Node, Any] = {}
+            return []
+        rowwise = {node: shapes[node] for node in nodes if node in by_rows}
+        on_host = rows * columns <= HOST_ELEMENTS
+        with outside_tracing(), torch.autocast("cpu", enabled=False):
+            try:
+                read = self._others(rowwise, sizes, on_host=True)
+                if (shown := self._intervals(rowwise, read, sizes, columns)) is not None:
+                    causal = torch.arange(1, rows + 1, device="cpu").clamp(max=columns)
+                    fits = {Pattern.OPEN: shown.are(0, columns), Pattern.CAUSAL: shown.are(0, causal)}
+                    return [pattern for pattern in fits if fits[pattern]]
+                with torch.autocast("cpu" if on_host else self._device.type, enabled=False):
+                    read = read if on_host else self._others(rowwise, sizes, on_host=False)
+                    return _judge(self._blocks(rowwise, read, sizes, rows, columns, on_host), columns)
+            except (RuntimeError, IndexError):  # with its mask kept, the call fails as it does eagerly
+                return []
+
+    def _others(self, rowwise: _Shapes, sizes: Sizes, on_host: bool) -> dict[fx.Node, Any]:
+        """Run the ops that need all rows at once. Returns what the others read, or the mask itself."""
+        nodes, whole = list(self._graph.nodes), dict[fx.Node, Any]()
         for node in nodes:
-            if node not in by_rows:
+            if node not in rowwise:
                 whole[node] = _run(node, whole, sizes, on_host)
-        read = {node: _once(x) for node, x in whole.items() if node is nodes[-1] or not by_rows.isdisjoint(node.users)}
+        return {node: _once(x) for node, x in whole.items() if node is nodes[-1] or rowwise.keys() & node.users}
+
+    def _intervals(self, rowwise: _Shapes, read: dict[fx.Node, Any], sizes: Sizes, columns: int) -> Intervals | None:
+        """The columns that each row shows, if that can be told without visiting them."""
+        values = dict(read)
+        for node, shape in rowwise.items():
+            sources = [values[source] for source in node.all_input_nodes]
+            if node.target is aten.expand.default:  # whatever reads it broadcasts
+                values[node] = sources[0]
+            elif shape[-1] == 1 and not any(isinstance(source, Intervals) for source in sources):
+                values[node] = _run(node, values, sizes, on_host=True)
+            else:
+                values[node] = intervals.apply(node.target, fx.map_arg(node.args, values.__getitem__), columns)
+            if values[node] is None:
+                return None
+        return intervals.as_intervals(values[next(iter(reversed(self._graph.nodes)))], columns)
+
+    def _blocks(
+        self, rowwise: _Shapes, read: dict[fx.Node, Any], sizes: Sizes, rows: int, columns: int, on_host: bool
+    ) -> Iterator[tuple[range, Tensor]]:
+        """The mask's values, some rows at a time."""
         tensors = {node: x for node, x in read.items() if isinstance(x, Tensor)}
         copies = math.prod(torch.broadcast_shapes(*(x.shape[:-2] for x in tensors.values())))
         step = max(1, BLOCK_ELEMENTS // max(1, copies * columns))
         for first in range(0, rows, step):
             block = range(first, min(first + step, rows))
             values = read | {n: x[..., first : block.stop, :] for n, x in tensors.items() if x.shape[-2:-1] == (rows,)}
-            for node in filter(by_rows.__contains__, nodes):
+            for node, shape in rowwise.items():
                 if node.target is aten.expand.default:  # whatever reads it broadcasts
                     source = values[node.all_input_nodes[0]]
-                    values[node] = source[(None,) * (len(shapes[node]) - source.dim())]
+                    values[node] = source[(None,) * (len(shape) - source.dim())]
                 else:
                     values[node] = _run(node, values, sizes, on_host)
-            yield block, values[nodes[-1]]
+            yield block, values[next(iter(reversed(self._graph.nodes)))]
 
 
 def find_recipe(mask: fx.Node) -> list[fx.Node] | None:
