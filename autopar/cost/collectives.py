@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..distributed.transport.gloo import PACKED_BYTES
+from ..distributed.transport.nccl import JOINED_BYTES
 from ..ir import Axis, Collective, Kind, Mesh, Owned, Placements, Replicate, Step, Value
+from ..ir.packing import small_tensors
 from ..ir.placement import Layout
 from .hardware import Hardware, Link
 
@@ -19,6 +21,8 @@ __all__ = ["Leg", "Traffic", "link_along", "local_elements", "traffic"]
 
 #: Slicing, copying and summing a tensor of a bucket takes about this many ops.
 _OPS_PER_TENSOR = 8
+#: And making room for a small one, and copying it into its table and out.
+_OPS_IN_TABLE = 2
 
 
 class Leg(NamedTuple):
@@ -69,9 +73,15 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
     """Estimate a collective's cost. `member` is the shard axis's index of the rank whose memory is counted."""
     result, size = Traffic(), collective.dtype.itemsize
     values = collective.results if collective.reduces else collective.operands
+    ends = collective.operands if collective.reduces else collective.results
+    if small := small_tensors(collective, mesh):
+        table = (sum(int(math.prod(values[place].shape)) for place in small),)
+        alone = sorted(set(range(len(values))).difference(small))
+        values = (*(values[place] for place in alone), replace(values[small[0]], shape=table))
+        # The table is a copy whatever its dtype, and so counts as a cast.
+        ends = (*(ends[place] for place in alone), replace(ends[small[0]], shape=table, dtype=None))
     wholes = [int(math.prod(value.shape)) * size for value in values]
     parts = [local_elements(value, mesh, member) * size for value in values]
-    ends = collective.operands if collective.reduces else collective.results
     for whole, value, end in zip(wholes, values, ends):
         is_cast, is_packed = end.dtype != collective.dtype, _layout(value, mesh).dim > 0
         if is_packed and collective.reduces:  # a gather packs and casts into one buffer
@@ -79,7 +89,7 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
         if is_cast or (is_packed and not collective.reduces):
             result.casts.append(whole)
     cast = sum(result.casts)
-    result.host_seconds = len(values) * _OPS_PER_TENSOR * hardware.op_seconds
+    result.host_seconds = (len(values) * _OPS_PER_TENSOR + len(small) * _OPS_IN_TABLE) * hardware.op_seconds
     # A gather first copies the rank's own part into the whole, unless it lies there already.
     copied = 3 * cast + (0 if collective.reduces or collective.in_place else 2 * sum(parts))
     for step in collective.steps:
@@ -100,7 +110,7 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
             for whole, value in zip(wholes, values):
                 placement = value.placements.on(step.axis) if value.placements else None
                 owned[placement.indices[0] if isinstance(placement, Owned) else 0] += whole
-            group.owners(result, owned, len(values), step.kind.reduces, member, collective.in_place or bool(cast))
+            group.owners(result, owned, wholes, step.kind.reduces, member, collective.in_place or bool(cast))
         if step.kind.reduces and group.pairwise:
             copied += sum(spans) * group.members  # summing what each peer sent, while it is in the cache
     result.scratch += cast
@@ -127,19 +137,21 @@ class _Group:
             result.scratch = max(result.scratch, received + packed)
             self._exchange(result, sent, len(spans) - len(small) + bool(small))
         else:
-            if len(spans) > 1 or spans[0] * self.members != wholes[0]:
-                result.scratch = max(result.scratch, sum(spans) * self.members)
-                result.host_seconds += 2 * sum(wholes) / self.hardware.memory_bandwidth
+            padded = sum(span for span, whole in zip(spans, wholes) if span * self.members != whole) * self.members
+            if self.step.kind is not Kind.ALL_REDUCE:
+                result.scratch = max(result.scratch, padded)
+                result.host_seconds += 2 * padded / self.hardware.memory_bandwidth
             self._ring(result, sent, 1)
 
     def owners(
-        self, result: Traffic, owned: Counter[int], tensors: int, reduces: bool, member: int, in_place: bool
+        self, result: Traffic, owned: Counter[int], wholes: list[int], reduces: bool, member: int, in_place: bool
     ) -> None:
-        total, others = owned.total(), self.members - 1
+        total, others, tensors = owned.total(), self.members - 1, len(wholes)
         if not self.pairwise:
             result.sent += total
-            result.scratch = max(result.scratch, max(owned.values()) if tensors > len(owned) else 0)
-            self._ring(result, total, len(owned))
+            joined = [whole for whole in wholes if whole <= JOINED_BYTES]
+            result.scratch = max(result.scratch, min(sum(joined), max(owned.values())) if len(joined) > 1 else 0)
+            self._ring(result, total, tensors - len(joined) + min(len(joined), len(owned)))
             return
         result.sent += total if reduces else 0
         for owner, nbytes in owned.items():

@@ -141,6 +141,11 @@ class Plan:
             yield from program.entries().values()
 
     @property
+    def on_host(self) -> bool:
+        """Whether the plan is for CPUs."""
+        return self.hardware is None or self.hardware.device == "cpu"
+
+    @property
     def window(self) -> int:
         """The most bytes of weights that one region is first to read: the unit in which overlap is measured."""
         return max((sum(self.parameters[name].nbytes for name in group) for group in self.order.forward), default=0)

@@ -70,7 +70,7 @@ class Value:
     placements: Placements | None = None  # what does not travel may have none
     storage: Storage | None = None  # None: memory of its own, as large as its shape
 
-    @property
+    @cached_property
     def key(self) -> Key:
         return Key(self.role, self.name)
 

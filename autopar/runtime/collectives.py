@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor
 
 from ..distributed.transport.channel import Channel, FlatBuffer, HierarchicalChannel, Job
-from ..ir import Collective, Kind, Mesh, Placements, Step, Value
+from ..ir import Collective, Kind, Mesh, Placements, Shard, Value
 from ..ir.ops import COMPUTE
+from ..ir.packing import small_tensors
 from ..ir.placement import Layout, Placement
+from ..torch_compat.operators import foreach_copy_
 from .comm_context import CommContext
+from .packing import Table
 from .recorder import TransferInfo
 
 
@@ -42,79 +46,111 @@ def _spans(placement: Placement, shape: tuple[int, ...], members: int) -> tuple[
 
 
 class Bucket:
-    """Launches one collective. All that does not change between steps is worked out once."""
+    """Launches one collective. All that does not change between steps is worked out once.
+
+    What travels is a list of flat tensors: the bucket's own, but for the small ones, and then a `Table` of those.
+    """
 
     def __init__(self, collective: Collective, comm_context: CommContext) -> None:
         self.collective, self._comm_context = collective, comm_context
+        mesh, rank = comm_context.mesh, comm_context.rank
         self._groups = [comm_context.group(step.axis, step.members) for step in collective.steps]
         self._traffic = TransferInfo(str(collective.steps[0].kind), collective.nbytes, self._groups[0])
-        spread = collective.results if collective.reduces else collective.operands
-        self._layouts = [Layout(comm_context.mesh, value.placements or Placements(), _shape(value)) for value in spread]
-        self._mine = [layout.elements(comm_context.rank) for layout in self._layouts]
-        self._local_shapes = [layout.local_shape(comm_context.rank) for layout in self._layouts]
-        #: The tensors that are cut along a later dimension than the first, and so are copied to be packed.
-        self._packed = {index: layout for index, layout in enumerate(self._layouts) if layout.dim}
         self.doing = f"{collective!r} of {collective.names[0]}"
+        spread = collective.results if collective.reduces else collective.operands
+        self._shapes = [_shape(value) for value in spread]
+        layouts = [Layout(mesh, value.placements or Placements(), _shape(value)) for value in spread]
+        self._local_shapes = [layout.local_shape(rank) for layout in layouts]
+        self._rows = [slice(rows.start, rows.stop) for rows in (layout.indices(rank) for layout in layouts)]
+        small = small_tensors(collective, mesh)
+        self._alone = sorted(set(range(len(layouts))).difference(small))
+        self._layouts = [layouts[place] for place in self._alone]
+        self._table = None
+        if small:
+            placements = layouts[small[0]].placements
+            self._table = Table(small, self._shapes, mesh.shard if isinstance(placements.shard, Shard) else 1)
+            self._layouts.append(Layout(mesh, placements, (math.prod(self._table.shape),)))
+        self._mine = [layout.elements(rank) for layout in self._layouts]
+        self._spans = [
+            [_spans(layout.placements.on(step.axis), layout.shape, len(ranks)) for layout in self._layouts]
+            for step, ranks in zip(collective.steps, self._groups)
+        ]
 
     def gather(self, parts: Sequence[Tensor], into: Sequence[Tensor] | None) -> Transfer:
-        device, dtype = self._comm_context.device, self.collective.dtype
-        results = into or [torch.empty(_shape(v), dtype=v.dtype, device=device) for v in self.collective.results]
+        device, dtype, table = self._comm_context.device, self.collective.dtype, self._table
+        results = into or [
+            torch.empty(shape, dtype=value.dtype, device=device)
+            for shape, value in zip(self._shapes, self.collective.results)
+        ]
 
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
-            flats = [result.view(-1) for result in results]
-            wire = [
-                flat if flat.dtype == dtype and index not in self._packed else torch.empty_like(flat, dtype=dtype)
-                for index, flat in enumerate(flats)
-            ]
-            for layout, flat, part, mine in zip(self._layouts, wire, parts, self._mine):
-                if layout.dim:
-                    layout.unpacked(flat[mine], part.shape).copy_(part)
-                elif flat[mine].data_ptr() != part.data_ptr():
-                    flat[mine] = part.view(-1)
-            for step, channel, ranks in zip(self.collective.steps, channels, self._groups):
-                yield from channel.gather(self._spread(wire, step, len(ranks)), rows=step.kind is Kind.ALL_GATHER)
-            for index, layout in self._packed.items():
-                flats[index], wire[index] = results[index], layout.unpacked(wire[index], layout.shape)
-            _copy_back(flats, wire)
+            wire, before, after = list[Tensor](), _Copies(), _Copies()
+            for place, layout, mine in zip(self._alone, self._layouts, self._mine):
+                result, part = results[place], parts[place]
+                if result.dtype == dtype and not layout.dim:
+                    flat = result.view(-1)
+                else:
+                    flat = result.new_empty(result.numel(), dtype=dtype)
+                    after.add(result, layout.unpacked(flat, layout.shape))
+                wire.append(flat)
+                if mine.stop > mine.start:
+                    before.add(layout.unpacked(flat[mine], part.shape), part)
+            before.run()
+            if table:
+                wire.append(results[0].new_empty(math.prod(table.shape), dtype=dtype))
+                table.fill_row(wire[-1][self._mine[-1]], parts)
+            for step, channel, spans in zip(self.collective.steps, channels, self._spans):
+                yield from channel.gather(list(map(FlatBuffer, wire, spans)), rows=step.kind is Kind.ALL_GATHER)
+            after.run()
+            if table:
+                table.to_wholes(wire[-1], results)
 
         return self._launch(job, results, parts)
 
     def reduce(self, gradients: Sequence[Tensor | None]) -> Transfer:
-        collective, device = self.collective, self._comm_context.device
+        collective, device, table = self.collective, self._comm_context.device, self._table
         wholes = [
-            torch.zeros(_shape(value), dtype=value.dtype, device=device).view(-1) if g is None else layout.packed(g)
-            for g, value, layout in zip(gradients, collective.operands, self._layouts)
+            torch.zeros(shape, dtype=value.dtype, device=device) if gradient is None else gradient.contiguous()
+            for gradient, shape, value in zip(gradients, self._shapes, collective.operands)
         ]
-        results = [
-            whole[mine] if collective.in_place else whole.new_empty(mine.stop - mine.start, dtype=value.dtype)
-            for whole, mine, value in zip(wholes, self._mine, collective.results)
-        ]
-        parts = [
-            result.new_empty(shape) if index in self._packed else result.view(shape)
-            for index, (result, shape) in enumerate(zip(results, self._local_shapes))
-        ]
+        parts = self._parts_for(wholes)
 
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
-            current = wholes
-            for step, channel, ranks in zip(collective.steps, channels, self._groups):
-                wire = [tensor.to(collective.dtype) for tensor in current]
+            current, sums, after = list[Tensor](), list[Tensor](), _Copies()
+            for place, layout in zip(self._alone, self._layouts):
+                part = parts[place]
+                current.append(layout.packed(wholes[place]))
+                sums.append(part.new_empty(part.numel()) if layout.dim else part.view(-1))
+                if layout.dim:
+                    after.add(part, layout.unpacked(sums[-1], part.shape))
+            if table:
+                current.append(table.of_wholes(wholes, collective.dtype))
+                row, dtype = current[-1][self._mine[-1]], parts[table.places[0]].dtype
+                sums.append(row if row.dtype == dtype else torch.empty_like(row, dtype=dtype))
+            for step, channel, ranks, spans in zip(collective.steps, channels, self._groups, self._spans):
+                wire = [flat if flat.dtype == collective.dtype else flat.to(collective.dtype) for flat in current]
                 divisor = step.divisor or len(ranks)
                 if step.kind is Kind.ALL_REDUCE:
                     yield from channel.all_reduce(wire, divisor)
-                    _copy_back(results, wire)
+                    _Copies(zip(sums, wire)).run()
                 else:
-                    spread = self._spread(wire, step, len(ranks))
-                    yield from channel.reduce(spread, results, divisor, rows=step.kind is Kind.REDUCE_SCATTER)
-                current = results
-            for index, layout in self._packed.items():
-                parts[index].copy_(layout.unpacked(results[index], parts[index].shape))
+                    spread = list(map(FlatBuffer, wire, spans))
+                    yield from channel.reduce(spread, sums, divisor, rows=step.kind is Kind.REDUCE_SCATTER)
+                current = sums
+            after.run()
+            if table:
+                table.empty_row(sums[-1], parts)
 
-        return self._launch(job, parts, (wholes, results))
+        return self._launch(job, parts, wholes)
 
-    def _spread(self, flats: Sequence[Tensor], step: Step, members: int) -> list[FlatBuffer]:
+    def _parts_for(self, wholes: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors that a reduction leaves this rank's parts in."""
+        if not self.collective.in_place:
+            results = zip(wholes, self._local_shapes, self.collective.results)
+            return [whole.new_empty(shape, dtype=value.dtype) for whole, shape, value in results]
         return [
-            FlatBuffer(flat, _spans(layout.placements.on(step.axis), layout.shape, members))
-            for flat, layout in zip(flats, self._layouts)
+            whole if whole.shape == shape else whole[rows] if whole.dim() else whole.view(1)[rows]
+            for whole, shape, rows in zip(wholes, self._local_shapes, self._rows)
         ]
 
     def _launch(self, job: Any, results: Sequence[Tensor], held: Any) -> Transfer:
@@ -141,7 +177,19 @@ def _shape(value: Value) -> tuple[int, ...]:
     return tuple(map(int, value.shape))
 
 
-def _copy_back(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources):
+class _Copies:
+    """Copies that one list kernel makes. Those whose target is their source are left out."""
+
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        self._targets, self._sources = list[Tensor](), list[Tensor]()
+        for target, source in pairs:
+            self.add(target, source)
+
+    def add(self, target: Tensor, source: Tensor) -> None:
         if target.data_ptr() != source.data_ptr():
-            target.copy_(source)
+            self._targets.append(target)
+            self._sources.append(source)
+
+    def run(self) -> None:
+        if self._targets:
+            foreach_copy_(self._targets, self._sources)

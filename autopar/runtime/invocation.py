@@ -72,8 +72,9 @@ class Invocation:
         self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         if self._replay:
             self._replay.finish()
+            keys = self._engine.weights.gradient_keys
             self._weight_versions = self._engine.weights.versions(list(parameters))
-            self._leaves = {Key(Role.GRADIENT, name): p for name, p in parameters.items() if p.requires_grad}
+            self._leaves = {keys[name]: p for name, p in parameters.items() if p.requires_grad}
             self._leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}
             self._saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
             self._expected, self._versions = list(self._leaves), self._current_versions(executable)
@@ -256,7 +257,8 @@ class Invocation:
         flags |= gradients.flags(late) << len(parameters)
         flags = control.check_equal("the end of a call's backward", flags=flags).result()
         used = gradients.named(flags)
-        parts = {name: results[Key(Role.GRADIENT, name)] for name in trainable if name in used}
+        keys = engine.weights.gradient_keys
+        parts = {name: results[keys[name]] for name in trainable if name in used}
         for name in sorted(gradients.named(flags >> len(parameters))):
             parts[name] = gradients.add_late(name, parts[name], late.pop(name, None))
         parts = {name: part for name, part in parts.items() if part is not None}

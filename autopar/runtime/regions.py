@@ -13,18 +13,12 @@ from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten, completed_output
 from ..ir.variants import Variant
+from .bindings import use_bindings
 from .inductor import Fuser
 
 Function = Callable[..., Sequence[Any]]
 #: For some outputs, a function from the complete gradient to the one that backward goes on with.
 Observers = Mapping[int, Callable[[Tensor], Tensor]]
-
-#: The commonest ops. A tensor's methods of these names take the same arguments, and read them in a third of the time.
-_METHODS = {
-    *(aten.reshape.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default, aten.permute.default),
-    *(aten.mm.default, aten.bmm.default, aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor),
-    aten.addmm_.default,
-}
 
 
 class Regions:
@@ -55,7 +49,7 @@ class Regions:
             for node in [node for node in _aliases(graph) if completed_output(node) is not None]:
                 node.target, node.args = _observe, (observers, completed_output(node), *node.args)
         self.fuser.bind(graph, variant.region.name)
-        _call_methods(graph)
+        use_bindings(graph)
         return fx.GraphModule(nn.Module(), graph).forward
 
 
@@ -72,13 +66,3 @@ def _observe(observers: Observers, index: int, gradient: Tensor) -> Tensor:
     if index not in observers:
         return gradient
     return torch.empty_like(gradient).copy_(observers[index](gradient.clone()))
-
-
-def _call_methods(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        subject = node.args[0] if node.target in _METHODS else None
-        if isinstance(subject, fx.Node) and isinstance(subject.meta.get("val"), Tensor):
-            with graph.inserting_before(node):
-                call = graph.call_method(node.target.overloadpacket.__name__, node.args, node.kwargs)
-            node.replace_all_uses_with(call, propagate_meta=True)
-            graph.erase_node(node)

@@ -144,7 +144,7 @@ class DeviceStreams(Streams):
         multiprocessing.util.Finalize(None, _drain_device, (self._latest.values(),), exitpriority=1)
 
     def launch(self, stream: str, job: Job, timer: Timer | None = None) -> _Ticket:
-        device_stream = compute = self._api.current_stream(self._device)
+        device_stream = compute = self._api.current_stream(self._device.index)
         if stream != COMPUTE:
             if stream not in self._streams:
                 self._streams[stream] = self._api.Stream(self._device, priority=-1)
@@ -152,8 +152,11 @@ class DeviceStreams(Streams):
             device_stream.wait_event(compute.record_event())
         started = device_stream.record_event(self._api.Event(enable_timing=True)) if timer else None
         try:
-            with self._api.stream(device_stream):
+            self._api.set_stream(device_stream)  # the `stream` block would look the current one up twice more
+            try:
                 drive(job)
+            finally:
+                self._api.set_stream(compute)
         except BaseException as error:
             compute.wait_event(device_stream.record_event())  # a part of the job may be queued
             if isinstance(error, dist.DistError):  # a lost peer or an aborted group: the control plane knows why
@@ -173,7 +176,7 @@ class DeviceStreams(Streams):
 
     def wait(self, event: _Ticket, doing: str) -> None:
         self._control.check()
-        self._api.current_stream(self._device).wait_event(event.done)
+        self._api.current_stream(self._device.index).wait_event(event.done)
         event.if_abandoned.detach()
 
     def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..capture.eager.tampering import writes_weight
 from ..errors import CaptureError, UsageError
-from ..ir import Parameter, Placements, Plan, Value
+from ..ir import Parameter, Placements, Plan, Role, Value
 from ..ir.placement import Layout
+from ..ir.values import Key
 from ..torch_compat.tensors import version_of
 from .collectives import Bucket, Transfer
 from .comm_context import CommContext
@@ -24,6 +25,7 @@ class Weights:
 
     def __init__(self, parameters: dict[str, nn.Parameter], comm_context: CommContext) -> None:
         self.parameters, self._comm_context = parameters, comm_context
+        self.gradient_keys = {name: Key(Role.GRADIENT, name) for name in parameters}
         self._specs: dict[str, Parameter] = {}
         self._unsharded_copies: dict[str, UnshardedCopy] = {}
         self._copies: dict[str, Tensor] = {}  # whole, in the compute dtype

@@ -9,13 +9,35 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .patching import patched_unlocked
 
-# torch 2.13 renamed both.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+def all_gather_grouped(wholes: list[Tensor], parts: list[Tensor], group: Any) -> None:
+    """Gather each flat tensor from its members' parts, all in one launch on the current stream."""
+    options = dist.distributed_c10d.AllgatherOptions()
+    gather = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced  # before 2.13
+    _run_now(gather, wholes, parts, options=options)
+
+
+def reduce_scatter_grouped(parts: list[Tensor], wholes: list[Tensor], group: Any) -> None:
+    """Sum this member's part of each flat tensor, all in one launch on the current stream."""
+    options = dist.distributed_c10d.ReduceScatterOptions()
+    scatter = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    _run_now(scatter, parts, wholes, options=options)
+
+
+def all_reduce_grouped(tensors: list[Tensor], group: Any) -> None:
+    """Sum each tensor in place, all in one launch on the current stream."""
+    _run_now(group.allreduce_coalesced, tensors, options=dist.distributed_c10d.AllreduceCoalescedOptions())
+
+
+def _run_now(collective: Any, *lists: list[Tensor], options: Any) -> None:
+    options.asyncOp = False
+    if (work := collective(*lists, options)) is not None:
+        work.wait()
 
 
 def process_groups() -> list[Any]:

@@ -7,9 +7,26 @@ from typing import Any
 import torch
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
-__all__ = ["foreach_copy_", "foreach_mul_", "foreach_norm", "run_and_save_rng_state", "run_with_rng_state", "schema_of"]
+__all__ = [
+    "chunk_cat",
+    "foreach_copy_",
+    "foreach_div_",
+    "foreach_mul",
+    "foreach_mul_",
+    "foreach_norm",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
+    "schema_of",
+    "views_like",
+]
 
+#: Cuts each tensor's rows into equal chunks, and lays the chunks of all tensors side by side.
+chunk_cat: Any = torch._chunk_cat
+#: Views a flat tensor as consecutive tensors of the given ones' shapes.
+views_like: Any = torch._utils._unflatten_dense_tensors
+foreach_div_ = torch._foreach_div_
 foreach_copy_ = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 

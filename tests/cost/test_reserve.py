@@ -38,7 +38,7 @@ def test_the_limit_covers_the_reserve_on_a_gpu_alone():
     strategy = {"zero": 2, "reduce_dtype": "bfloat16"}
     report = autopar.explain(plan := planned(strategy))
     reserve = report.prediction.reserve
-    assert (reserve.streams, reserve.communicators) == (128 * MIB, 3 * 512 * MIB)
+    assert (reserve.streams, reserve.communicators) == (256 * MIB, 3 * 512 * MIB)
     assert report.bound_bytes >= report.peak_bytes + reserve.gaps + reserve.communicators
     assert "With the reserve" in str(report)
     planned(strategy | {"memory_limit": report.bound_bytes})

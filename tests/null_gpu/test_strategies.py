@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch import nn
 
 from autopar import schedules
 from tests import models
@@ -121,3 +122,30 @@ def train_llama(rank, strategy, calls):
 )
 def test_a_llama_trains(gpus, world_size, strategy, calls):
     gpus.run(world_size, train_llama, strategy, calls)
+
+
+class Wide(nn.Module):
+    """Layers of several weights, each larger than a bucket."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))) for _ in range(depth))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.sum()
+
+
+def launches_for_one_more_layer(rank, strategy):
+    def launches(depth):
+        model = compiled(strategy, functools.partial(Wide, depth))
+        events = train(model, rank, lambda *_: dict(x=torch.zeros(2, 2048)), steady=1)
+        return len({call["launch"] for call in log.of_kind("nccl", events)})
+
+    return launches(5) - launches(4)
+
+
+def test_a_layers_collectives_are_one_launch(gpus):
+    for zero, count in ((0, 1), (1, 2), (3, 3)):
+        assert gpus.run(2, launches_for_one_more_layer, dict(zero=zero)) == [count] * 2

@@ -27,6 +27,7 @@ DELAY_SECONDS = 0.01
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
 _MAY_RETURN_THEIR_ARGUMENT = (aten.to_dense, aten.atleast_2d)  # seen whole inside a subclass's dispatch
+_GROUPED = ("all_gather_grouped", "reduce_scatter_grouped", "all_reduce_grouped")
 _READS_ON_HOST = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select)
 
 
@@ -116,10 +117,8 @@ class FakeDevice(TorchDispatchMode):
     def current_stream(self, device):
         return self.current
 
-    @contextlib.contextmanager
-    def stream(self, stream):
-        with patch.object(self, "current", stream):
-            yield
+    def set_stream(self, stream):
+        self.current = stream
 
     def synchronize(self):
         self.reclaim()
@@ -153,7 +152,7 @@ class FakeDevice(TorchDispatchMode):
             return result if writes else tree_map_only(torch.Tensor, self._allocate, result)
         if writes:
             self._launch(func, func, args, kwargs, writes)
-            return args[0] if func._schema.returns else None
+            return kwargs.get("out", args[0]) if func._schema.returns else None
         result = self._allocate(func(*args, **kwargs).clone().fill_(float("nan") if _is_float(args) else 0))
         self._launch(func, lambda out, *a, **k: out.copy_(func(*a, **k)), (result, *args), kwargs, result)
         return result
@@ -261,10 +260,10 @@ def fake_device():
     device = FakeDevice()
     queued = {name: device.collective(getattr(dist, name)) for name in ("broadcast", "reduce", "all_reduce")}
     backend = SimpleNamespace(**vars(dist) | queued | {"batch_isend_irecv": device.batch_isend_irecv})
-    gather, scatter = map(device.collective, (nccl.all_gather_single, nccl.reduce_scatter_single))
+    grouped = {name: device.collective(getattr(nccl, name)) for name in _GROUPED}
     with (
         native_transport(device),
-        patch.multiple(nccl, dist=backend, all_gather_single=gather, reduce_scatter_single=scatter),
+        patch.multiple(nccl, dist=backend, **grouped),
         device,
     ):
         yield device

@@ -88,5 +88,15 @@ SUITES = {
         *(f"pipelining:schedule={schedule}" for schedule in SCHEDULES),
         *(f"autopar:pipeline=2,schedule={schedule},microbatches=8" for schedule in SCHEDULES),
     ),
+    "host": (
+        "fsdp2",
+        "autopar:zero=3",
+        "ddp:bucket_mb=25",
+        "autopar:zero=1",
+        "autopar:pipeline=2,microbatches=2",
+        "fsdp2:compile=true",
+        "autopar:zero=3,backend=inductor",
+    ),
+    "small": ("ddp", "fsdp2", *_OURS),
     "gpu": ("fsdp2", "autopar:zero=3", "fsdp2:compile=true", "autopar:zero=3,backend=inductor"),
 }

@@ -56,6 +56,5 @@ class Pipelining(Trainer):
             self.schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
         return torch.stack(losses).detach().mean() if losses else None
 
-    def update(self, loss: torch.Tensor | None) -> None:
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def backward(self, loss: torch.Tensor | None) -> None:
+        """The schedule has run it."""

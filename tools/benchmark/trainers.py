@@ -32,7 +32,7 @@ class Trainer:
         return model
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.model.parameters(), **ADAMW)
+        return torch.optim.AdamW(self.model.parameters(), **ADAMW | {"fused": self.workload.fused or None})
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(torch.device(self.rank.device).type, self.dtype, enabled=self.dtype is not None)
@@ -46,7 +46,15 @@ class Trainer:
             return self.model(**batch).loss
 
     def update(self, loss: torch.Tensor) -> None:
+        self.backward(loss)
+        self.step()
+
+    def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
+
+    def step(self) -> None:
+        if self.workload.clips:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -112,7 +120,7 @@ class DeepSpeed(CastingTrainer):
         elements = bucket_mb * MIB // (self.dtype or torch.float32).itemsize
         config = {
             "train_micro_batch_size_per_gpu": self.workload.rows,
-            "gradient_clipping": 0.0,
+            "gradient_clipping": float(self.workload.clips),
             "bf16": {"enabled": self.dtype is torch.bfloat16},
             "zero_optimization": {
                 "stage": stage,
@@ -129,8 +137,10 @@ class DeepSpeed(CastingTrainer):
     def make_optimizer(self) -> torch.optim.Optimizer:
         return self.model.optimizer
 
-    def update(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor) -> None:
         self.model.backward(loss)
+
+    def step(self) -> None:
         self.model.step()
 
 

@@ -13,7 +13,7 @@ ADAMW = {"lr": 3e-4, "weight_decay": 0.01, "fused": True}
 @dataclass(frozen=True)
 class Workload:
     name: str
-    family: str  # a model type of transformers
+    family: str  # a model type of transformers, or "linears"
     config: Mapping[str, Any]
     rows: int  # of a rank's batch
     length: int
@@ -21,10 +21,14 @@ class Workload:
     rounds: int = 5
     steps: int = 2
     compute_dtype: str | None = None
+    clips: bool = False
+    fused: bool = True  # or AdamW runs as torch chooses by default
 
     @property
     def module(self) -> str:
         """What a fork server should preload."""
+        if self.family == "linears":
+            return "benchmark.linears"
         return f"transformers.models.{self.family}.modeling_{self.family}"
 
     @property
@@ -36,7 +40,11 @@ class Workload:
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        from .linears import Linears
+
         torch.manual_seed(0)
+        if self.family == "linears":
+            return Linears(**self.config).to(device)
         with torch.device(device):
             config = AutoConfig.for_model(self.family, use_cache=False, **self.config)
             model = AutoModelForCausalLM.from_config(config).train()
@@ -71,6 +79,9 @@ def _llama(layers: int, hidden: int, ffn: int, heads: int, vocabulary: int, **ot
 _GPT2 = dict(n_layer=10, n_embd=384, n_head=6, vocab_size=16384, n_positions=256, bos_token_id=0, eos_token_id=0)
 _NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 _LLAMA_1B = _llama(22, 2048, 5632, 32, 32000, num_key_value_heads=4)
+_LLAMA_8B = _llama(32, 4096, 14336, 32, 128256, num_key_value_heads=8, max_position_embeddings=8192)
+_NARROW = _llama(48, 64, 176, 4, 512)
+_LINEARS = dict(vocab_size=64, width=32, blocks=150, depth=10)
 
 WORKLOADS = {
     workload.name: workload
@@ -80,5 +91,9 @@ WORKLOADS = {
         Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1, steps=1),
         Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2, steps=4),
         Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
+        Workload("llama-8b", "llama", _LLAMA_8B, 1, 8192, rank_gib=190, steps=3, compute_dtype="bfloat16", clips=True),
+        Workload("narrow", "llama", _NARROW, 2, 16, rank_gib=0.3, steps=5),
+        Workload("narrow-unfused", "llama", _NARROW, 2, 16, rank_gib=0.3, steps=5, fused=False),
+        Workload("linears", "linears", _LINEARS, 2, 16, rank_gib=0.3, steps=5),
     )
 }

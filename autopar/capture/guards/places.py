@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -169,6 +170,30 @@ class Record:
                 self.container.update(self.before)
             else:
                 self.container.extend(self.before.values())
+
+
+class Watch:
+    """Tells quickly which records may have changed, by comparing all their dicts in one sweep."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._all = list(records)
+        filled = [record for record in self._all if record.before]
+        self._empty = [record.container for record in self._all if record.whole and not record.before]
+        swept = [record for record in filled if record.whole and type(record.container) is dict]
+        self._others = [record for record in filled if not (record.whole and type(record.container) is dict)]
+        self._dicts = [record.container for record in swept]
+        self._lengths = [len(record.before) for record in swept]
+        self._keys = [key for record in swept for key in record.before]
+        self._values = [value for record in swept for value in record.before.values()]
+
+    def suspects(self) -> list[Record]:
+        is_same = (
+            not any(self._empty)
+            and list(map(len, self._dicts)) == self._lengths
+            and all(map(operator.is_, chain.from_iterable(map(dict.values, self._dicts)), self._values))
+            and all(map(operator.is_, chain.from_iterable(self._dicts), self._keys))
+        )
+        return self._others if is_same else self._all
 
 
 def entries(container: Any) -> Mapping[Any, Any]:

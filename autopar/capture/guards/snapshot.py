@@ -33,7 +33,7 @@ from ...torch_compat.tracing import is_fake
 from ..state import Slot, StateSource, has_other_threads
 from ..structure import SCALARS, flatten, has_symbols
 from .authors import SHADOWED, Author, author_of, is_builtin, names_in
-from .places import GLOBALS, LIBRARY, Attributes, Cell, Change, Contents, ContextValue, Record, entries
+from .places import GLOBALS, LIBRARY, Attributes, Cell, Change, Contents, ContextValue, Record, Watch, entries
 
 #: What counts as near, in references from a module's attribute, and as small, in items.
 NEAR, SMALL = 6, 10_000
@@ -98,7 +98,7 @@ class Snapshot:
 
         self._run_names: set[str] = set()  # what the code that has run names
         self._records: dict[int, Record] = {}
-        self._sorted: tuple[list[Record], list[Any]] | None = None
+        self._watch: Watch | None = None
         self._seen: dict[tuple[StateSource, int], int] = {}
         self._todo: collections.deque[tuple[Any, _Way]] = collections.deque()
         self._optional: set[str] = set()
@@ -137,11 +137,9 @@ class Snapshot:
         self._record(os.environ, os.environ, [name]).sources.add(StateSource(path, "<environment>"))
 
     def changes(self) -> Iterator[Change]:
-        if self._sorted is None:
-            records = self._records.values()
-            self._sorted = [r for r in records if r.before], [r.container for r in records if r.whole and not r.before]
-        filled, empty = self._sorted
-        for record in self._records.values() if any(empty) else filled:
+        if self._watch is None:
+            self._watch = Watch(self._records.values())
+        for record in self._watch.suspects():
             yield from record.changes()
 
     def own_changes(self) -> list[Change]:
@@ -176,7 +174,7 @@ class Snapshot:
         return {source}.union(*shared)
 
     def _record(self, identity: Any, container: Any, keys: Iterable[Any] | None = None) -> Record:
-        self._sorted = None
+        self._watch = None
         record = self._records.get(id(identity))
         if record is None or (keys is None and not record.whole):
             before = dict(entries(container)) if keys is None else {}

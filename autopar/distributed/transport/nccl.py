@@ -1,4 +1,4 @@
-"""The transport for accelerators: the backend's own collectives, each over one flat buffer."""
+"""The transport for accelerators: the backend's own collectives, with those of a bucket grouped in one launch."""
 
 from __future__ import annotations
 
@@ -15,23 +15,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...torch_compat.distributed import (
-    all_gather_single,
+    all_gather_grouped,
+    all_reduce_grouped,
     describe_group,
     nccl_options,
     process_groups,
-    reduce_scatter_single,
+    reduce_scatter_grouped,
 )
-from ...torch_compat.operators import foreach_copy_
+from ...torch_compat.operators import foreach_copy_, foreach_div_
 from ..members import Members
 from .channel import Channel, FlatBuffer, Job, Messages, Transport, drive
 from .launch_order import warn_if_unordered
 
 #: NCCL's fastest copies need each member's row to start at a multiple of this.
 _ALIGNMENT_BYTES = 16
+#: An owner's tensors up to this size are copied into one, which costs less than a call for each.
+JOINED_BYTES = 256 * 1024
 #: An abort can hang behind a kernel of the script's own, and must not hold back the error for ever.
 _ABORT_SECONDS = 5
 #: Averages are sums too: NCCL's own average cannot use NVLink SHARP.
 _SUM = dist.ReduceOp.SUM
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 # torch's list of groups outlives a model, so their descriptions say whether one still needs them.
 _IN_USE, _DROPPED = "autopar", "autopar-dropped"
@@ -157,66 +161,85 @@ class _Channel(Channel):
     def gather(self, tensors: Sequence[FlatBuffer], *, rows: bool = False) -> Job:
         yield ()
         if not rows:
-            for member, parts in self._by_owner(tensors):
+            for member, places in self._by_owner(tensors):
+                parts = [tensors[place].part(member) for place in places]
                 flat = _joined(parts, fill=member == self.me)
                 dist.broadcast(_bytes(flat), self._global_ranks[member], self._group)
                 if member != self.me:
                     _share_out(flat, parts)
             return
-        if len(tensors) == 1 and self._is_even(tensors[0]):
-            all_gather_single(_bytes(tensors[0].whole), _bytes(tensors[0].part(self.me)), self._group)
-            return
-        table, columns = self._table(tensors)
-        for tensor, column in zip(tensors, columns):
-            mine = tensor.part(self.me)
-            column[self.me, : len(mine)] = mine
-        all_gather_single(_bytes(table.view(-1)), _bytes(table[self.me]), self._group)
-        for tensor, column in zip(tensors, columns):
-            for whole, cells in _matching(tensor.whole, column):
-                whole.copy_(cells)
+        wholes = [tensor.whole for tensor in tensors if self._is_even(tensor) and tensor.whole.numel()]
+        if uneven := [tensor for tensor in tensors if not self._is_even(tensor)]:
+            table, columns = self._table(uneven)
+            parts = [tensor.part(self.me) for tensor in uneven]
+            foreach_copy_([column[self.me, : len(part)] for column, part in zip(columns, parts)], parts)
+            wholes.append(table.view(-1))
+        if wholes := [whole if whole.dtype in _FLOATS else _bytes(whole) for whole in wholes]:
+            all_gather_grouped(wholes, list(map(self._own_row, wholes)), self._group)
+        if uneven:
+            foreach_copy_(*_matching(uneven, columns))
 
     def reduce(
         self, tensors: Sequence[FlatBuffer], results: Sequence[Tensor], divisor: int, *, rows: bool = False
     ) -> Job:
         yield ()
         if not rows:
-            for member, parts in self._by_owner(tensors):
-                flat = _joined(parts, fill=True)
-                dist.reduce(_real(_divided(flat, divisor)), self._global_ranks[member], _SUM, self._group)
+            for member, places in self._by_owner(tensors):
+                flat = _joined([tensors[place].part(member) for place in places], fill=True)
+                _divide([flat], divisor)
+                dist.reduce(_real(flat), self._global_ranks[member], _SUM, self._group)
                 if member == self.me:
-                    _share_out(flat, [result for result in results if result.numel()])
+                    _share_out(flat, [results[place] for place in places])
             return
-        if len(tensors) == 1 and self._is_even(tensors[0]) and results[0].dtype == tensors[0].whole.dtype:
-            reduce_scatter_single(_real(results[0]), _real(_divided(tensors[0].whole, divisor)), _SUM, self._group)
-            return
-        table, columns = self._table(tensors)
-        for tensor, column in zip(tensors, columns):
-            for whole, cells in _matching(tensor.whole, column):
-                torch.div(whole, divisor, out=cells)
-        reduce_scatter_single(_real(table[self.me]), _real(table.view(-1)), _SUM, self._group)
-        for result, column in zip(results, columns):
-            result.copy_(column[self.me, : len(result)])
+        if tensors[0].whole.dtype is torch.float16:  # its sum could overflow
+            _divide([tensor.whole for tensor in tensors], divisor)
+            divisor = 1
+        wholes, sums = list[Tensor](), list[Tensor]()
+        late = list[tuple[Tensor, Tensor]]()  # results, and where their sums arrive
+        for tensor, result in zip(tensors, results):
+            if self._is_even(tensor) and result.numel():
+                wholes.append(tensor.whole)
+                sums.append(result if result.dtype == tensor.whole.dtype else self._own_row(tensor.whole))
+                if sums[-1] is not result:
+                    late.append((result, sums[-1]))
+        if uneven := [place for place, tensor in enumerate(tensors) if not self._is_even(tensor)]:
+            table, columns = self._table([tensors[place] for place in uneven])
+            terms, cells = _matching([tensors[place] for place in uneven], columns)
+            foreach_copy_(cells, terms)
+            wholes.append(table.view(-1))
+            sums.append(table[self.me])
+            late += ((results[p], column[self.me, : len(results[p])]) for p, column in zip(uneven, columns))
+        if wholes:
+            reduce_scatter_grouped(list(map(_real, sums)), list(map(_real, wholes)), self._group)
+        if late:
+            foreach_copy_([result for result, _ in late], [arrived for _, arrived in late])
+        _divide(results, divisor)
 
     def all_reduce(self, tensors: Sequence[Tensor], divisor: int) -> Job:
         yield ()
-        flat = _joined(tensors, fill=True)
-        dist.all_reduce(_divided(flat, divisor), _SUM, self._group)
-        _share_out(flat, tensors)
+        if filled := [_real(tensor) for tensor in tensors if tensor.numel()]:
+            _divide(filled, divisor)
+            all_reduce_grouped(filled, self._group)
 
     def extreme(self, tensor: Tensor, largest: bool) -> Job:
         yield ()
         dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.MIN, self._group)
 
-    def _by_owner(self, tensors: Sequence[FlatBuffer]) -> list[tuple[int, list[Tensor]]]:
-        parts: dict[int, list[Tensor]] = {}
-        for tensor in tensors:
+    def _by_owner(self, tensors: Sequence[FlatBuffer]) -> list[tuple[int, list[int]]]:
+        """Each call's root, and the positions of its tensors: one large one, or all the small ones of that member."""
+        calls: dict[tuple[int, int], list[int]] = {}
+        for place, tensor in enumerate(tensors):
             for member, span in enumerate(tensor.spans):
-                if span.stop > span.start:
-                    parts.setdefault(member, []).append(tensor.part(member))
-        return sorted(parts.items())
+                if nbytes := (span.stop - span.start) * tensor.whole.itemsize:
+                    calls.setdefault((member, place if nbytes > JOINED_BYTES else -1), []).append(place)
+        return [(member, places) for (member, _), places in sorted(calls.items())]
 
     def _is_even(self, tensor: FlatBuffer) -> bool:
-        return tensor.spans[0].stop * len(self.ranks) == len(tensor.whole)
+        return tensor.spans[0].stop * len(self.ranks) == tensor.whole.numel()
+
+    def _own_row(self, whole: Tensor) -> Tensor:
+        width = whole.numel() // len(self.ranks)
+        return whole[self.me * width : (self.me + 1) * width]
 
     def _table(self, tensors: Sequence[FlatBuffer]) -> tuple[Tensor, Sequence[Tensor]]:
         """A buffer with a row for each member, and each tensor's columns in it. Short spans leave padding."""
@@ -226,9 +249,9 @@ class _Channel(Channel):
         return table, table.split([*widths, padding], dim=1)[:-1]
 
 
-def _divided(terms: Tensor, divisor: int) -> Tensor:
-    """Divide in place. Doing so before the sum keeps float16 from overflowing."""
-    return terms if divisor == 1 else terms.div_(divisor)
+def _divide(tensors: Sequence[Tensor], divisor: int) -> None:
+    if divisor != 1:
+        foreach_div_(list(tensors), divisor)
 
 
 def _bytes(flat: Tensor) -> Tensor:
@@ -241,12 +264,18 @@ def _real(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def _matching(whole: Tensor, column: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The same elements as views of a flat tensor and of its columns: the full rows, and the one that is not."""
-    width = column.shape[1]
-    full, rest = divmod(len(whole), width) if width else (0, 0)
-    pairs = [(whole[: full * width].view(full, width), column[:full])]
-    return [*pairs, (whole[full * width :], column[full, :rest])] if rest else pairs
+def _matching(tensors: Sequence[FlatBuffer], columns: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The same elements as views of flat tensors and of their columns: the full rows, and the one that is not."""
+    elements, cells = [], []
+    for tensor, column in zip(tensors, columns):
+        width = column.shape[1]
+        full, rest = divmod(len(tensor.whole), width)
+        elements.append(tensor.whole[: full * width].view(full, width))
+        cells.append(column[:full])
+        if rest:
+            elements.append(tensor.whole[full * width :])
+            cells.append(column[full, :rest])
+    return elements, cells
 
 
 def _joined(parts: Sequence[Tensor], fill: bool) -> Tensor:

@@ -71,7 +71,8 @@ def fill(
     """Share collectives out among buckets, looking at nothing that differs between ranks.
 
     `groups` are the parameters of each region. A bucket that is a quarter full ends with its region: what it would
-    gain from the next region's tensors is less than it would lose by waiting for them.
+    gain from the next region's tensors is less than it would lose by waiting for them. On an accelerator that
+    is the only end, since a grouped call moves any number of tensors without a copy.
     """
     group_of = {name: index for index, names in enumerate(groups) for name in names}
     limit = limit_mb * MIB
@@ -83,7 +84,12 @@ def fill(
         trained = collective.in_place and plan.parameters[name].trainable
         kind = (collective.steps, collective.dtype, collective.stream, collective.in_place, trained)
         bucket, size, group = filling.get(kind, ([], 0, None))
-        if not bucket or size + collective.nbytes > limit or (group != group_of.get(name) and 4 * size >= limit):
+        ends_region = group is None or group != group_of.get(name)
+        if plan.on_host:
+            is_full = size + collective.nbytes > limit or (group != group_of.get(name) and 4 * size >= limit)
+        else:
+            is_full = not limit or (ends_region and 4 * size >= limit)
+        if not bucket or is_full:
             bucket, size = [], 0
             buckets.append(bucket)
         bucket.append(node)

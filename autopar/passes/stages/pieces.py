@@ -15,6 +15,8 @@ from ...strategy.units import MIB
 
 #: A layer is cut where it has read this many bytes of weights, or completed as many of gradients.
 PIECE_BYTES = 4 * MIB
+#: An accelerator's links would move a smaller piece in less time than the host needs to launch its transfers.
+DEVICE_PIECE_BYTES = 1024 * MIB
 #: The gradients that follow the last one are up to this many times its size. They need the link too, so it takes
 #: several times as many for the link to catch up.
 MOST_DEFERRED = 3
@@ -25,25 +27,25 @@ def _gradient_bytes(outliner: Outliner) -> dict[fx.Node, int]:
     return {node: int(outliner.value(node).nbytes) for key, node in results.items() if key.role is Role.GRADIENT}
 
 
-def cut(outliner: Outliner, runs: list[list[fx.Node]]) -> Iterator[list[fx.Node]]:
+def cut(outliner: Outliner, runs: list[list[fx.Node]], on_host: bool) -> Iterator[list[fx.Node]]:
     """Split runs of nodes into pieces, before a large weight is read and after a large gradient is made.
 
     The cuts thus fall at matrix products, which nothing fuses. A piece then waits only for its own weights, and its
     gradients leave while the rest of the layer computes.
     """
-    gradients = _gradient_bytes(outliner)
+    gradients, limit = _gradient_bytes(outliner), PIECE_BYTES if on_host else DEVICE_PIECE_BYTES
     for run in (_gradients_early(run, gradients) for run in runs):
         first, held, read = 0, 0, set[fx.Node]()
         for index, node in enumerate(run) if run[0].target is not OPAQUE else ():
             if origin_of(node).backward:
                 size, boundary = gradients.get(run[index - 1], 0) if index else 0, node.target is not operator.getitem
                 held += size
-                full, size = held >= PIECE_BYTES and 8 * size >= PIECE_BYTES and boundary, 0
+                full, size = held >= limit and 8 * size >= limit and boundary, 0
             else:
                 weights = {n for n in outliner.sources([node]) if outliner.value(n).role is Role.WEIGHT} - read
                 read |= weights
                 size = sum(int(outliner.value(weight).nbytes) for weight in weights)
-                full = held >= PIECE_BYTES and 8 * size >= PIECE_BYTES
+                full = held >= limit and 8 * size >= limit
             if full and not _parts_a_tuple(run, first, index):
                 yield run[first:index]
                 first, held = index, 0

@@ -32,7 +32,7 @@ def form_regions(plan: Plan) -> None:
         phases: dict[bool, list[Region]] = {False: [], True: []}
         scattered = plan.strategy.overlap and plan.mesh.shard > 1
         layers = runs(last_gradient_first(outliner) if scattered else outliner.nodes)
-        for run in cut(outliner, layers) if plan.mesh.world_size > 1 else layers:
+        for run in cut(outliner, layers, plan.on_host) if plan.mesh.world_size > 1 else layers:
             origin = origin_of(run[0])
             name = f"{origin.path or 'model'}_eager" if run[0].target is OPAQUE else origin.label
             phase = "backward" if origin.backward else "forward"

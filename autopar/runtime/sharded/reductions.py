@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_compat.operators import foreach_norm
+from ...torch_compat.operators import foreach_mul, foreach_norm
 from .calls import OperatorCall
 from .tensor import ShardedBase, ShardedTensor, ShardedView, ShardGroup
 
@@ -110,9 +110,9 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
     joined: Iterator[Tensor] = iter(())
     if split:
         parts = _from_each(_partial_norms(split, order, dtype), split[0].shard_group)
-        joined = iter(torch.linalg.vector_norm(parts, order or 1, dim=0).unbind())
+        joined = iter(foreach_mul(torch.linalg.vector_norm(parts, order or 1, dim=0).unbind(), 1))  # copies, in one go
     return [
-        next(joined).to((dtype or t.dtype).to_real(), copy=True)
+        next(joined).to((dtype or t.dtype).to_real())
         if flag
         else torch.linalg.vector_norm(t.whole() if isinstance(t, ShardedBase) else t, order, dtype=dtype)
         for t, flag in zip(tensors, is_split)

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 
 #include "null_gpu.h"
@@ -46,6 +47,11 @@ int attribute(int which) {
 
 int null_gpu::current_device() { return current; }
 
+size_t null_gpu::device_bytes() {
+  static const size_t bytes = atoll(getenv("NULL_GPU_BYTES") ?: "80000000000");
+  return bytes;
+}
+
 void null_gpu::touch(const char* call, int device) {
   if (!touched[device].exchange(true)) record("touch", R"("call": "%s", "device": %d)", call, device);
 }
@@ -71,7 +77,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   cudaDeviceProp& p = *properties = {};
   strcpy(p.name, "Null H100");
-  p.totalGlobalMem = kDeviceBytes;
+  p.totalGlobalMem = device_bytes();
   p.major = attribute(cudaDevAttrComputeCapabilityMajor);
   p.multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount);
   p.warpSize = attribute(cudaDevAttrWarpSize);

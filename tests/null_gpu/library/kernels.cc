@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "null_gpu.h"
@@ -11,10 +12,11 @@ using namespace null_gpu;
 namespace {
 
 char any_handle[64];
+std::atomic<int> launches{0};
 
 // A launch does not say which arguments are pointers. In Triton's kernels the first one is, by convention.
 CUresult launch_compiled(const char* call, CUfunction kernel, void** arguments) {
-  touch(call);
+  launch(call);
   bool is_null = arguments && !*static_cast<void**>(arguments[0]);
   record("kernel", R"("name": "%.200s", "null": %s)", reinterpret_cast<char*>(kernel), is_null ? "true" : "false");
   return CUDA_SUCCESS;
@@ -22,15 +24,28 @@ CUresult launch_compiled(const char* call, CUfunction kernel, void** arguments) 
 
 }  // namespace
 
+void null_gpu::launch(const char* call) {
+  touch(call);
+  ++launches;
+}
+
 extern "C" {
+
+// For Python: how many kernels and copies there have been.
+int null_gpu_launches() { return launches; }
 
 // Built into torch.
 
 int __cudaGetKernel(const void** kernel, const void* function) { *kernel = function; return 0; }
-int __cudaLaunchKernel() { touch(__func__); return 0; }
+int __cudaLaunchKernel() { launch(__func__); return 0; }
 
 cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
-  touch(__func__);
+  launch(__func__);
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
+  launch(__func__);
   return cudaSuccess;
 }
 
@@ -80,6 +95,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction kernel, void** argum
 
 int cublasCreate_v2(void** handle) { touch(__func__); *handle = new char; return 0; }
 int cublasLtCreate(void** handle) { return cublasCreate_v2(handle); }
+
+int cublasSgemm_v2() { launch(__func__); return 0; }
+int cublasSgemmStridedBatched() { launch(__func__); return 0; }
+int cublasGemmEx() { launch(__func__); return 0; }
+int cublasGemmStridedBatchedEx() { launch(__func__); return 0; }
+int cublasLtMatmul() { launch(__func__); return 0; }
 
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
   *found = 1;

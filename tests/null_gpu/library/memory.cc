@@ -30,7 +30,7 @@ size_t bytes_at(int place) {
 }
 
 cudaError_t allocate(void** address, size_t bytes, int place) {
-  if (place != kPinned && bytes_at(place) + bytes > kDeviceBytes) return cudaErrorMemoryAllocation;
+  if (place != kPinned && bytes_at(place) + bytes > device_bytes()) return cudaErrorMemoryAllocation;
   int access = place == kPinned ? PROT_READ | PROT_WRITE : PROT_NONE;
   bytes = std::max<size_t>(bytes, 1);
   *address = mmap(nullptr, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -53,7 +53,7 @@ cudaError_t release(const char* call, void* address) {
 cudaError_t copy(const char* call, void* target, const void* source, size_t bytes, bool blocking) {
   if (!bytes) return cudaSuccess;
   int to = place_of(target, bytes), from = place_of(source, bytes);
-  touch(call);
+  launch(call);
   // Only a copy between pinned memory and devices is sure to be asynchronous.
   if (blocking || to == kPageable || from == kPageable) synchronise(call);
   if (to < 0 && from < 0) memmove(target, source, bytes);
@@ -95,10 +95,15 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
   return copy(__func__, target, source, bytes, false);
 }
 
+cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t) {
+  launch(__func__);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
   touch(__func__);
-  *available = kDeviceBytes - bytes_at(current_device());
-  *total = kDeviceBytes;
+  *available = device_bytes() - bytes_at(current_device());
+  *total = device_bytes();
   return cudaSuccess;
 }
 

@@ -66,6 +66,9 @@ int call(const char* name, Communicator* group, size_t count, int type, int redu
 
 extern "C" {
 
+// For Python: how many calls there have been, with a group as one.
+int null_gpu_nccl_launches() { return launches; }
+
 int ncclGetVersion(int* version) { *version = kVersion; return kSuccess; }
 
 int ncclGetUniqueId(UniqueId* id) {

@@ -6,7 +6,6 @@
 namespace null_gpu {
 
 constexpr int kDevices = 8;
-constexpr size_t kDeviceBytes = 80'000'000'000;
 constexpr int kCudaVersion = 13000;
 
 // log.cc
@@ -19,8 +18,15 @@ void synchronise(const char* call);
 // devices.cc
 
 int current_device();
+// 80 GB, or what NULL_GPU_BYTES says.
+size_t device_bytes();
 // Notes a call that needs a context on the device, which costs a real one hundreds of megabytes.
 void touch(const char* call, int device = current_device());
+
+// kernels.cc
+
+// Counts a kernel or a copy.
+void launch(const char* call);
 
 // memory.cc
 
