@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class Parameter:
         """The weight as regions read it, on the pipeline ranks that hold it."""
         return self.value(Role.WEIGHT, self.compute_dtype, Placements(pipeline=self.state.pipeline))
 
-    @property
+    @cached_property
     def mirrored(self) -> bool:
         """Whether ranks keep an unsharded copy, which they refresh from each other's parts after an update."""
         return self.weight != self.state
