@@ -120,11 +120,17 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
 
 class _Group:
     def __init__(self, step: Step, mesh: Mesh, hardware: Hardware) -> None:
-        self.step, self.hardware = step, hardware
+        self.step, self.hardware, self._stride = step, hardware, mesh.stride(step.axis)
         self.members = len(step.members) if step.members else mesh.size(step.axis)
         self.pairwise = hardware.device == "cpu" or step.node_size is not None
-        self.neighbours = max(1, min(self.members, hardware.node_size // mesh.stride(step.axis)))  # itself included
+        self.neighbours = max(1, min(self.members, hardware.node_size // self._stride))  # itself included
         self.nodes = -(-self.members // self.neighbours)
+
+    def _terms_at_once(self, in_place: bool) -> int:
+        """How many spans a reduction by pairs receives into scratch memory in one round."""
+        near = min(self.members, max(1, (self.step.node_size or 1) // self._stride))
+        nodes = -(-self.members // near)
+        return max((near - 1) * nodes, nodes - 1 - (not in_place))
 
     def rows(self, result: Traffic, wholes: list[int], spans: list[int], reduces: bool, in_place: bool) -> None:
         others = self.members - 1
@@ -132,7 +138,7 @@ class _Group:
         result.sent += sent
         if self.pairwise:
             small = [span for span in spans if span < PACKED_BYTES] if self.hardware.device == "cpu" else []
-            received = sum(spans) * (others - (not in_place)) if reduces else 0
+            received = sum(spans) * self._terms_at_once(in_place) if reduces else 0
             packed = 2 * others * sum(small) if len(small) > 1 else 0
             result.scratch = max(result.scratch, received + packed)
             self._exchange(result, sent, len(spans) - len(small) + bool(small))

@@ -1,6 +1,7 @@
 """A module that runs eagerly gathers and reduces layer by layer, whatever its code does with those layers."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -135,6 +136,7 @@ def test_only_a_few_layers_are_whole_at_once(rank):
         model = autopar.compile(Stack(in_order, depth, make), ZERO_3[0])
         model(**rows(0, rank)).backward()
         model.zero_grad()
+        gc.collect()  # or an earlier model's gradients could be freed within the profile
         with torch.profiler.profile(profile_memory=True) as profile:
             model(torch.ones(1, 8)).backward()
         events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -190,7 +190,7 @@ def some_ranks(rank):
     group = dist.new_group([1, 2, 3])
     if rank:
         for strategy in (dict(zero=3), dict(pipeline=3)):
-            assert nccl_calls(train(compiled(strategy, process_group=group), rank))
+            assert nccl_calls(train(compiled(strategy, functools.partial(Stack, 3), process_group=group), rank))
         model = compiled(dict(zero=3), process_group=group)
         optimizer = adamw(model.parameters())
         with model.join():

@@ -124,12 +124,21 @@ def test_a_llama_trains(gpus, world_size, strategy, calls):
     gpus.run(world_size, train_llama, strategy, calls)
 
 
-class Wide(nn.Module):
-    """Layers of several weights, each larger than a bucket."""
+class Layer(nn.Module):
+    """Several weights, each larger than a bucket."""
 
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(2048, 2048) for _ in range(3))
+
+    def forward(self, x):
+        return self.third(self.second(self.first(x)))
+
+
+class Wide(nn.Module):
     def __init__(self, depth):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))) for _ in range(depth))
+        self.layers = nn.ModuleList(Layer() for _ in range(depth))
 
     def forward(self, x):
         for layer in self.layers:

@@ -54,6 +54,7 @@ def test_hooks_new_groups_and_weights_without_a_gradient(rank):
         first, *others, last = module.parameters()
         optimizer = optim.SGD([first, *others], lr=0.1, momentum=0.9)
         optimizer.register_step_pre_hook(halve)
+        optimizer.state[others[0]]["the script's own"] = torch.zeros_like(others[0])
         if rank == 0:
             optimizer.register_step_pre_hook(lambda *_: None)
         for step in range(4):

@@ -38,6 +38,16 @@ def test_two_peers_train_alike_and_send_what_they_should(tmp_path):
             assert result["bytes_sent"] < 1.1 * copies_sent * weights
 
 
+@pytest.mark.slow
+def test_the_race_of_host_time_gives_ratios(tmp_path):
+    options = "--host --workload tiny --only ddp autopar:zero=3 --rounds 1 --steps 1 --json".split()  # noqa: SIM905
+    done = subprocess.run([sys.executable, BENCH, *options, tmp_path / "out.json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ddp, ours = json.loads((tmp_path / "out.json").read_text())["2"].values()
+    assert 0 < ours["optimizer_ms"] < ours["step_ms"] and not ours["launches"]
+    assert f"({ours['step_ms'] / ddp['step_ms']:.2f}x)" in done.stdout and "launches" not in done.stdout
+
+
 def made_up(name, seconds=1.0, **changes):
     result = Result(Contender.parse(name), 25_000_000, (seconds,), 1.0, 100, 200, 1e8, None, None, (9.0, 8.0))
     return dataclasses.replace(result, **changes)

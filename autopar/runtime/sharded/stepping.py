@@ -71,12 +71,12 @@ def _aliases(optimizer: optim.Optimizer, group: dict[str, Any], states: _State) 
     """A group's parameters, with an alias in place of each that can have one. Those count as written."""
     if group.get("fused") or group.get("differentiable"):
         return list(group["params"])
-    is_stateless = type(optimizer) is optim.SGD and group["momentum"] == 0
+    first_state = ("momentum_buffer" if group["momentum"] else None) if type(optimizer) is optim.SGD else "step"
     found: list[Tensor] = []
     operands: dict[Ledger, list[Any]] = {}
     for parameter in group["params"]:
         state = optimizer.state.get(parameter, {})
-        if not ((state or is_stateless) and _is_laid_out_alike(parameter, state)):
+        if (first_state and first_state not in state) or not _is_laid_out_alike(parameter, state):
             found.append(parameter)
             continue
         alias = parameter.settled().detach()
