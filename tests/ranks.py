@@ -1,11 +1,13 @@
 """Run a function on real processes that share a gloo group."""
 
+import contextlib
 import datetime
 import importlib
 import inspect
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import time
 import traceback
@@ -22,9 +24,11 @@ context.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below the range from which connections take theirs, since any of those could take it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", 10_000 + secrets.randbelow(19_000)))
+            return probe.getsockname()[1]
 
 
 def _main(rank, world_size, port, pipe, function, args, kwargs):

@@ -58,6 +58,7 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
 @pytest.mark.parametrize(
     ("text", "fields", "said"),
     [
+        ("fsdp_config:\n  fsdp_version: 2", dict(zero=0), "set distributed_type to FSDP"),
         ("distributed_type: NO", dict(zero=0), "Not needed"),
         ("distributed_type: NO\ndynamo_backend: INDUCTOR\nfp16: true", dict(zero=0, backend="inductor"), "pass fp16"),
         (

@@ -162,6 +162,9 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
         found.fields["zero"] = 0
     else:
         raise StrategyError(f"distributed_type={kind:.80} has no counterpart. Write a strategy's own fields instead.")
+    for engine, table in (("deepspeed", deepspeed), ("fsdp", fsdp)):
+        if table and kind != engine:
+            found.advice.append(f"{engine}_config: set distributed_type to {engine.upper()} for it to count.")
     if kind in ("deepspeed", "fsdp") and precision in ("bf16", "fp16"):
         found.compute_in("bfloat16" if precision == "bf16" else "float16")
     elif _is_on(precision):

@@ -141,6 +141,19 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """A block that a running profiler does not see."""
+    if not is_profiling():
+        yield
+        return
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
 def is_profiling() -> bool:
     """Whether torch's profiler is recording."""
     return torch._C._autograd._profiler_enabled()

@@ -50,6 +50,7 @@ def test_a_trace_shows_every_ranks_regions_and_buckets_and_who_waited(rank, layo
     with torch.profiler.profile() as profile:
         job.step()
     labels = {event.name for event in profile.events()}
+    assert not any(label.startswith("gloo:") for label in labels)  # one that outlasts the profiler would crash
     assert {f"autopar: {name}" for name in names if name != "optimizer"} <= labels
     assert {f"autopar: start {event['name']}" for event in transfers} <= labels
     with patch.object(recorder.Recorder, "_span", side_effect=AssertionError("nobody is looking")):

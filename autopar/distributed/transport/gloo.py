@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...torch_compat.autograd import unprofiled
 from ..control.plane import abort_group
 from ..members import Members
 from .channel import Channel, Job, Messages, Transport
@@ -58,20 +59,24 @@ class _Channel(Channel):
     def exchange(self, sends: Messages, receives: Messages) -> Job:
         works: list[Any] = []
         packed: list[tuple[Tensor, list[Tensor]]] = []
-        # Receives come first: posted after the sends, they would make the two directions take turns.
-        for peer, tensors in receives.items():
-            large, small = _sort(tensors)
-            buffers = [parts[0].new_empty(sum(map(len, parts))) for parts in small]
-            packed += zip(buffers, small)
-            works += (self._group.recv([t], self.ranks[peer], self._tags[peer] + self._round) for t in buffers + large)
-        for peer, tensors in sends.items():
-            large, small = _sort(tensors)
-            buffers = [torch.cat(parts) for parts in small]
-            works += (self._group.send([t], self.ranks[peer], self._tags[peer] + self._round) for t in buffers + large)
+        # A message that a profiler has seen, and that ends after it has stopped, writes to its freed memory.
+        with unprofiled():
+            # Receives come first: posted after the sends, they would make the two directions take turns.
+            for peer, tensors in receives.items():
+                large, small = _sort(tensors)
+                buffers = [parts[0].new_empty(sum(map(len, parts))) for parts in small]
+                packed += zip(buffers, small)
+                works += self._post(self._group.recv, buffers + large, peer)
+            for peer, tensors in sends.items():
+                large, small = _sort(tensors)
+                works += self._post(self._group.send, [*map(torch.cat, small), *large], peer)
         self._round += 1
         yield works
         for buffer, parts in packed:
             torch.split_with_sizes_copy(buffer, list(map(len, parts)), out=parts)
+
+    def _post(self, post: Any, tensors: list[Tensor], peer: int) -> list[Any]:
+        return [post([tensor], self.ranks[peer], self._tags[peer] + self._round) for tensor in tensors]
 
 
 def _sort(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
