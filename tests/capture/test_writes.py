@@ -1,5 +1,8 @@
 """In-place ops, on activations, views, buffers and tensors that share memory. The oracle is the plain model."""
 
+import copy
+import warnings
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -217,3 +220,35 @@ def test_eager_code_sees_what_traced_code_wrote(rank):
         return self.reader(x)
 
     assert eager_modules(function, prepare=prepare, opaque=["middle.reader"]) == {"middle"}
+
+
+class Draws(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.linear = draw, nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.draw(self.linear(x).permute(2, 0, 1) + 1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: nn.functional.dropout(x, 0.3),
+        lambda x: nn.functional.dropout(x, 0.3, inplace=True),
+        lambda x: nn.functional.alpha_dropout(x, 0.3, training=True),
+        lambda x: x * torch.empty_like(x).bernoulli_(torch.full_like(x, 0.3)),
+        lambda x: x * torch.empty_like(x).uniform_() + torch.empty_like(x).normal_(),
+        lambda x: x * torch.empty_like(x).exponential_() + torch.empty_like(x).random_(9),
+    ],
+)
+def test_draws_into_a_permuted_tensor_are_eager_codes(draw):
+    plain = Draws(draw)
+    model = autopar.compile(copy.deepcopy(plain), dict(validate=False))
+    for shape in ((2, 5, 6), (3, 4, 6), (4, 7, 6)):
+        x, outputs = torch.randn(shape), []
+        for each in (plain, model):
+            torch.manual_seed(0)
+            with warnings.catch_warnings(action="error", category=autopar.OpaqueWarning):
+                outputs.append(each(x))
+        torch.testing.assert_close(*outputs)

@@ -191,6 +191,8 @@ class _Replay:
             return
         if graphs.is_random(node) and not all(self._is_dense(target.meta["val"]) for target in targets):
             raise NotFunctional(node)  # its functional form has another kernel, which draws other numbers
+        if op is aten.bernoulli_.float:  # it draws in the order of memory, and its functional form in that of indices
+            args = (self._in_memory_order(args[0], targets[0].meta["val"]), *args[1:])
         if op.namespace == "aten" and (op is aten.copy_.default or not self.copying):
             self.values[node] = op(*args, **kwargs)
         else:
@@ -217,6 +219,11 @@ class _Replay:
     def _layout(self, fake: Tensor) -> list[Any]:
         pairs = [[evaluate(size_of(number), self.sizes) for number in pair] for pair in zip(fake.shape, fake.stride())]
         return [fake.dtype, *((size, stride if size > 1 else None) for size, stride in pairs)]
+
+    def _in_memory_order(self, tensor: Tensor, fake: Tensor) -> Tensor:
+        strides = [evaluate(size_of(stride), self.sizes) for stride in fake.stride()]
+        order = sorted(range(fake.dim()), key=lambda dim: -strides[dim])
+        return tensor if order == sorted(order) else tensor.permute(order)
 
     def _is_dense(self, fake: Tensor) -> bool:
         _, *dims = self._layout(fake)
