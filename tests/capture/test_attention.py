@@ -124,6 +124,7 @@ def test_a_mask_comes_back_at_the_first_size_at_which_it_matters(mask):
     assert "mask is no longer causal" in captures.reasons[-1]
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_training_is_right_on_both_sides_of_that_size(rank):
     for mask, shapes in GROWING.items():

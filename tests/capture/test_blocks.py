@@ -93,6 +93,7 @@ def packed(step, rank):
     return models.tokens(step, rank, 1, sum(lengths)) | dict(position_ids=positions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batches", "strategy"),
     [

@@ -231,19 +231,20 @@ class Draws(nn.Module):
         return self.draw(self.linear(x).permute(2, 0, 1) + 1)
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda x: nn.functional.dropout(x, 0.3),
-        lambda x: nn.functional.dropout(x, 0.3, inplace=True),
-        lambda x: nn.functional.alpha_dropout(x, 0.3, training=True),
-        lambda x: x * torch.empty_like(x).bernoulli_(torch.full_like(x, 0.3)),
-        lambda x: x * torch.empty_like(x).uniform_() + torch.empty_like(x).normal_(),
-        lambda x: x * torch.empty_like(x).exponential_() + torch.empty_like(x).random_(9),
-    ],
-)
-def test_draws_into_a_permuted_tensor_are_eager_codes(draw):
-    plain = Draws(draw)
+DRAWS = [
+    lambda x: nn.functional.dropout(x, 0.3),
+    lambda x: nn.functional.dropout(x, 0.3, inplace=True),
+    lambda x: nn.functional.alpha_dropout(x, 0.3, training=True),
+    lambda x: x * torch.empty_like(x).bernoulli_(torch.full_like(x, 0.3)),
+    lambda x: x * torch.empty_like(x).uniform_() + torch.empty_like(x).normal_(),
+    lambda x: x * torch.empty_like(x).exponential_() + torch.empty_like(x).random_(9),
+]
+
+
+@pytest.mark.parametrize("index", range(len(DRAWS)))
+@on_ranks(1)
+def test_draws_into_a_permuted_tensor_are_eager_codes(rank, index):
+    plain = Draws(DRAWS[index])
     model = autopar.compile(copy.deepcopy(plain), dict(validate=False))
     for shape in ((2, 5, 6), (3, 4, 6), (4, 7, 6)):
         x, outputs = torch.randn(shape), []

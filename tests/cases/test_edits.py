@@ -51,6 +51,7 @@ def _assign(p, rank, step):
     p.grad = torch.empty(p.shape).copy_(p.grad) + _noise(p, step, rank)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_term_that_a_rank_puts_in_grad_is_averaged_by_the_next_backward(rank):
     through_data = _editing(lambda p, rank, step: p.grad.data.add_(_noise(p, step, rank)), "between backwards")
@@ -193,6 +194,7 @@ OWN = {
 }
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_ranks_own_edit_of_a_sharded_tensor_is_refused(rank):
     for index, (name, (edit, when)) in enumerate(OWN.items()):

@@ -20,6 +20,7 @@ def test_an_embedding_tied_to_the_head_stays_tied(rank):
     assert model.lm_head.weight is model.embed.weight
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_uneven_widths_under_fused_adamw(rank):
     assert_equals_ddp(rank, Net, loop(optimizer=adamw))
@@ -105,6 +106,7 @@ class Normalised(nn.Module):
         return self.net((x + self.seen).view(-1, 1, 2, 4)).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_batch_norm_statistics_and_other_buffers_follow_rank_0(rank):
     def script(model, module, rank):
@@ -146,6 +148,7 @@ class Recurrent(nn.Module):
         return self.norm(self.attention(y, y, y)[0]).square().mean()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_lstm_attention_and_parametrisations(rank):
     assert_equals_ddp(rank, Recurrent, loop(), STRATEGIES[::3], opaque=True)

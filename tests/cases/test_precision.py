@@ -36,6 +36,7 @@ def test_all_ranks_skip_a_step_that_overflows_on_one(rank):
     assert_equals_ddp(rank, Spiked, script)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_bf16_autocast_reduces_in_fp32(rank):
     def script(model, module, rank):

@@ -87,6 +87,7 @@ def test_ranks_that_held_the_same_flat_state_have_each_written_some(rank, tmp_pa
     assert_close(whole_state(ours), plain.state_dict())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_dcp_saves_and_loads_a_compiled_model(rank, tmp_path):
     _, expected = train_plain(make, rows, 2, adamw, steps=4)

@@ -174,6 +174,7 @@ def second_derivative(rank, follow):
         autopar.compile(stack(), dict(zero=3))(**rows(0, rank)).backward(create_graph=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::autopar.OpaqueWarning")
 @on_ranks(2)
 def test_following_the_advice_works(rank):

@@ -18,6 +18,7 @@ from tests.runtime.fake_device import fake_device
 make = functools.partial(Stack, in_order, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::autopar.OpaqueWarning")
 @on_ranks(3)
 def test_some_ranks_train_while_another_does_something_else(rank, tmp_path):

@@ -80,6 +80,7 @@ def test_buffers_follow_the_last_rank_that_trains(rank, counts):
     assert_equals_ddp(rank, functools.partial(Stack, in_order, 2, Normed), uneven(counts), [STAGES[1], STAGES[3]])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_second_epoch_follows(rank):
     def script(model, module, rank):
@@ -94,6 +95,7 @@ def test_a_second_epoch_follows(rank):
     assert_equals_ddp(rank, make, script, STAGES)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_that_ends_inside_an_accumulation(rank):
     with pytest.raises(autopar.UsageError, match="Leave no_sync out, or train with zero=0 or 1"):
@@ -141,6 +143,7 @@ def stateless(parameters):
     return torch.optim.SGD(parameters, 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "message", "way_out"),
     [

@@ -55,6 +55,7 @@ def step(model, optimizer, batches):
     optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_plain_process_goes_on_from_state_dict(rank):
     _, state = train_plain(make, rows, 2, adamw, steps=3)

@@ -43,6 +43,7 @@ def seeded(step, rank):
     return rows(step, rank)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_compiled_layers_equal_ddp_on_any_route(rank):
     for route, block in ((by_the_data, Block), (twice, Block), (with_a_force, Noisy)):
@@ -83,6 +84,7 @@ def mapping(self, x):
     return torch.vmap(self.layers[1])(self.layers[0](x.t().contiguous().t().requires_grad_()))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_layers_stay_eager_where_a_graph_could_differ(rank):
     script = loop(rows)

@@ -50,12 +50,14 @@ def normed():
     return model
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_forward_writes_to_weights(rank):
     for make in (functools.partial(Distils, False), functools.partial(Distils, True), pruned):
         assert_equals_ddp(rank, make, loop(rows), STAGES, opaque=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_hooks_that_compute_a_weight(rank):
     assert_equals_ddp(rank, normed, loop(rows), STAGES, opaque=True)
@@ -75,6 +77,7 @@ def test_writes_that_cannot_be_kept_are_refused(rank):
             loop(rows)(model, model, rank)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_sparse_embeddings(rank):
     class Looks(nn.Module):
@@ -105,6 +108,7 @@ def critic():
     return nn.Sequential(first, nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 1))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_gradient_penalty(rank):
     def script(model, module, rank):
@@ -174,6 +178,7 @@ class Freezes(Block):
         return super().forward(x)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_weight_that_forward_freezes_stays_frozen(rank):
     def script(model, module, rank):

@@ -66,6 +66,7 @@ def with_collectives(self, x):
 ROUTES = [in_order, backwards, twice, by_the_data, by_the_rank, reading_weights, checkpointed, with_a_force]
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_any_route_through_the_layers_equals_ddp(rank):
     for route in (*ROUTES, with_collectives):
@@ -80,6 +81,7 @@ def test_any_route_under_the_other_strategies(rank):
         assert_equals_ddp(rank, functools.partial(Stack, route), loop(rows), eagerly(others), opaque=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_accumulation_hooks_and_a_second_backward(rank):
     def script(model, module, rank):
@@ -102,6 +104,7 @@ def test_accumulation_hooks_and_a_second_backward(rank):
         assert_equals_ddp(rank, functools.partial(Stack, route), script, eagerly(STAGES[1::2]), opaque=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_stack_between_traced_layers_and_a_rank_that_traces_it_all(rank):
     class Host(nn.Module):
@@ -129,6 +132,7 @@ def test_a_language_model_with_tied_and_frozen_weights(rank):
     assert_equals_ddp(rank, make, script, ZERO_3, opaque=True)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_only_a_few_layers_are_whole_at_once(rank):
     def peak(depth):

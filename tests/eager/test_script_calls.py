@@ -35,6 +35,7 @@ def training(loss_of, accumulates=False):
     return script
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_embeddings_are_looked_up_before_the_call(rank):
     def loss_of(model, module, step, rank):
@@ -62,6 +63,7 @@ class Fused(torch.autograd.Function):
         return torch.cat(ctx.of_hidden) * tangent, ctx.of_weight * tangent
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_head_runs_in_chunks_of_which_each_rank_has_its_own_number(rank):
     def chunked(model, module, step, rank):

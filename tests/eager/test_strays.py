@@ -67,6 +67,7 @@ def adding_in_place(self, x):
     return x
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_recomputation_reads_buffers_and_inputs_as_forward_found_them(rank):
     for route in (fading, adding_in_place):

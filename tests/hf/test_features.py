@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import peft
+import pytest
 import torch
 import transformers as hf
 from torch import nn
@@ -79,6 +80,7 @@ def test_a_model_collects_on_after_one_inside_it_has_run(rank):
     against_plain(make, lambda model, n: [distilling(model(**models.tokens(n, rank), output_hidden_states=True))], 2)
 
 
+@pytest.mark.slow
 @ranks.on_ranks(1)
 def test_hidden_states_and_attentions_come_and_go(rank):
     def step(model, number):
@@ -113,6 +115,7 @@ def test_an_eager_module_takes_its_collector_with_it_only_in_calls_that_ask(rank
     assert [note.split()[0] for note in autopar.explain(model).opaque] == [block]
 
 
+@pytest.mark.slow
 @ranks.on_ranks(1)
 def test_switching_checkpoints_and_input_gradients_in_every_step(rank):
     def make():
@@ -137,6 +140,7 @@ def packed(step, rank):
     return collate([dict(input_ids=row.tolist()) for row in rows])
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_a_pipeline_takes_them_all_at_once(rank):
     class Distils(nn.Module):

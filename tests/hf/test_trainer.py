@@ -103,6 +103,7 @@ def test_gradient_checkpointing_and_label_smoothing_equal_ddp(rank, tmp_path):
     assert_equals_stock(tmp_path, [dict(zero=3)], **arguments)
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_lora_equals_ddp_and_saves_only_its_adapter(rank, tmp_path):
     assert_equals_stock(tmp_path, [dict(zero=3)], make=lora, max_steps=2, max_grad_norm=0.01)

@@ -36,6 +36,7 @@ def script(model, module, rank):
         return seen, model(**zoo.pairs(9, rank))
 
 
+@pytest.mark.slow
 @ranks.on_ranks(2)
 def test_training_equals_ddp_and_evaluation_returns_everything(rank):
     strategies = [dict(zero=zero, outputs=["hidden", "flat"]) for zero in (0, 3)]

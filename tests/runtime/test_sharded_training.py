@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import optim
@@ -75,6 +76,7 @@ def _optimizers(placement):
                     assert_part(value, expected.state[reference][name], f"{note} {name}")
 
 
+@pytest.mark.slow
 def test_every_stock_optimizer_steps_and_resumes_with_sharded_state():
     run_placed(3, _optimizers)
 

@@ -49,6 +49,7 @@ def _gpt2():
     return models.gpt2(resid_pdrop=0.1, embd_pdrop=0.1, attn_pdrop=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -75,6 +76,7 @@ class Counts(nn.Linear):
         return nn.functional.dropout(self.norm(super().forward(x)), 0.2) * (1 + self.calls[-1] / len(self.calls))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::autopar.OpaqueWarning")
 @on_ranks(2)
 def test_buffers_hooks_and_opaque_modules_see_nothing_of_it(rank):

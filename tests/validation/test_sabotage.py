@@ -55,6 +55,7 @@ def _gated(self, x):
     return nn.functional.layer_norm(x, [8]).softmax(-1) * x - x.sigmoid()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [swap, *(pytest.param(how, marks=pytest.mark.slow) for how in (drop, scale))])
 @on_ranks(1)
 def test_every_broken_op_that_changes_a_result_is_caught(rank, how):
@@ -77,6 +78,7 @@ def test_every_broken_op_that_changes_a_result_is_caught(rank, how):
     assert changed >= 8
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_smallest_module_at_fault_runs_eagerly_under_each_kind_of_strategy(rank):
     make = functools.partial(Stack, in_order, 2)
@@ -102,6 +104,7 @@ def test_a_fault_in_a_transformer_and_one_that_only_one_rank_has(rank):
     assert_caught(rank, 2, functools.partial(Stack, in_order, 3), batches, broken, "layers.0")
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_fault_in_the_root_makes_it_eager_or_is_refused_by_a_pipeline(rank):
     make, passes = functools.partial(Stack, in_order, 2), [breaking("")]

@@ -91,7 +91,6 @@ SUITES = {
     "host": (
         "fsdp2",
         "autopar:zero=3",
-        "ddp:bucket_mb=25",
         "autopar:zero=1",
         "autopar:pipeline=2,microbatches=2",
         "fsdp2:compile=true",
