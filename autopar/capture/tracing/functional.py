@@ -192,7 +192,7 @@ class _Replay:
         if graphs.is_random(node) and not all(self._is_dense(target.meta["val"]) for target in targets):
             raise NotFunctional(node)  # its functional form has another kernel, which draws other numbers
         if op is aten.bernoulli_.float:  # it draws in the order of memory, and its functional form in that of indices
-            args = (self._in_memory_order(args[0], targets[0].meta["val"]), *args[1:])
+            args = (self._in_memory_order(self.values[targets[0]], targets[0].meta["val"]), *args[1:])
         if op.namespace == "aten" and (op is aten.copy_.default or not self.copying):
             self.values[node] = op(*args, **kwargs)
         else:
