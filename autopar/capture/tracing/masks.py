@@ -67,6 +67,7 @@ class Mask:
                 args, kwargs = fx.map_arg((args, kwargs), copies.__getitem__)
             copies[node] = self._graph.call_function(target, args, kwargs)
             copies[node].meta["shape"] = _sizes(fake)
+        self._result = copies[recipe[-1]]
         self.symbols = tuple({symbol for size in sizes if isinstance(size, sympy.Expr) for symbol in size.free_symbols})
         #: Equal for masks that are computed alike, as those of a model's layers often are.
         self.key = (str(self._graph), *shape, *scores)
@@ -100,11 +101,11 @@ class Mask:
 
     def _others(self, rowwise: _Shapes, sizes: Sizes, on_host: bool) -> dict[fx.Node, Any]:
         """Run the ops that need all rows at once. Returns what the others read, or the mask itself."""
-        nodes, whole = list(self._graph.nodes), dict[fx.Node, Any]()
-        for node in nodes:
+        whole: dict[fx.Node, Any] = {}
+        for node in self._graph.nodes:
             if node not in rowwise:
                 whole[node] = _run(node, whole, sizes, on_host)
-        return {node: _once(x) for node, x in whole.items() if node is nodes[-1] or rowwise.keys() & node.users}
+        return {node: _once(x) for node, x in whole.items() if node is self._result or rowwise.keys() & node.users}
 
     def _intervals(self, rowwise: _Shapes, read: dict[fx.Node, Any], sizes: Sizes, columns: int) -> Intervals | None:
         """The columns that each row shows, if that can be told without visiting them."""
@@ -119,7 +120,7 @@ class Mask:
                 values[node] = intervals.apply(node.target, fx.map_arg(node.args, values.__getitem__), columns)
             if values[node] is None:
                 return None
-        return intervals.as_intervals(values[next(iter(reversed(self._graph.nodes)))], columns)
+        return intervals.as_intervals(values[self._result], columns)
 
     def _blocks(
         self, rowwise: _Shapes, read: dict[fx.Node, Any], sizes: Sizes, rows: int, columns: int, on_host: bool
@@ -137,7 +138,7 @@ class Mask:
                     values[node] = source[(None,) * (len(shape) - source.dim())]
                 else:
                     values[node] = _run(node, values, sizes, on_host)
-            yield block, values[next(iter(reversed(self._graph.nodes)))]
+            yield block, values[self._result]
 
 
 def find_recipe(mask: fx.Node) -> list[fx.Node] | None:

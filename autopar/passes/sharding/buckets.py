@@ -84,11 +84,11 @@ def fill(
         trained = collective.in_place and plan.parameters[name].trainable
         kind = (collective.steps, collective.dtype, collective.stream, collective.in_place, trained)
         bucket, size, group = filling.get(kind, ([], 0, None))
-        ends_region = group is None or group != group_of.get(name)
+        ends_region = group != group_of.get(name)
         if plan.on_host:
-            is_full = size + collective.nbytes > limit or (group != group_of.get(name) and 4 * size >= limit)
+            is_full = size + collective.nbytes > limit or (ends_region and 4 * size >= limit)
         else:
-            is_full = not limit or (ends_region and 4 * size >= limit)
+            is_full = not limit or ((ends_region or group is None) and 4 * size >= limit)
         if not bucket or is_full:
             bucket, size = [], 0
             buckets.append(bucket)

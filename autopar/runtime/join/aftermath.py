@@ -26,14 +26,13 @@ class Aftermath:
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self._parameters = parameters
-        self._missed: list[Optimizer] = []
+        self._missed: set[Optimizer] = set()
         self._states: WeakKeyDictionary[Optimizer, Any] = WeakKeyDictionary()
         self._versions: dict[str, tuple[int, int]] = {}  # of the gradients that outlasted a block, with their ids
 
     def miss_step(self, optimizer: Optimizer) -> None:
         """Note a step that a rank has joined before."""
-        if not any(optimizer is other for other in self._missed):
-            self._missed.append(optimizer)
+        self._missed.add(optimizer)
 
     def end_block(self, accumulating: bool) -> None:
         """Note the end of an uneven block. `accumulating` says that a rank left it between a backward and a step."""

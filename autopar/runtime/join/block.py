@@ -37,7 +37,7 @@ class _EarlyEnd(UsageError, RuntimeError):
 
 
 class Join:
-    """One model's part in `join` blocks. Outside one, its methods do nothing."""
+    """One model's part in `join` blocks. Outside one, it only checks what an earlier block left."""
 
     _open: ClassVar[WeakSet[Join]] = WeakSet()  # of all models
 
@@ -45,7 +45,6 @@ class Join:
         self._engine, self._comm_context = engine, engine.comm_context
         self._codec = Codec(engine.weights.parameters, engine.comm_context.device)
         self._aftermath = Aftermath(engine.weights.parameters)
-        self.is_open = False
         self._announces = False  # the block is open, this rank has not joined, and no announced event is running
         self._divides_by_all = self._throws = False
         self._active: list[int] = []  # the ranks that had not joined by the latest event
@@ -54,6 +53,10 @@ class Join:
         self._backward, self._synced = -1, True  # the latest run of autograd, and whether it was outside `no_sync`
         self._left_terms = False  # a rank has joined with terms in the shared gradients that DDP would drop
         self._accumulating = False  # a rank has joined between a backward and a step
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._open
 
     @contextlib.contextmanager
     def block(
@@ -71,7 +74,7 @@ class Join:
         self._divides_by_all, self._throws = divide_by_initial_world_size, throw_on_early_termination
         self._active, self._left_terms, self._calls = list(range(mesh.world_size)), False, 0
         self._accumulating = False
-        self.is_open = self._announces = True
+        self._announces = True
         ledger.around_operator = self._operator
         self._open.add(self)
         try:
@@ -79,7 +82,7 @@ class Join:
             self._announces = False
             self._follow()
         finally:
-            self.is_open = self._announces = False
+            self._announces = False
             ledger.around_operator = self._last = None
             self._open.discard(self)
 
