@@ -106,6 +106,7 @@ def test_a_rank_that_fails_in_mid_step_is_named(place):
     """The other rank has queued a reduction that will never be met. It must be aborted, or the device hangs."""
     model = autopar.compile(Stack(3).to(place.device), dict(zero=2, timeout=60, **SMALL))
     train(model, place.batches(batches), place.rank, steps=1)
+    torch.distributed.barrier()  # or the fault may reach rank 0 in its first step
     if place.rank:
         engine_of(model).comm_context.launch = mock.Mock(side_effect=ValueError("out of luck"))
     with pytest.raises(ValueError if place.rank else autopar.RankError, match="out of luck"):

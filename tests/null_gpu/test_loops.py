@@ -171,10 +171,10 @@ def fail_on_one_rank(rank):
     with log.recording() as events:
         train(model := compiled(dict(zero=3)), rank)
         control = engine_of(model).control
-        control.check_equal("the end of training").result()
-        if rank:
-            control.fail(ValueError("no more data"))
         with pytest.raises(autopar.RankError, match="no more data"):
+            control.check_equal("the end of training").result()
+            if rank:
+                control.fail(ValueError("no more data"))
             for _ in range(10_000):  # a header may overtake the report
                 control.check_equal("another step").result()
     made, aborted = ({event["name"] for event in log.of_kind(kind, events)} for kind in ("communicator", "aborted"))

@@ -85,6 +85,7 @@ def test_an_aborted_communicator_names_the_rank_at_fault(rank):
 
     with fake_device():
         comm_context = engine_of(model := autopar.compile(Stack(1), {})).comm_context
+        dist.barrier()  # or the fault may reach rank 0 while it is still compiling
         if rank:
             comm_context.control.fail(ValueError("no more data"))
         with pytest.raises(autopar.RankError, match=r"(?is)rank 1.*no more data"):
