@@ -29,6 +29,7 @@ from .tracing.fakes import Fakes
 from .tracing.normalise import normalise
 from .tracing.sizes import symbols_in_shapes
 from .tracing.subject import Settings, Subject, is_sparse, within
+from .tracing.templates import Candidates, Unequal
 from .tracing.tracer import Tracer
 from .untraceable import Untraceable, first_line
 
@@ -53,6 +54,9 @@ def _capture(
     subject, compiling = Subject(settings, call), False
     opaque: dict[str, Untraceable] = {}
     changing: set[StateSource] = set()
+    # A transcript keeps every tensor alive, and a template's must go when their layer returns.
+    layers = subject.layers if settings.lifted is None else ()
+    candidates = Candidates({path: module for path, module in subject.modules.items() if path in layers})
     for reason in _known_reasons(subject, call, volatile):
         opaque |= dict.fromkeys(reason.paths - opaque.keys(), reason)
         changing |= reason.volatile
@@ -61,7 +65,7 @@ def _capture(
             opaque = {"": next(iter(opaque.values()))}
         lifted = () if "" in opaque else settings.lifted or ()
         fakes = Fakes(subject, call, symbolic and "" not in opaque, lifted)
-        tracer = Tracer(subject, call, fakes, set(opaque), changing, compiling)
+        tracer = Tracer(subject, call, fakes, set(opaque), changing, compiling, candidates)
         try:
             # Opaque modules are tried on real tensors, whose garbage is large.
             with shortcuts(), contextlib.nullcontext() if opaque else collecting_rarely():
@@ -86,6 +90,8 @@ def _capture(
                     raise tracer.tracker.blame(traced.initialised)
                 return replace(later, effects=effects)
             break
+        except Unequal:
+            continue
         except Untraceable as reason:
             log.debug("%s cannot be traced: it %s", sorted(reason.paths), reason.why, exc_info=True)
             if "" in opaque:

@@ -30,15 +30,12 @@ def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
     (program,) = front.programs
     wanted = placeholders(program.backward, Role.ACTIVATION) if program.backward else {}
     layers: dict[str, LayerCost] = {}
-    name = "inputs"
     for graph in front.graphs():
         for node in calls(graph, ops.run):
             region: Any = node.args[0]
             if not isinstance(region.body, fx.Graph):
                 continue
-            cost = costs.of(region)
-            # A region whose ops were all simplified away stays with the one before it.
-            name = next((origin.label for op in reversed(region.body.nodes) if (origin := op.meta.get("origin"))), name)
+            cost, name = costs.of(region), region.layer
             seconds, saved, passed, weights, count = layers.get(name, LayerCost())
             if graph is program.forward:
                 blocks = {kept for value, kept in zip(region.results, cost.results) if kept and value.key in wanted}

@@ -125,14 +125,14 @@ class RegionCosts:
 
     def __init__(self, sizes: Sizes, hardware: Hardware) -> None:
         self.sizes, self.hardware = sizes, hardware
-        self._regions: dict[tuple[Region, frozenset[int]], RegionCost] = {}
+        self._regions: dict[tuple[Region | fx.Graph, frozenset[int]], RegionCost] = {}
         self._bodies: dict[tuple[_Body, frozenset[int]], RegionCost] = {}
 
     def of(self, region: Region, absent: Collection[int] = ()) -> RegionCost:
         """Return a region's cost. `absent` are the positions of the tangents that are None."""
-        key = region, frozenset(absent)
+        key = region.body if isinstance(region.body, fx.Graph) else region, frozenset(absent)
         if key not in self._regions:
-            self._regions[key] = self._traced(*key) if isinstance(region.body, fx.Graph) else self._opaque(region)
+            self._regions[key] = self._opaque(region) if key[0] is region else self._traced(region, key[1])
         return self._regions[key]
 
     def _traced(self, region: Region, absent: frozenset[int]) -> RegionCost:

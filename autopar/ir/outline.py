@@ -14,10 +14,10 @@ from torch import fx
 
 from . import aten as graphs
 from .aten import Trace, aten, origin_of
+from .bodies import Bodies
 from .placement import Placements
 from .plan import copy_graph
-from .region import OpaqueBody, Region, separate_gradients
-from .simplify import simplify
+from .region import OpaqueBody, Region
 from .values import Key, Role, Storage, Value, describe, size_of
 
 
@@ -26,16 +26,19 @@ class Outliner:
 
     Numbers, and views and casts of weights, are not among them: each region that reads one computes it anew, so that
     weights enter a region only as themselves, and can be freed between forward and backward.
+
+    If it `shares`, equal regions get one and the same body.
     """
 
-    def __init__(self, trace: Trace, gradient_placements: Placements) -> None:
-        self.trace, self.graph = trace, copy_graph(trace.graph)
-        self._gradient_placements = gradient_placements
-        self._cheap: set[fx.Node] = set()
-        for node in self.graph.nodes:
-            if node.op == "call_function" and (graphs.is_number(node) or self._shows_weight(node)):
-                self._cheap.add(node)
-        self._give_results_memory()
+    def __init__(self, trace: Trace, gradient_placements: Placements, shares: bool = False) -> None:
+        self.trace, self.graph = trace, trace.graph
+        self._gradient_placements, self._bodies = gradient_placements, Bodies(shares)
+        self._values: dict[fx.Node, Value] = {}
+        self._find_cheap()
+        if self._borrowed_results() or self._borrowed_operands():
+            self.graph = copy_graph(trace.graph)
+            self._find_cheap()
+            self._give_results_memory()
         self.nodes = [node for node in self.graph.nodes if node.op == "call_function" and node not in self._cheap]
         self._sizes = [node for node in self.graph.find_nodes(op="placeholder") if _role(node) is Role.SIZE]
         self._keys: dict[fx.Node, list[Key]] = {}
@@ -49,6 +52,12 @@ class Outliner:
                 self.flowing.add(node)
         self._names: Counter[str] = Counter()
 
+    def _find_cheap(self) -> None:
+        self._cheap: set[fx.Node] = set()
+        for node in self.graph.nodes:
+            if node.op == "call_function" and (graphs.is_number(node) or self._shows_weight(node)):
+                self._cheap.add(node)
+
     def _shows_weight(self, node: fx.Node) -> bool:
         source: Any = node.args[0] if node.target is aten._to_copy.default else graphs.viewed(node)
         return isinstance(source, fx.Node) and (source in self._cheap or _role(source) is Role.WEIGHT)
@@ -60,27 +69,25 @@ class Outliner:
         """
         calls = [node for node in self.graph.nodes if node.op == "call_function"]
         results = graphs.results_of(self.graph)
-        for key, node in results.items():
+        for key, node in self._borrowed_results().items():
             backward = key.role is not Role.OUTPUT
-            phase = (
-                [call for call in calls if origin_of(call).backward == backward]
-                if self._is_borrowed(key, node)
-                else None
-            )
-            if phase is not None:
-                later = [call for call in calls if origin_of(call).backward > backward]
-                origin = origin_of(phase[-1]) if phase else graphs.Origin("", 0, "inputs", backward=backward)
-                with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
-                    results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
-                results[key].meta["origin"] = origin
+            phase = [call for call in calls if origin_of(call).backward == backward]
+            later = [call for call in calls if origin_of(call).backward > backward]
+            origin = origin_of(phase[-1]) if phase else graphs.Origin("", 0, "inputs", backward=backward)
+            with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
+                results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
+            results[key].meta["origin"] = origin
         graphs.set_results(self.graph, results)
-        for node in calls:
-            for source in node.all_input_nodes if node.target is graphs.OPAQUE else ():
-                if source in self._cheap:
-                    with self.graph.inserting_before(node):
-                        node.replace_input_with(
-                            source, graphs.add_node(self.graph, aten.clone.default, source, like=node)
-                        )
+        for node, source in self._borrowed_operands():
+            with self.graph.inserting_before(node):
+                node.replace_input_with(source, graphs.add_node(self.graph, aten.clone.default, source, like=node))
+
+    def _borrowed_results(self) -> dict[Key, fx.Node]:
+        return {key: node for key, node in graphs.results_of(self.graph).items() if self._is_borrowed(key, node)}
+
+    def _borrowed_operands(self) -> list[tuple[fx.Node, fx.Node]]:
+        opaque = self.graph.find_nodes(op="call_function", target=graphs.OPAQUE)
+        return [(node, source) for node in opaque for source in node.all_input_nodes if source in self._cheap]
 
     def _is_borrowed(self, key: Key, node: fx.Node) -> bool:
         if node in self._cheap or node.op == "placeholder":
@@ -93,6 +100,11 @@ class Outliner:
 
     def value(self, node: fx.Node) -> Value:
         """The value as which a node crosses between regions."""
+        if node not in self._values:
+            self._values[node] = self._describe(node)
+        return self._values[node]
+
+    def _describe(self, node: fx.Node) -> Value:
         if node.op == "placeholder":
             value: Value = node.meta["value"]
             return replace(value, placements=Placements()) if value.role is Role.WEIGHT else value
@@ -131,40 +143,16 @@ class Outliner:
         name += f"_{self._names[name]}" if self._names[name] > 1 else ""
         inside = set(nodes)
         results = [(node, value) for node in nodes for value in self._results(node, inside)]
-        values = tuple(value for _, value in results)
+        is_opaque = nodes[0].target is graphs.OPAQUE
+        operands: Any = nodes[0].args[0] if is_opaque else list(dict.fromkeys([*self._sizes, *self.sources(nodes)]))
+        given = tuple(map(self.value, operands))
+        tangents = frozenset(position for position, node in enumerate(operands) if node in self.flowing)
         body: Any
-        if nodes[0].target is graphs.OPAQUE:
-            operands: Any = nodes[0].args[0]
+        if is_opaque:
             body = OpaqueBody(self.trace.opaque[nodes[0].args[2]], tuple(node.args[1] for node, _ in results))  # type: ignore[index, misc]
         else:
-            operands = list(dict.fromkeys([*self._sizes, *self.sources(nodes)]))
-            body = self._body(operands, nodes, [node for node, _ in results])
-            simplify(body)
-            separate_gradients(body, values)
-        tangents = frozenset(position for position, node in enumerate(operands) if node in self.flowing)
-        return Region(name, tuple(map(self.value, operands)), values, body, tangents)
-
-    def _body(self, operands: list[fx.Node], nodes: Sequence[fx.Node], results: list[fx.Node]) -> fx.Graph:
-        """Copy nodes into a graph of their own.
-
-        Names depend on positions alone, so that equal layers give equal text.
-        """
-        body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for position, node in enumerate(operands):
-            copies[node] = body.placeholder(f"operand_{position}")
-            copies[node].meta.update(val=node.meta["val"], value=self.value(node))
-
-        def copy(node: fx.Node) -> fx.Node:
-            if node not in copies:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), copy)
-                copies[node] = body.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
-                copies[node].meta.update(val=node.meta.get("val"), origin=node.meta.get("origin"))
-            return copies[node]
-
-        for node in nodes:
-            copy(node)
-        body.output(tuple(copies[node] for node in results))
-        return body
+            body = self._bodies.get(list(zip(operands, given)), nodes, results, tangents)
+        return Region(name, given, tuple(value for _, value in results), body, tangents, origin_of(nodes[-1]).label)
 
 
 def _role(node: fx.Node) -> Role | None:

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from ..strategy import Strategy
+from ..torch_compat.graphs import copy_node
 from .aten import Trace
 from .order import Order
 from .pipeline import Stage, Staging
@@ -200,6 +201,8 @@ class Plan:
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    result = fx.Graph()
-    result.output(result.graph_copy(graph, {})).meta.update(graph.output_node().meta)
+    result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        copies[node] = copy_node(result, node, (node.args, node.kwargs), copies.__getitem__)
+        copies[node].meta.update(node.meta)
     return result

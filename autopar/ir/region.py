@@ -22,6 +22,7 @@ class Region:
     """About one layer's forward or backward.
 
     `body` is a graph of ATen ops from the operands to the results, or a function that runs an opaque module eagerly.
+    Unless the strategy has plugins, equal regions share one graph.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Region:
     body: fx.Graph | Callable[..., Any]
     #: Positions of the operands that carry gradient. Any of them may be None, which stands for zero.
     tangents: frozenset[int] = frozenset()
+    layer: str = ""  # the label of its block
 
     def __repr__(self) -> str:
         return f"region.{self.name}"

@@ -66,9 +66,12 @@ def plan_text(plan: Plan) -> str:
 
 def regions_text(plan: Plan) -> str:
     """The ATen ops inside each region."""
-    lines = []
+    lines, first = [], dict[Any, Region]()
     for region in dict.fromkeys(region for program in plan.programs for region in program.regions):
-        body = _aten_lines(region.body) if isinstance(region.body, fx.Graph) else ["    # runs its module eagerly"]
+        body: Iterable[str] = ["    # runs its module eagerly"]
+        if isinstance(region.body, fx.Graph):
+            same = first.setdefault(region.body, region)
+            body = _aten_lines(region.body) if same is region else [f"    # runs the ops of {same!r}"]
         lines += ["", f"{region!r}:", *body]
     return _joined(lines)
 

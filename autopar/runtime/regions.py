@@ -22,11 +22,11 @@ Observers = Mapping[int, Callable[[Tensor], Tensor]]
 
 
 class Regions:
-    """Runs regions. Each variant is lowered, and made into a Python function, at its first run."""
+    """Runs regions. Each variant of a body is lowered, and made into a Python function, at its first run."""
 
     def __init__(self, lower: Callable[[Variant], fx.Graph]) -> None:
         self._lower, self.fuser = lower, Fuser()
-        self._built: WeakKeyDictionary[Region, dict[tuple[tuple[int, ...], bool], Function]] = WeakKeyDictionary()
+        self._built: WeakKeyDictionary[fx.Graph, dict[tuple[tuple[int, ...], bool], Function]] = WeakKeyDictionary()
 
     def run(
         self, region: Region, operands: Sequence[Any], frame: Frame | None, observers: Observers | None = None
@@ -35,7 +35,7 @@ class Regions:
             return region.body(frame, *operands)
         absent = tuple(position for position in region.tangents if operands[position] is None)
         observed = any(completed_output(node) in observers for node in _aliases(region.body)) if observers else False
-        functions = self._built.setdefault(region, {})
+        functions = self._built.setdefault(region.body, {})
         if (function := functions.get((absent, observed))) is None:
             function = functions[absent, observed] = self._build(Variant(region, absent, observed))
         return function(observers, *operands) if observed else function(*operands)

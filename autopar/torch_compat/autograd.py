@@ -12,6 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .patching import patched_unlocked
 
+#: What a mode for torch's functions is given when code turns gradients on or off.
+SET_GRAD_MODE = torch._C._set_grad_enabled
+
 
 def in_backward() -> bool:
     """Whether this thread is running a backward pass."""
@@ -129,6 +132,11 @@ def hide_from_selective_checkpoints(pack: Any) -> None:
 def hooks_so_far() -> int:
     """How many hooks of any kind this process has registered."""
     return RemovableHandle.next_id
+
+
+def creation_order(tensor: torch.Tensor) -> tuple[int, int]:
+    """A key that sorts tensors as autograd has seen them made."""
+    return (-1, 0) if tensor.grad_fn is None else (sequence_number(tensor.grad_fn), tensor.output_nr)
 
 
 def next_sequence_number() -> int:

@@ -14,6 +14,7 @@ __all__ = [
     "foreach_mul",
     "foreach_mul_",
     "foreach_norm",
+    "library_of",
     "run_and_save_rng_state",
     "run_with_rng_state",
     "schema_of",
@@ -34,3 +35,10 @@ foreach_norm = torch._foreach_norm
 def schema_of(target: Any) -> Any:
     """An operator's name, arguments and results as it declares them. None for any other function."""
     return getattr(target, "_schema", None)
+
+
+def library_of(function: Any) -> str | None:
+    """The namespace of an operator, or of a packet of its overloads. None for any other function."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0]
+    return function.namespace if isinstance(function, torch._ops.OperatorBase) else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "HIDDEN_GETTERS",
     "IS_PARAMETER",
     "Wrapper",
     "allow_foreach",
@@ -30,6 +31,8 @@ __all__ = [
 
 #: The attribute by which `isinstance` takes a tensor of another class for an `nn.Parameter`.
 IS_PARAMETER = "_is_param"
+#: What a mode for torch's functions is given when code calls `version_of` or `base_of`.
+HIDDEN_GETTERS = tuple(getattr(Tensor, name).__get__ for name in ("_version", "_base"))
 
 
 class Wrapper(Tensor):

@@ -10,11 +10,17 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from .symbols import Symbols
+
+#: A block in which no mode sees calls of torch's functions.
+without_function_modes = torch._C.DisableTorchFunction
 
 
 class FakeMode(FakeTensorMode):
@@ -42,6 +48,18 @@ class OperatorMode(TorchDispatchMode):
 def is_fake(value: Any) -> bool:
     """Whether this is a fake tensor."""
     return isinstance(value, FakeTensor)
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    """Whether this is a fake tensor of which its dtype, device and geometry say all that is known."""
+    if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.constant is None and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def fake_like(fake: Any) -> Tensor:
+    """Another fake tensor of the same type, without autograd history. It counts its writes together with `fake`."""
+    return fast_detach(fake.fake_mode, fake)
 
 
 def mode_of(fake: Any) -> Any:
@@ -72,7 +90,8 @@ def is_tracing() -> bool:
 
 def record(function: Callable[[list[Any]], Any], operands: list[Any]) -> fx.GraphModule:
     """The ATen ops that `function(operands)` runs. Without an empty table, torch 2.14 turns `detach` into `alias`."""
-    return proxy_tensor.make_fx(lambda operands: function(operands), decomposition_table={})(operands)
+    with _use_lazy_graph_module(True):  # nobody runs the module, so it needs no code
+        return proxy_tensor.make_fx(lambda operands: function(operands), decomposition_table={})(operands)
 
 
 def _tracer() -> Any:
@@ -98,12 +117,36 @@ def recorded_node(tensor: Tensor) -> fx.Node | None:
     return slot.proxy.node if slot else None
 
 
+def track(tensor: Tensor, node: fx.Node) -> Tensor:
+    """Make a node stand for a fake tensor in the graph that `record` is building. Returns the tensor."""
+    tracer = _tracer()
+    proxy_tensor.set_proxy_slot(tensor, tracer, proxy_tensor._ProxyTensor(fx.Proxy(node, tracer), None))
+    return tensor
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """The rarer settings by which torch chooses the ops for a call."""
+    attention = torch.backends.cuda.math_sdp_enabled(), *torch._C._get_sdp_priority_order()
+    libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    modes = torch.are_deterministic_algorithms_enabled(), torch.is_inference_mode_enabled()
+    return *attention, *libraries, *modes, _device.CURRENT_DEVICE
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work on this thread."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def has_foreign_operator_mode() -> bool:
+    """Whether the code under a trace has entered a mode of its own that sees operators."""
+    return not isinstance(_get_current_dispatch_mode(), OperatorMode)
+
+
 def has_modes() -> bool:
     """Whether operators are observed or transformed on this thread: by a mode that is not ours, or by `torch.func`."""
     functions = torch.overrides._get_current_function_mode_stack()
     foreign = any(not type(mode).__module__.startswith("autopar.") for mode in functions)
-    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return foreign or transformed or torch._C._len_torch_dispatch_stack() > 0
+    return foreign or is_transformed() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_batched(tensor: Tensor) -> bool:

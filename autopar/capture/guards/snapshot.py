@@ -250,14 +250,13 @@ class Snapshot:
 
     def _class(self, cls: type, way: _Way) -> None:
         for base in cls.__mro__:
-            names = [name for name in vars(base) if name == "__call__" or not name.startswith("__")]
             author = author_of(base.__module__)
             if author is Author.USER:
-                self._follow(base, Attributes(base), way, names)
+                self._follow(base, Attributes(base), way, _ordinary_names(base))
                 self._follow_named(base, Attributes(base), way, ())
             elif author is Author.INSTALLED:
-                self._follow_named(base, Attributes(base), way, names)
-            elif "forward" in names:
+                self._follow_named(base, Attributes(base), way, _ordinary_names(base))
+            elif "forward" in vars(base):
                 self._follow(base, Attributes(base), way, ["forward"])
 
     def _function(self, function: types.FunctionType, way: _Way) -> None:
@@ -376,3 +375,7 @@ def _imported(name: str, scope: Mapping[str, Any]) -> list[Any]:
     levels = range(1, package.count(".") + 2) if package else ()
     names = [name, *(importlib.util.resolve_name("." * level + name, package) for level in levels)]
     return [sys.modules.get(each) for full in names for each in (full, full.partition(".")[0])]
+
+
+def _ordinary_names(cls: type) -> list[str]:
+    return [name for name in vars(cls) if name == "__call__" or not name.startswith("__")]

@@ -57,6 +57,7 @@ class SimplerMasks(TorchFunctionMode):
         self._fakes, self._tracker, self._rewrites = fakes, tracker, rewrites
         self._blocks: dict[Tensor, tuple[int, tuple[Tensor, Tensor]]] = {}  # for each mask, as of a version
         self._known: dict[Any, Pattern | None] = {}
+        self._by_nodes: dict[Any, Pattern | None] = {}  # layers often share one mask
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention and not _keeps_masks.get():
@@ -93,8 +94,12 @@ class SimplerMasks(TorchFunctionMode):
             return None
         if (recipe := find_recipe(node)) is None:
             return None
-        scores = [size_of(query.shape[-2]), size_of(key.shape[-2])]
-        mask = Mask(recipe, recorded_constants(), list(map(size_of, tensor.shape[-2:])), scores)
+        shape, scores = list(map(size_of, tensor.shape[-2:])), [size_of(query.shape[-2]), size_of(key.shape[-2])]
+        if (same := (*recipe, *shape, *scores)) not in self._by_nodes:
+            self._by_nodes[same] = self._pattern_of(Mask(recipe, recorded_constants(), shape, scores))
+        return self._by_nodes[same]
+
+    def _pattern_of(self, mask: Mask) -> Pattern | None:
         if mask.key not in self._known:
             example = {symbol: dimension.example for symbol, dimension in self._fakes.symbols.items()}
             pattern = self._known[mask.key] = next(iter(mask.patterns(example)), None)

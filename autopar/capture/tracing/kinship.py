@@ -11,14 +11,14 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ...ir.aten import aten
 from ...ir.values import Size, size_of
-from ...torch_compat.autograd import is_custom, sequence_number
+from ...torch_compat.autograd import creation_order, is_custom
 from ...torch_compat.tensors import base_of
 from ..eager.opaque import OpaqueCall
 from ..structure import first_positions
 from .marks import opaque_result
 from .origins import Origins
+from .templates import inner_source
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results
 
@@ -78,10 +78,6 @@ def repeats_among(tensors: Sequence[Tensor]) -> dict[int, int]:
     return {index: first for index, first in enumerate(first_positions(tensors)) if first != index}
 
 
-def creation_order(tensor: Tensor) -> int:
-    return -1 if tensor.grad_fn is None else sequence_number(tensor.grad_fn)
-
-
 def relate(outputs: list[Tensor]) -> Kinship:
     """Work out the kinship of a traced call's outputs.
 
@@ -110,6 +106,7 @@ def relate(outputs: list[Tensor]) -> Kinship:
         views[index] = _locate(view, outputs[known[edge]], known[edge])
     read |= _upstream(edge for edge, index in known.items() if index >= count)
     eager = {i: found for i, tensor in live.items() if i not in views and (found := opaque_result(tensor))}
+    read |= {edges[index] for index, tensor in live.items() if inner_source(tensor)}
     sources = [index for index in live if index not in views and (edges[index] in read or index in eager)]
     return Kinship(repeats, views, tuple(sorted(sources, key=lambda index: creation_order(outputs[index]))), eager)
 
@@ -160,15 +157,8 @@ def _locate(view: Tensor, parent: Tensor, index: int) -> View:
 
 def mark_sources(outputs: Sequence[Tensor], kinship: Kinship, origins: Origins) -> None:
     """Make backward pass each source's complete gradient through an `alias` whose origin names that output."""
-
-    def mark(index: int, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
-            return None
-        before = origins.current
-        origins.switch(replace(before, completes=index))
-        marked: Tensor = aten.alias.default(gradient)
-        origins.switch(before)
-        return marked
-
     for index in set(kinship.sources) - kinship.eager.keys():
-        outputs[index].register_hook(functools.partial(mark, index))
+        if layer := inner_source(outputs[index]):
+            layer.marks[outputs[index].output_nr] = index
+        else:
+            outputs[index].register_hook(functools.partial(origins.mark_complete, index))

@@ -31,7 +31,7 @@ class _Placeholder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, marks: Marks, call: OpaqueCall, like: Any, flags: list[bool], *operands: Tensor) -> Any:
-        ctx.marks, ctx.call, ctx.operands = marks, call, operands
+        ctx.marks, ctx.call, ctx.operands, ctx.is_autopars = marks, call, operands, True
         context, *results = marks.mark(call.forward, list(operands), [torch.empty(0), *like()], call.layers(False))
         ctx.context = context.detach()
         ctx.set_materialize_grads(False)

@@ -17,7 +17,6 @@ from ...torch_compat.modules import BUFFERS
 from ...torch_compat.tracing import recorded_graph
 from ..guards.places import Change
 from ..guards.reads import Reads
-from ..guards.snapshot import Snapshot
 from ..state import HostRandomness, StateSource, has_other_threads
 from ..untraceable import Untraceable, current_line
 from .fakes import deep_copy
@@ -27,16 +26,16 @@ from .origins import Origins
 from .recorders import Recorders
 from .reentrant import ReentrantCheckpoints
 from .subject import Subject, within
+from .templates import Templates
 from .transcript import Transcript
 
 
 class ModuleTracker:
     """Intercepts modules during a trace, to label nodes, mark opaque calls and refuse what no graph can hold."""
 
-    def __init__(
-        self, subject: Subject, opaque: set[str], marks: Marks, snapshot: Snapshot, compiling: bool = False
-    ) -> None:
-        self.subject, self.marks, self.snapshot = subject, marks, snapshot
+    def __init__(self, subject: Subject, opaque: set[str], marks: Marks, templates: Templates, compiling: bool) -> None:
+        self.subject, self.marks, self.templates = subject, marks, templates
+        self.snapshot = snapshot = subject.new_snapshot()
         self.paths = {id(module): path for path, module in subject.modules.items()}
         self.hidden = {id(m) for path, m in subject.modules.items() if any(within(path, top) for top in opaque)}
         self.written_at: dict[StateSource, str] = {}
@@ -134,7 +133,8 @@ class ModuleTracker:
             return output
         self.marks.fakes.attribute_conditions(self.origins.current.path)
         with self.origins.module(path):
-            output = call(module, *args, **kwargs)
+            run = functools.partial(call, module, *args, **kwargs)
+            output = self.templates.run(path, run, (*args, *kwargs.values()), self.origins)
             self.check_host_randomness()
         self.marks.fakes.attribute_conditions(path)
         return output

@@ -9,9 +9,8 @@ from dataclasses import replace
 
 from torch import Tensor, fx, nn
 
-from ...ir.aten import Origin
+from ...ir.aten import Origin, aten
 from ...torch_compat.autograd import hooks_so_far, is_custom, next_sequence_number, nodes_behind, sequence_number
-from ..eager.opaque import OpaqueCall
 
 
 def find_layers(modules: Mapping[str, nn.Module]) -> set[str]:
@@ -82,11 +81,22 @@ class Origins:
     def start_backward(self, roots: Iterable[Tensor]) -> None:
         """Switch to backward, and make each autograd node behind `roots` switch to its own origin when it runs.
 
-        An autograd node belongs to the origin that was current when it got its sequence number.
+        An autograd node belongs to the origin that was current when it got its sequence number. The custom functions
+        that tracing itself applies have the attribute `is_autopars`.
         """
         self.switch(replace(self.current, backward=True))
         self.custom_backward = hooks_so_far() != self._hooks
         for function in nodes_behind(roots):
-            self.custom_backward |= is_custom(function) and not isinstance(getattr(function, "call", None), OpaqueCall)
+            self.custom_backward |= is_custom(function) and not hasattr(function, "is_autopars")
             origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
             function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))
+
+    def mark_complete(self, output: int, gradient: Tensor | None) -> Tensor | None:
+        """Pass an output's complete gradient through an `alias` whose origin names that output."""
+        if gradient is None:
+            return None
+        before = self.current
+        self.switch(replace(before, completes=output))
+        marked: Tensor = aten.alias.default(gradient)
+        self.switch(before)
+        return marked

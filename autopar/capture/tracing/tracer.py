@@ -32,6 +32,7 @@ from .marks import Marks
 from .module_tracker import ModuleTracker
 from .origins import Origins
 from .subject import Subject
+from .templates import Candidates, Templates
 
 
 @dataclass
@@ -50,13 +51,21 @@ class Traced:
 class Tracer:
     """Makes one attempt at tracing a call, with the modules in `opaque` left to run eagerly.
 
-    Raises `Untraceable` if more modules must be opaque. The model is left as it was either way.
+    Raises `Untraceable` if more modules must be opaque. It raises `Unequal` if some of the `candidates` must be
+    traced in full. The model is left as it was either way.
 
     With `compiling`, the user's own code is told that `torch.compiler.is_compiling()`.
     """
 
     def __init__(
-        self, subject: Subject, call: Call, fakes: Fakes, opaque: set[str], volatile: set[StateSource], compiling: bool
+        self,
+        subject: Subject,
+        call: Call,
+        fakes: Fakes,
+        opaque: set[str],
+        volatile: set[StateSource],
+        compiling: bool,
+        candidates: Candidates,
     ) -> None:
         self.subject, self.call, self.fakes, self.opaque = subject, call, fakes, opaque
         self.marks = Marks(subject, fakes, volatile)
@@ -75,8 +84,9 @@ class Tracer:
         for name, fake in fakes.state.items():
             self._stand_ins += [(subject.state[alias], fake) for alias in subject.names_of(name)]
         self._stand_ins += subject.without_dynamo()
+        self.templates = Templates(candidates, opaque, subject.device.type)
         with substituted(self._stand_ins):
-            self.tracker = ModuleTracker(subject, opaque, self.marks, subject.new_snapshot(), compiling)
+            self.tracker = ModuleTracker(subject, opaque, self.marks, self.templates, compiling)
 
     def trace(self) -> Traced:
         snapshot = self.tracker.snapshot
@@ -102,7 +112,7 @@ class Tracer:
         tracker = self.tracker
 
         def joint(_: Any) -> list[Any]:
-            with tracker.reads.following():
+            with self.templates.attempt(), tracker.reads.following():
                 return self._joint()
 
         with (
@@ -147,7 +157,12 @@ class Tracer:
             args, kwargs = unflatten(self.inputs, with_integers(self.call.structure, numbers))
             tracker.watching = True
             transcribing = contextlib.nullcontext() if subject.settings.lifted is None else tracker.transcript
-            with SimplerMasks(fakes, tracker, self.rewrites), computing_in(subject.compute_dtype), transcribing:
+            with (
+                self.templates,
+                SimplerMasks(fakes, tracker, self.rewrites),
+                computing_in(subject.compute_dtype),
+                transcribing,
+            ):
                 output = subject.run(*args, **kwargs)
             tracker.transcript.add("", output)
             tracker.watching = False
@@ -173,7 +188,8 @@ class Tracer:
             roots = {str(index): outputs[index] for index in find_loss(outputs, self.fields)}
         contexts = [context for context in self.marks.contexts if context.requires_grad]
         if self.call.mode.grad and inputs and (roots or contexts):
-            tracker.origins.start_backward([*roots.values(), *contexts])
+            of_templates = self.templates.start_backward([*roots.values(), *contexts])
+            tracker.origins.start_backward([*roots.values(), *contexts, *of_templates])
             self.custom_backward = tracker.origins.custom_backward
             tracker.reentrant.stop_strays([*roots.values(), *contexts])
             mark_sources(outputs, self.kinship, tracker.origins)

@@ -49,7 +49,7 @@ class _StageBuilder:
     def __init__(self, plan: Plan) -> None:
         assert plan.trace and plan.staging
         self.plan, self.staging = plan, plan.staging
-        self.outliner = Outliner(plan.trace, plan.unreduced)
+        self.outliner = Outliner(plan.trace, plan.unreduced, shares=not plan.strategy.passes)
         mark_stages(self.outliner.graph, plan.staging)
         self.nodes: dict[tuple[int, bool], list[fx.Node]] = defaultdict(list)
         for node in self.outliner.nodes:

@@ -7,7 +7,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -75,7 +75,7 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
             f'schedule with one stage for each rank, such as "1F1B", or name smaller modules in cuts.'
         )
     else:
-        outliner = Outliner(trace, plan.unreduced)
+        outliner = Outliner(trace, plan.unreduced, shares=True)
         # Backward recomputes a layer as a whole, so such a layer stays on one stage.
         whole = set().union(*spans.values()) if plan.strategy.recompute == "none" else set(blocks)
         places = sorted([*layers, *_cut_points(outliner, whole)])
@@ -91,10 +91,13 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
 def _seconds(plan: Plan, outliner: Outliner, places: list[Place]) -> list[float]:
     """The modelled time, forward and backward, from each place to the next."""
     seconds, hardware = [0.0] * len(places), plan.hardware or default_hardware()
+    known: dict[Any, float] = {}
     for run in runs(outliner.nodes):
         for index, nodes in itertools.groupby(run, lambda node: bisect.bisect_right(places, place_of(node))):
             region = outliner.region("", list(nodes))
-            seconds[max(index - 1, 0)] += region_seconds(region, outliner.trace.example_sizes, hardware)
+            if region.body not in known:
+                known[region.body] = region_seconds(region, outliner.trace.example_sizes, hardware)
+            seconds[max(index - 1, 0)] += known[region.body]
     return seconds
 
 

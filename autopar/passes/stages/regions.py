@@ -28,7 +28,7 @@ def form_regions(plan: Plan) -> None:
         return
     program = Program()
     if plan.trace:
-        outliner = Outliner(plan.trace, plan.unreduced)
+        outliner = Outliner(plan.trace, plan.unreduced, shares=not plan.strategy.passes)
         phases: dict[bool, list[Region]] = {False: [], True: []}
         scattered = plan.strategy.overlap and plan.mesh.shard > 1
         layers = runs(last_gradient_first(outliner) if scattered else outliner.nodes)
