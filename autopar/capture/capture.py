@@ -15,7 +15,6 @@ from ..ir.aten import Trace
 from ..ir.values import Key, Role
 from ..torch_compat.modules import HOOKS, has_global_hooks
 from ..torch_compat.releases import warn_if_untested
-from ..torch_compat.shortcuts import shortcuts
 from .aliases import written_alias
 from .call import Call
 from .collector import collecting_rarely
@@ -68,7 +67,7 @@ def _capture(
         tracer = Tracer(subject, call, fakes, set(opaque), changing, compiling, candidates)
         try:
             # Opaque modules are tried on real tensors, whose garbage is large.
-            with shortcuts(), contextlib.nullcontext() if opaque else collecting_rarely():
+            with contextlib.nullcontext() if opaque else collecting_rarely():
                 traced = tracer.trace()
                 graph, constants, writers = normalise(traced.module, traced.keys, fakes, subject, opaque)
             used = {node.meta["value"].key for node in graph.find_nodes(op="placeholder")}

@@ -24,7 +24,7 @@ class Bodies:
         self._shares = shares
         self._known: dict[Hashable, fx.Graph] = {}
         self._types: dict[int, tuple[Any, int]] = {}  # by the id of a fake result, which equal layers share
-        self._numbers: dict[Hashable, int] = {}  # for each type
+        self._numbers: dict[object, int] = {}  # for each type
 
     def get(
         self,
@@ -65,7 +65,7 @@ class Bodies:
         return known[1]
 
 
-def _type_of(fake: Any) -> Hashable:
+def _type_of(fake: Any) -> object:
     if isinstance(fake, list | tuple):
         return tuple(map(_type_of, fake))
     if isinstance(fake, torch.Tensor) and fake.layout is torch.strided:

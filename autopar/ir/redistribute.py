@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from .ops import Kind, Step
 from .placement import Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
 
 
+@functools.lru_cache(maxsize=1024)
 def steps_between(mesh: Mesh, source: Placements, target: Placements) -> tuple[Step, ...]:
     """One step for each axis on which the placements differ. A sum over a data axis is divided by that axis's size.
 

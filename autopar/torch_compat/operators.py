@@ -41,4 +41,5 @@ def library_of(function: Any) -> str | None:
     """The namespace of an operator, or of a packet of its overloads. None for any other function."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         return function._qualified_op_name.partition("::")[0]
-    return function.namespace if isinstance(function, torch._ops.OperatorBase) else None
+    is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.HigherOrderOperator)
+    return function.namespace if is_operator else None

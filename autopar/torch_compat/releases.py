@@ -27,7 +27,7 @@ def warn_if_untested() -> None:
     if not is_tested():
         warnings.warn(
             f"autopar is tested on torch {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, and this is "
-            f"{torch.__version__}. Tracing is slower here, and may fail. Compare a step with the plain model's through "
+            f"{torch.__version__}. Tracing may fail here. Compare a step with the plain model's through "
             f"autopar.check before a long run.",
             RuntimeWarning,
             stacklevel=2,

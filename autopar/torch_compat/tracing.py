@@ -30,6 +30,8 @@ class FakeMode(FakeTensorMode):
         super().__init__(allow_non_fake_inputs=True, shape_env=symbols, static_shapes=True)
         # Otherwise `data_ptr()` answers 0, and Triton or a C++ extension launches a kernel on that address.
         self._allow_unsafe_data_ptr_access = False
+        if symbols is not None:  # with symbolic sizes, torch's cache of results costs more than it saves
+            self.cache_enabled = False
 
     def __deepcopy__(self, memo: Any) -> FakeMode:
         """Return this same mode.

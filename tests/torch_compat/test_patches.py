@@ -6,17 +6,14 @@ import functools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.fx.experimental.sym_node import SymNode
 from torch.utils.checkpoint import checkpoint
 
 from autopar.torch_compat import dynamo, interception, releases
-from autopar.torch_compat.shortcuts import shortcuts
 from autopar.torch_compat.symbols import Symbols, expression_of
 from autopar.torch_compat.tracing import FakeMode, faking, record
 from tests.capture.support import Around, captured
@@ -82,28 +79,7 @@ def test_transformers_is_told_that_it_is_compiled():
     assert "aten.sin" in str(found.trace.graph) and not is_torchdynamo_compiling()
 
 
-def _speedups():
-    """Whether the tracer skips its metadata, and whether a repeated sum of sizes spares sympy."""
-    with faking(FakeMode(None)):
-        graph = record(lambda operands: operands[0].sin(), [torch.ones(2)]).graph
-    _, size = Symbols().dimension("n", 5)
-    first = size + size
-    with mock.patch.object(SymNode, "__init__", autospec=True, side_effect=SymNode.__init__) as made:
-        second = size + size
-    assert expression_of(first) == expression_of(second) and first.node is not second.node
-    with mock.patch.object(size.node.shape_env, "replace", side_effect=lambda expression: expression) as replaced:
-        expression_of(second)
-    return [not any(node.meta.get("tensor_meta") for node in graph.nodes), not made.called, not replaced.called]
-
-
-def test_the_shortcuts_spare_work_on_this_thread_alone():
-    with shortcuts():
-        assert _speedups() == [True] * 3
-        assert elsewhere(_speedups)[:2] == [False] * 2
-    assert _speedups()[:2] == [False] * 2
-
-
-def test_a_newer_release_warns_once_and_goes_without_shortcuts(monkeypatch):
+def test_a_newer_release_warns_once(monkeypatch):
     assert releases.is_tested()
     monkeypatch.setattr(torch, "__version__", f"{releases.NEWEST[0]}.{releases.NEWEST[1] + 1}.0.dev1+cpu")
     releases.warn_if_untested.cache_clear()
@@ -111,8 +87,6 @@ def test_a_newer_release_warns_once_and_goes_without_shortcuts(monkeypatch):
         for symbolic in (False, True):
             assert not captured(Around(lambda _, x: x), torch.ones(2, 4), symbolic).opaque
     assert sum("autopar is tested" in str(warning.message) for warning in caught) == 1
-    with shortcuts():
-        assert _speedups()[:2] == [False] * 2
 
 
 def test_a_fake_tensor_has_no_address():

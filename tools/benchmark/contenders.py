@@ -11,7 +11,7 @@ from . import BenchmarkError
 # Each peer's options, with the values that it races at.
 PEERS: Mapping[str, Mapping[str, Any]] = {
     "alone": {"compile": False},
-    "ddp": {"compile": False, "bucket_mb": 8},
+    "ddp": {"compile": False, "bucket_mb": 8, "reads_back": True},
     "zero-redundancy": {"compile": False, "bucket_mb": 8},
     "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True},
     "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "leaves": True, "reuse": True},
@@ -90,6 +90,7 @@ SUITES = {
     ),
     "host": (
         "fsdp2",
+        "ddp:bucket_mb=25,reads_back=false",
         "autopar:zero=3",
         "autopar:zero=1",
         "autopar:pipeline=2,microbatches=2",

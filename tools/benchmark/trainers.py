@@ -70,9 +70,12 @@ class CastingTrainer(Trainer):
 
 
 class Ddp(Trainer):
-    def distribute(self, model: torch.nn.Module, bucket_mb: int) -> torch.nn.Module:
+    def distribute(self, model: torch.nn.Module, bucket_mb: int, reads_back: bool = True) -> torch.nn.Module:
+        # DDP reads the results of two collectives, where the null GPU has zeros: as it starts, and as it reorders its
+        # buckets. It keeps their order if it has to look for unused parameters.
+        blind = {} if reads_back else dict(init_sync=False, find_unused_parameters=True)
         return DistributedDataParallel(
-            model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, broadcast_buffers=False
+            model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, broadcast_buffers=False, **blind
         )
 
 

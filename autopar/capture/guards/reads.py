@@ -32,6 +32,7 @@ _FLEX = "torch.nn.attention.flex_attention"
 _TELLING = ("os", "random", "torch", "torch.random", "torch.cuda.random", _FLEX)
 #: The tracer works out the values of tensors up to this size, if it knows those of their operands.
 _FOLDED_ELEMENTS = 16
+_DEVICE = torch.ops.prim.device.default
 _EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -276,6 +277,8 @@ class _Operators(OperatorMode):
         self._handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and is_fake(args[0]):  # most calls are this one, which no other mode needs to see
+            return args[0].device
         return at_full_speed(self._handle, func, args, kwargs or {})
 
 

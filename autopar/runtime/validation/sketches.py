@@ -19,7 +19,8 @@ from ...torch_compat.tracing import outside_tracing
 
 #: The number of sums. It is prime, so that it shares no period with a tensor's dimensions.
 WIDTH = 251
-_ROWS_AT_ONCE = 1024
+#: So many rows of `WIDTH` elements are widened at once: what fits a CPU's cache, or is worth a kernel's launch.
+_HOST_ROWS, _DEVICE_ROWS = 2**10, 2**15
 
 
 class Quantity(NamedTuple):
@@ -55,7 +56,8 @@ class Sketch(NamedTuple):
             sums = torch.zeros(WIDTH, dtype=wide, device=flat.device)
             sums[: len(flat) - end] = flat[end:]
             factors = noise("factors", [end // WIDTH], wide, flat.device)
-            for rows, some in zip(flat[:end].view(-1, WIDTH).split(_ROWS_AT_ONCE), factors.split(_ROWS_AT_ONCE)):
+            count = _HOST_ROWS if flat.is_cpu else _DEVICE_ROWS
+            for rows, some in zip(flat[:end].view(-1, WIDTH).split(count), factors.split(count)):
                 sums.addmv_(rows.to(wide).t(), some)
         return Sketch(sums, tensor.shape, exact)
 

@@ -52,7 +52,7 @@ def comparable(value: Any, tensor: Callable[[Tensor], Hashable]) -> Hashable:
     """An argument in a form that is equal for those that are traced alike."""
     if isinstance(value, Tensor):
         return Tensor, tensor(value)
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (tuple, list, torch.Size):
         return kind, *[comparable(item, tensor) for item in value]
     if kind is dict:

@@ -41,7 +41,7 @@ class Candidates:
 
 def _build(layer: nn.Module) -> Hashable:
     """A layer's classes, and the types of its weights."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for path, module in layer.named_modules():
         weights = (weight for weight in parameters_of(module).values() if weight is not None)
         parts += path, type(module), *((weight.shape, weight.dtype, weight.requires_grad) for weight in weights)
