@@ -19,7 +19,8 @@ QUICK = tests/torch_compat/test_patches.py tests/test_releases.py tests/capture/
 # Without bytecode, every process that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-cuda test-null-gpu test-torches test-newest-torch test-newest-python lint install
+.PHONY: demo test test-all test-cuda test-null-gpu test-torches test-newest-torch test-newest-python lint install \
+	other-torches
 .PRECIOUS: .venvs/torch-%/.installed
 
 demo: $(VENV)/.installed-hf
@@ -53,6 +54,8 @@ lint: install
 	$(BIN)/mypy
 
 install: $(VENV)/.installed-dev
+
+other-torches: .venvs/torch-$(NULL_GPU_TORCH)/.installed .venvs/torch-$(NEWEST_TORCH)/.installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -16,6 +16,8 @@ STRATEGIES = [dict(zero=0, grad_bucket_mb=0.004)] + [
     for zero in (1, 2, 3)
     for partition in ("rows", "greedy_even", "use_order")
 ]
+#: Every stage, by rows and by owners. For a script's behaviour it makes no difference how owners are chosen.
+PLACEMENTS = [STRATEGIES[index] for index in (0, 1, 3, 4, 5, 7, 9)]
 
 
 def sgd(parameters):
@@ -84,7 +86,7 @@ def assert_equals_plain(rank, world_size, make, batches, strategies, optimizer=s
     return model
 
 
-def assert_equals_ddp(rank, make, script, strategies=STRATEGIES, opaque=False):
+def assert_equals_ddp(rank, make, script, strategies=PLACEMENTS, opaque=False):
     """Call on every rank. `script(model, module, rank)` trains `model`, which wraps or is `module`.
 
     What it returns, and the final weights, must be DDP's. Returns the last compiled model.

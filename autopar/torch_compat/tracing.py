@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .symbols import Symbols
 
+#: The tracer works out the values of tensors up to this size, if it knows those of their operands.
+FOLDED_ELEMENTS = 16
 #: A block in which no mode sees calls of torch's functions.
 without_function_modes = torch._C.DisableTorchFunction
 
@@ -53,14 +55,19 @@ def is_fake(value: Any) -> bool:
 
 
 def is_plain_fake(tensor: Any) -> bool:
-    """Whether this is a fake tensor of which its dtype, device and geometry say all that is known."""
+    """Whether this is a fake tensor whose type is just a dtype, a device and a geometry."""
     if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
-    return tensor.constant is None and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def has_known_value(fake: Any) -> bool:
+    """Whether the tracer has worked out a small fake tensor's values, from literals."""
+    return fake.constant is not None
 
 
 def fake_like(fake: Any) -> Tensor:
-    """Another fake tensor of the same type, without autograd history. It counts its writes together with `fake`."""
+    """Another fake tensor of the same type, without history or values. It counts its writes with `fake`."""
     return fast_detach(fake.fake_mode, fake)
 
 

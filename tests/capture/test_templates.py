@@ -227,6 +227,23 @@ def differentiates(tower, x, notes):
     return x + slope
 
 
+def passes_a_literal(tower, x, notes):
+    notes.append(torch.tensor(len(notes)))
+    return x
+
+
+def reads_a_literal(block, x, memory, notes):
+    return block.first(x) * (notes[-1] if notes else 1)
+
+
+def indexes_by_a_literal(block, x, memory, notes):
+    return block.first(x) * block.scale.cumsum(0)[notes[-1] if notes else 0]
+
+
+def reads_a_note(tower, x, notes):
+    return x * notes.pop().item()
+
+
 class WithBranch(Tower):
     """Its blocks compute something from a custom function's result, and it throws that away."""
 
@@ -249,6 +266,9 @@ def test_what_the_model_does_to_a_layers_results_counts(rank):
     assert copies_in(residual, writes_a_view, [5]) == 0
     assert copies_in(notes_a_source, hooks_a_source, [5]) == 0
     assert copies_in(lambda b, x, *_: b.first(x).tanh(), differentiates, [5]) == 0
+    assert copies_in(reads_a_literal, passes_a_literal) == DEPTH - 2
+    assert copies_in(indexes_by_a_literal, passes_a_literal, [5]) == 0
+    assert copies_in(lambda b, x, _, notes: (notes.append(torch.tensor(2) + 1), b.first(x))[1], reads_a_note, [5]) == 0
     model = autopar.compile(WithBranch(notes_memory), dict(validate=False))
     model(torch.ones(2, 4))[0].backward()
     assert model.encode.weight.grad is None and model.embed.weight.grad is not None

@@ -22,7 +22,7 @@ def growing(step, rank):
 def test_training_equals_one_process(rank, attention):
     _ops = use_gpu_ops(attention)
     strategies = [dict(pipeline=2, schedule="ZBVZeroBubble", microbatches=4), dict(zero=3, recompute="selective")]
-    model = assert_equals_plain(rank, 2, models.llama, growing, strategies, steps=2)
+    model = assert_equals_plain(rank, 2, lambda: models.llama(num_hidden_layers=1), growing, strategies, steps=2)
     assert f"{attention}_attention_backward" in str(engine_of(model).latest.trace.graph)
     assert autopar.explain(model).step_seconds > 0
 

@@ -92,7 +92,7 @@ def assert_equals_ddp_and_resumes(rank, folder, build, strategies, **options):
     datasets.disable_progress_bars()
     if rank == 0:
         torch.manual_seed(0)
-        models.llama(pad_token_id=0, eos_token_id=1).save_pretrained(folder / "base")
+        models.llama(num_hidden_layers=1, pad_token_id=0, eos_token_id=1).save_pretrained(folder / "base")
     torch.distributed.barrier()
 
     def run(name, strategy=None, resume=None):

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...torch_compat import interception
 from ...torch_compat.operators import schema_of
 from ...torch_compat.symbols import expression_of
-from ...torch_compat.tracing import OperatorMode, is_fake, is_tracing, outside_tracing
+from ...torch_compat.tracing import FOLDED_ELEMENTS, OperatorMode, is_fake, is_tracing, outside_tracing
 from ..twins import written_tensors
 from ..untraceable import Untraceable, line_of, what_it_does
 from .authors import Author, Names, author_of, names_in
@@ -30,8 +30,6 @@ _ENTROPY = ("random", "getrandbits", "randbytes")
 #: The modules of Python and torch in which some functions are of interest.
 _FLEX = "torch.nn.attention.flex_attention"
 _TELLING = ("os", "random", "torch", "torch.random", "torch.cuda.random", _FLEX)
-#: The tracer works out the values of tensors up to this size, if it knows those of their operands.
-_FOLDED_ELEMENTS = 16
 _DEVICE = torch.ops.prim.device.default
 _EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
@@ -221,7 +219,7 @@ class Reads:
         writes = real and (schema := schema_of(op)) and schema.is_mutable
         with _kept([x for x in written_tensors(op, args, kwargs) if not is_fake(x)] if writes else []):
             result = op(*args, **kwargs)
-        self._real |= {tensor: None for tensor in real if tensor.numel() <= _FOLDED_ELEMENTS}
+        self._real |= {tensor: None for tensor in real if tensor.numel() <= FOLDED_ELEMENTS}
         if torch.Tag.data_dependent_output in getattr(op, "tags", ()):
             # The tracer knows the value of a number that is computed from literals and real tensors.
             self._read_values(real or list(self._real))

@@ -34,7 +34,6 @@ REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
 #: These give the right answer only for a tensor from outside the layer.
 AUTOGRAD_QUESTIONS = {REQUIRES_GRAD, *HIDDEN_GETTERS}
 
-_LIBRARIES = ("aten", "autopar")
 _CONSTANTS = (*SCALARS, torch.layout, torch.memory_format)
 
 
@@ -76,7 +75,7 @@ def check_function(function: Callable[..., Any]) -> None:
     """Refuse a function that may depend on more than its arguments, or do more than return and write tensors."""
     module = getattr(function, "__module__", None) or "torch"
     library = library_of(function)
-    is_torchs = library in _LIBRARIES if library else author_of(module) is Author.FRAMEWORK
+    is_torchs = _is_trusted(library) if library else author_of(module) is Author.FRAMEWORK
     differentiates = module.startswith("torch.autograd") or function is Tensor.backward
     if not is_torchs or differentiates or function.__name__ == "__set__":
         raise Unequal(f"it calls {function.__name__}")
@@ -90,7 +89,12 @@ def check_nodes(function: Callable[..., Any], nodes: Sequence[fx.Node]) -> None:
     for node in ops:
         if node.target is operator.getitem:
             continue
-        if library_of(node.target) not in _LIBRARIES or torch.Tag.inplace_view in node.target.tags:
+        if not _is_trusted(library_of(node.target)) or torch.Tag.inplace_view in node.target.tags:
             raise Unequal(f"it runs {node.target}")
         if is_mutation(node) and not node.target.overloadpacket.__name__.endswith("_"):  # `out=` may resize
             raise Unequal(f"it runs {node.target}")
+
+
+def _is_trusted(library: str | None) -> bool:
+    """Whether the fake kernels and the derivatives of a library's operators depend on their arguments alone."""
+    return library in ("aten", "autopar") or author_of(library) is Author.FAMILIAR

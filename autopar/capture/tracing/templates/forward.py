@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from ....ir.aten import Origin, is_number, written
+from ....ir.values import size_of
 from ....torch_compat.autograd import next_sequence_number
 from ....torch_compat.tensors import pytree
-from ....torch_compat.tracing import fake_like, recorded_graph, track, without_function_modes
+from ....torch_compat.tracing import (
+    FOLDED_ELEMENTS,
+    fake_like,
+    has_known_value,
+    recorded_graph,
+    track,
+    without_function_modes,
+)
 from ...guards.execution import at_full_speed
 from ..functional import memory_of
 from ..origins import Origins
@@ -47,6 +55,7 @@ class Template:
         self.tensors: list[Tensor] = []
         self.outside: dict[int, fx.Node] = {}  # the nodes of the tensors that it did not make
         self.own: set[fx.Node] = set()
+        self.forgets_values = False  # whether the tracer knew the values of a tensor from outside
         self.end: Origin | None = None  # None until the layer has returned
 
 
@@ -86,7 +95,12 @@ class LayerForward:
         assert self.template.end
         self._match_origin(self.template.end)
         alive = ((label, reference()) for label, reference in enumerate(self._tensors))
-        return {label: tensor for label, tensor in alive if tensor is not None and label not in self.outside}
+        stand_ins = {label: tensor for label, tensor in alive if tensor is not None and label not in self.outside}
+        for made in map(self.template.tensors.__getitem__, stand_ins):
+            is_small = isinstance(count := size_of(made.numel()), int) and count <= FOLDED_ELEMENTS
+            if has_known_value(made) or (self.template.forgets_values and is_small):
+                raise Unequal("the model may read the values of a tensor that it returns")
+        return stand_ins
 
     def _key(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Hashable:
         self._check_progress()
@@ -111,6 +125,7 @@ class LayerForward:
         if self._learns:
             template.outside[label] = node
             template.tensors.append(track(fake_like(tensor), node).requires_grad_(tensor.requires_grad))
+        template.forgets_values |= has_known_value(tensor)
         if label not in template.outside or self.copies.setdefault(template.outside[label], node) is not node:
             raise Unequal("it reads other tensors")
         return label, kind

@@ -63,6 +63,6 @@ def node_of(tensor: Tensor) -> fx.Node:
 def traced_type(tensor: Tensor) -> Hashable:
     """All that decides how an op on this tensor is traced."""
     if not is_plain_fake(tensor):
-        raise Unequal("a tensor is real, has a known value, or is of a special kind")
+        raise Unequal("a tensor is real, or of a special kind")
     sizes = map(size_of, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
     return tensor.dtype, tensor.device, tensor.requires_grad, *sizes
