@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import json
 
 import torch
@@ -39,6 +41,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 @collecting_rarely()
 def run(args: argparse.Namespace) -> int:
+    atexit.register(gc.freeze)  # or the exit would spend seconds on collecting the plan
     strategy = from_fields(arguments.fields_from(args) | ({"auto": True} if args.auto else {}))
     hardware = as_hardware(args.hardware)
     with torch.device("meta"):

@@ -6,6 +6,7 @@ Whatever estimates memory before a plan is finished takes `resting` and `gradien
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -126,7 +127,8 @@ class MemoryTracker:
         if nbytes:
             self._changes.append(_Change(self.now, use, nbytes, sooner))
             self._live += nbytes
-            self.allow(0)
+            if self._live > self.bound:
+                self.bound = self._live
 
     def note(self, use: int, nbytes: int) -> None:
         """Record a change in memory without adding it to `bound`, because it is counted elsewhere."""
@@ -158,11 +160,12 @@ class MemoryTracker:
             return end if change.sooner is None else min(end, timeline.end[change.sooner])
 
         live, peak, curve = list(self.base), self.base, [(0.0, sum(self.base))]
-        for change in sorted(self._changes, key=moment):
+        total = most = sum(live)
+        for when, change in sorted(zip(map(moment, self._changes), self._changes), key=operator.itemgetter(0)):
             live[change.use] += change.nbytes
-            when, total = moment(change), sum(live)
-            if total > sum(peak):
-                peak = Memory(*live)
+            total += change.nbytes
+            if total > most:
+                peak, most = Memory(*live), total
             # Of several changes at one moment, only the turning points are worth drawing.
             if len(curve) > 1 and curve[-1][0] == when and (curve[-1][1] - curve[-2][1]) * change.nbytes > 0:
                 curve.pop()

@@ -5,12 +5,16 @@ Which tensors a bundle holds depends on the trace of its microbatch. The graph t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from .placement import Owned, Placements, Shard
 from .values import Role, Value
+
+#: A schedule names each bundle several times, and so does its verifier. This many are made only once.
+_REMEMBERED = 2**15
 
 
 class Phase(StrEnum):
@@ -45,6 +49,7 @@ class Bundle(Value):
     microbatch: int = -1
 
     @staticmethod
+    @functools.lru_cache(maxsize=_REMEMBERED)
     def of(kind: BundleKind, stage: int = -1, microbatch: int = -1) -> Bundle:
         name = "_".join([kind, *(str(number) for number in (stage, microbatch) if number >= 0)])
         if kind in (BundleKind.ACTIVATIONS, BundleKind.GRADIENTS):  # as a schedule names their sends
@@ -68,7 +73,12 @@ class Bundle(Value):
 
     def at(self, pp_rank: int) -> Bundle:
         """This bundle, as one pipeline rank alone holds it."""
-        return replace(self, placements=Placements(pipeline=Owned((pp_rank,))))
+        return _held_at(self, pp_rank)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _held_at(bundle: Bundle, pp_rank: int) -> Bundle:
+    return replace(bundle, placements=Placements(pipeline=Owned((pp_rank,))))
 
 
 # Inputs and outputs form a table, with a row for each rank's batch and a column for each rank's stages. A pipeline rank
@@ -94,8 +104,8 @@ class BodyCall:
     stage: int
     phase: Phase
     microbatch: int
-    operands: tuple[Bundle, ...]
-    results: tuple[Bundle, ...]
+    operands: tuple[Bundle, ...] = field(hash=False)
+    results: tuple[Bundle, ...] = field(hash=False)
 
     @staticmethod
     def of(stage: int, phase: Phase, microbatch: int, placement: Sequence[int], trains: bool) -> BodyCall:

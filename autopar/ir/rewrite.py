@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import Tensor, fx
 
+from ..torch_compat.graphs import call_node
 from . import ops
 from .aten import results_of, set_results
 from .ops import Collective, Purpose, collective_of, value_of
@@ -75,12 +76,12 @@ def add_results(graph: fx.Graph, results: Mapping[Key, fx.Node]) -> None:
 
 def add_op(graph: fx.Graph, op: Callable[..., Any], subject: Any, operands: Sequence[fx.Node]) -> list[fx.Node]:
     """Add one of the `ORDERED` ops at the graph's insertion point. Returns a node for each result."""
-    return _take_apart(graph.call_function(op, (subject, *operands)))
+    return _take_apart(call_node(graph, op, (subject, *operands)))
 
 
 def add_start(graph: fx.Graph, collective: Collective, operands: Sequence[fx.Node]) -> fx.Node:
     """Start a collective at the graph's insertion point."""
-    return graph.call_function(ops.start, (collective, *operands))  # type: ignore[arg-type]
+    return call_node(graph, ops.start, (collective, *operands))
 
 
 def add_handle(graph: fx.Graph, collective: Collective) -> fx.Node:
@@ -92,11 +93,11 @@ def add_handle(graph: fx.Graph, collective: Collective) -> fx.Node:
 
 def add_wait(graph: fx.Graph, handle: fx.Node) -> list[fx.Node]:
     """Wait at the graph's insertion point. Returns a node for each result."""
-    return _take_apart(graph.call_function(ops.wait, (handle,)))
+    return _take_apart(call_node(graph, ops.wait, (handle,)))
 
 
 def _take_apart(node: fx.Node) -> list[fx.Node]:
-    return [node.graph.call_function(operator.getitem, (node, index)) for index in range(len(ops.yielded_by(node)))]
+    return [call_node(node.graph, operator.getitem, (node, index)) for index in range(len(ops.yielded_by(node)))]
 
 
 def apply_to(node: fx.Node, function: Callable[[Tensor], Tensor]) -> fx.Node:

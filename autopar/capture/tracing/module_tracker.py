@@ -67,7 +67,8 @@ class ModuleTracker:
         return self.reads.may_draw or self.snapshot.reaches_host_generators or not has_other_threads()
 
     def check_host_randomness(self) -> None:
-        if self.drew_on_the_host():
+        """Blame the module that has drawn. A layer with a template, whose like drew nothing, is checked as it ends."""
+        if not self.templates.is_in_layer and self.drew_on_the_host():
             path = self.origins.current.path
             line = self.subject.first_line(path)
             raise Untraceable(self.alike(path), "draws from Python's or NumPy's random generator", line)

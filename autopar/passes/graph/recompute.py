@@ -17,6 +17,7 @@ from ...ir import Plan, Role
 from ...ir import aten as graphs
 from ...ir.aten import Origin, origin_of
 from ...ir.plan import copy_graph
+from ...torch_compat.graphs import call_node
 from ...torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from ...torch_compat.tracing import mode_of
 from ..registry import register_pass
@@ -103,7 +104,9 @@ class _Recomputer:
             with self.graph.inserting_before(reader):
                 for node in sorted(missing, key=position.__getitem__):
                     self.copies[node] = self.copy(node, group, origin_of(reader))
-            reader.args, reader.kwargs = self.redirect((reader.args, reader.kwargs), group)
+            for source in reader.all_input_nodes:
+                if source in self.copies and self.can_drop(source, group):
+                    reader.replace_input_with(source, self.copies[source])
         for node in self.nodes:
             if node in self.copies and graphs.is_random(node):
                 self.record_randomness(node)
@@ -118,7 +121,7 @@ class _Recomputer:
             args = (*args[:3], None, None, *args[5:])
         if not origin_of(node).checkpoint:
             args, kwargs = fx.map_arg((args, kwargs), lambda n: self.as_read_by(node, n) if n in self.buffers else n)
-        copy = self.graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+        copy = call_node(self.graph, node.target, args, kwargs)
         copy.meta.update(val=node.meta["val"], origin=origin)
         return copy
 

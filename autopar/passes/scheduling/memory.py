@@ -8,6 +8,7 @@ from torch import fx
 
 from ...ir import Plan, Role, ops, value_of
 from ...ir.plan import Progress
+from ...torch_compat.graphs import call_node
 from ..registry import register_pass
 
 
@@ -52,4 +53,4 @@ def insert_frees(graph: fx.Graph) -> None:
         dying.setdefault(after, []).append(node)
     for after, nodes in dying.items():
         with graph.inserting_before(after):
-            graph.call_function(ops.free, tuple(nodes))
+            call_node(graph, ops.free, tuple(nodes))

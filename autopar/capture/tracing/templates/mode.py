@@ -40,6 +40,10 @@ class Templates(TorchFunctionMode):
         self._hooks = 0
         self._readers: Counter[Any] = Counter()
 
+    @property
+    def is_in_layer(self) -> bool:
+        return self._running is not None
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         layer, kwargs = self._running, kwargs or {}
         if layer is None or func in QUESTIONS or (func in AUTOGRAD_QUESTIONS and not layer.made(args[0])):
