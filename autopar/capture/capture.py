@@ -40,22 +40,22 @@ log = logging.getLogger("autopar")
 def capture(settings: Settings, call: Call, symbolic: bool = False, volatile: Collection[StateSource] = ()) -> Capture:
     """Trace a call. `volatile` is state that the script keeps changing, whose modules therefore run eagerly."""
     warn_if_untested()
-    return _capture(settings, call, symbolic, volatile, initialised=False)
+    return _capture(settings, call, symbolic, volatile)
 
 
 def _capture(
-    settings: Settings, call: Call, symbolic: bool, volatile: Collection[StateSource], initialised: bool
+    settings: Settings, call: Call, symbolic: bool, volatile: Collection[StateSource], first: Candidates | None = None
 ) -> Capture:
     """Trace again and again, with more modules opaque each time, until an attempt succeeds.
 
-    With `initialised`, the changes of a first call are in place, and further ones are not tried out.
+    With the candidates of a `first` call, that call's changes are in place, and further ones are not tried out.
     """
     subject, compiling = Subject(settings, call), False
     opaque: dict[str, Untraceable] = {}
     changing: set[StateSource] = set()
     # A transcript keeps every tensor alive, and a template's must go when their layer returns.
     layers = subject.layers if settings.lifted is None else ()
-    candidates = Candidates({path: module for path, module in subject.modules.items() if path in layers})
+    candidates = first or Candidates({path: module for path, module in subject.modules.items() if path in layers})
     for reason in _known_reasons(subject, call, volatile):
         opaque |= dict.fromkeys(reason.paths - opaque.keys(), reason)
         changing |= reason.volatile
@@ -78,13 +78,16 @@ def _capture(
             shapes = fakes.guard()
             if "" not in opaque and (failure := shapes.failure(call.shapes_with(lifted))):
                 raise Untraceable([""], f"has sizes that no formula gives ({failure})", subject.first_line(""))
-            if traced.initialised and initialised:
+            if traced.initialised and first:
                 raise tracer.tracker.blame(traced.initialised)
             if traced.initialised:
                 effects = [(c.slot, c.after) for c in traced.initialised if not tracer.tracker.snapshot.stays(c)]
                 # If later calls will run this same graph, it is enough to make the first call's changes for it.
+                failures = candidates.failures
                 with substituted(effects):
-                    later = _capture(settings, call, symbolic, volatile, initialised=True)
+                    later = _capture(settings, call, symbolic, volatile, candidates)
+                if candidates.failures != failures:  # equal graphs have equal text only if the same layers are copies
+                    continue
                 if str(later.trace.graph) != str(graph):
                     raise tracer.tracker.blame(traced.initialised)
                 return replace(later, effects=effects)

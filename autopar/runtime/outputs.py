@@ -73,7 +73,10 @@ class Outputs:
             parent = own[view.parent]
             shape, strides = ([evaluate(size, sizes) for size in each] for each in (view.shape, view.strides))
             own[index] = parent.as_strided(shape, strides, parent.storage_offset() + evaluate(view.offset, sizes))
-        return [own[kinship.repeats.get(index, index)] for index in range(len(tensors))]
+        returned = [own[kinship.repeats.get(index, index)] for index in range(len(tensors))]
+        for index in kinship.retained:
+            returned[index].retain_grad()
+        return returned
 
     @property
     def _key(self) -> int:

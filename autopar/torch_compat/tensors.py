@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 __all__ = [
     "HIDDEN_GETTERS",
+    "IDENTITY_QUESTIONS",
     "IS_PARAMETER",
     "Wrapper",
     "allow_foreach",
@@ -33,6 +34,12 @@ __all__ = [
 IS_PARAMETER = "_is_param"
 #: What a mode for torch's functions is given when code calls `version_of` or `base_of`.
 HIDDEN_GETTERS = tuple(getattr(Tensor, name).__get__ for name in ("_version", "_base"))
+#: The same for all questions about a tensor's place in autograd's graph, or in memory.
+IDENTITY_QUESTIONS = (
+    *HIDDEN_GETTERS,
+    *(getattr(Tensor, name).__get__ for name in ("grad_fn", "output_nr")),
+    *(Tensor._is_view, Tensor.is_set_to, Tensor.untyped_storage, Tensor.storage),
+)
 
 
 class Wrapper(Tensor):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import autopar
+from tests.capture.support import eager_modules
 from tests.capture.test_guards import Host, Inner, _compare
 from tests.oracle import assert_close, engine_of
 from tests.ranks import on_ranks
@@ -266,3 +267,46 @@ def test_batches_and_outputs_are_freed_without_the_collector(rank):
         del model
         gc.collect()
         assert weight() is None, opaque
+
+
+@on_ranks(1)
+def test_what_no_node_records_runs_eagerly(rank):
+    def assigns_data(_, x):
+        y = x.sin()
+        y.data = y.data * 0.5
+        return y
+
+    def changes_the_default_dtype(_, x):
+        torch.set_default_dtype(torch.float64)
+        small = (torch.ones(4) + 1e-10) - 1
+        torch.set_default_dtype(torch.float32)
+        return x * (small * 1e10).float()
+
+    def swallows_the_refusal(_, x):
+        try:
+            torch.manual_seed(1)
+        except BaseException:
+            return x
+        return x * torch.rand(4)
+
+    for function in (assigns_data, changes_the_default_dtype, swallows_the_refusal):
+        assert eager_modules(function, lengths=[5, 5], validate=False) == {"middle"}
+
+
+@on_ranks(1)
+def test_an_output_retains_its_gradient_if_forward_says_so(rank):
+    class Retains(Host):
+        def forward(self, x):
+            hidden = self.before(x)
+            hidden.retain_grad()
+            return self.after(self.inner(hidden)).square().mean(), hidden
+
+    def gradient(model):
+        loss, hidden = model(torch.ones(3, 4))
+        (loss + hidden.sum()).backward()
+        return hidden.grad
+
+    warnings.simplefilter("ignore", autopar.OpaqueWarning)
+    plain = Retains(Scaled())
+    for opaque in ([], ["inner"], [""]):
+        assert_close(gradient(autopar.compile(copy.deepcopy(plain), dict(opaque=opaque))), gradient(plain))

@@ -179,6 +179,14 @@ def swallows(block, x, *_):
         return x
 
 
+def swallows_everything(block, x, *_):
+    try:
+        factor = int(torch.tensor(3))
+    except BaseException:
+        factor = 1
+    return block.first(x) * factor
+
+
 #: Their attributes differ only in a layer's number, so that nothing but their calls can tell them apart.
 UNEQUAL = {
     "a constant": lambda b, x, *_: b.first(x) / (b.number + 1),
@@ -192,6 +200,7 @@ UNEQUAL = {
     "one call fewer": lambda b, x, *_: b.first(x) if is_last(b) else b.first(x).sin(),
     "another result": lambda b, x, memory, _: [b.first(x) * memory, x][is_last(b)].exp(),
     "a caught exception": swallows,
+    "a handler for everything": swallows_everything,
     "no_grad": under(torch.no_grad, torch.sin),
     "autocast": under(functools.partial(torch.autocast, "cpu"), lambda y: y @ y.new_ones(4, 4)),
     "a mode": under(Halving, torch.tanh),
@@ -225,6 +234,22 @@ def hooks_a_source(tower, x, notes):
 def differentiates(tower, x, notes):
     (slope,) = torch.autograd.grad(x.sum(), tower.embed.bias, create_graph=True)
     return x + slope
+
+
+def differentiates_by_a_source(tower, x, notes):
+    (slope,) = torch.autograd.grad(x.sum(), notes[-2], retain_graph=True) if len(notes) == 2 * DEPTH else [0]
+    return x + slope
+
+
+def replaces_a_tangent(tower, x, notes):
+    memory = notes.pop()
+    x.register_hook(lambda _: memory)
+    return x
+
+
+def hooks_a_node(tower, x, notes):
+    x.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2, *gradients[1:]))
+    return x
 
 
 def passes_a_literal(tower, x, notes):
@@ -266,12 +291,27 @@ def test_what_the_model_does_to_a_layers_results_counts(rank):
     assert copies_in(residual, writes_a_view, [5]) == 0
     assert copies_in(notes_a_source, hooks_a_source, [5]) == 0
     assert copies_in(lambda b, x, *_: b.first(x).tanh(), differentiates, [5]) == 0
+    assert copies_in(notes_a_source, differentiates_by_a_source, [5]) == 0
+    assert copies_in(lambda b, x, m, notes: (notes.append(m), b.first(x) * m)[1], replaces_a_tangent, [5]) == 0
+    assert copies_in(notes_a_source, hooks_a_node, [5]) == 0
+    assert copies_in(lambda b, x, *_: b.first(x).sin()[:], lambda _, x, notes: x * (1 + (x._base is None)), [5]) == 0
     assert copies_in(reads_a_literal, passes_a_literal) == DEPTH - 2
     assert copies_in(indexes_by_a_literal, passes_a_literal, [5]) == 0
     assert copies_in(lambda b, x, _, notes: (notes.append(torch.tensor(2) + 1), b.first(x))[1], reads_a_note, [5]) == 0
     model = autopar.compile(WithBranch(notes_memory), dict(validate=False))
     model(torch.ones(2, 4))[0].backward()
     assert model.encode.weight.grad is None and model.embed.weight.grad is not None
+
+
+def sets_itself_up(block, x, memory, notes):
+    if getattr(block, "kind", None) is None:
+        block.kind = x.type()
+    return block.first(x) + torch.tensor([1.0, 2.0, 3.0, 4.0])
+
+
+@on_ranks(1)
+def test_layers_that_differ_only_in_the_first_call_stay_compiled(rank):
+    assert copies_in(sets_itself_up, lengths=[5, 5]) == 0
 
 
 def lines_of(found):

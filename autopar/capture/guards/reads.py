@@ -74,6 +74,7 @@ class Reads:
         #: What the code of custom backward functions and of tensors' hooks names.
         self.names_in_backward: set[str] = set()
         self.may_draw = False
+        self._default_dtype = torch.get_default_dtype()
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -103,7 +104,10 @@ class Reads:
             snapshot.add_values(tensor, path)
 
     def _stop(self, why: str, frame: FrameType | None = None) -> Untraceable:
-        return Untraceable(self._place.alike(self._place.path or ""), why, line_of(frame or sys._getframe()))
+        """Note a reason as a detour, since the model may catch it, and return it."""
+        reason = Untraceable(self._place.alike(self._place.path or ""), why, line_of(frame or sys._getframe()))
+        self.detour = self.detour or reason
+        return reason
 
     def _started(self, frame: FrameType) -> None:
         path, code, scope = self._place.path, frame.f_code, frame.f_globals
@@ -165,7 +169,7 @@ class Reads:
                 self._variables.add((frame.f_locals["key"], path))
         elif module == "torch":
             if code.co_name == "__repr__" and code.co_qualname.startswith("Sym") and self._text_matters(frame):
-                self.detour = self.detour or self._stop("turns a size that changes into text", frame)
+                self._stop("turns a size that changes into text", frame)
         elif module == _FLEX:  # its masks hold functions, and its kernel is compiled for them
             if code.co_name in ("flex_attention", "create_block_mask"):
                 raise self._stop("uses flex_attention", frame)
@@ -188,11 +192,13 @@ class Reads:
 
         Fake tensors and symbolic sizes raise errors that real ones do not, and the code may handle them.
         """
+        if isinstance(error, Untraceable):  # a bare `except` would swallow it
+            self.detour = self.detour or error
         if self.detour or self._place.path is None or author_of(frame.f_globals.get("__name__")) is Author.FRAMEWORK:
             return
         of_tracing = isinstance(error, RuntimeError) or (isinstance(error, TypeError) and "Sym" in str(error))
         if of_tracing and not _is_importing(frame):
-            self.detour = self._stop(f"{what_it_does(error)} while it is traced", frame)
+            self._stop(f"{what_it_does(error)} while it is traced", frame)
 
     def _is_compiling(self, original: Callable[[], bool]) -> bool:
         if not is_tracing():
@@ -213,6 +219,9 @@ class Reads:
         return original(tensor)
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if torch.get_default_dtype() is not self._default_dtype:  # a node does not record it
+            torch.set_default_dtype(self._default_dtype)
+            raise self._stop("changes the default dtype")
         flat = (x for given in (*args, *kwargs.values()) for x in (given if type(given) in (list, tuple) else [given]))
         real = [x for x in flat if type(x) in (Tensor, torch.nn.Parameter) and not is_fake(x)]
         real = [] if op is torch.ops.aten.lift_fresh.default else real  # a literal

@@ -46,6 +46,7 @@ class Kinship:
     sources: tuple[int, ...] = ()  # those from which others may be computed, earliest first
     #: The sources that an opaque module returns beside other tensors: its call, and their place among its results.
     eager: dict[int, tuple[OpaqueCall, int]] = field(default_factory=dict)
+    retained: tuple[int, ...] = ()  # those on which forward has called `retain_grad`
 
     def is_derived(self, index: int) -> bool:
         """Whether an output is made from another after the graph has run, and so has no tangent of its own."""
@@ -71,11 +72,16 @@ class Kinship:
         repeats = {count + index: count + first for index, first in repeats_among(escaped).items()}
         ordered = sorted(range(len(escaped)), key=lambda index: creation_order(escaped[index]))
         sources = [count + index for index in ordered if count + index not in repeats]
-        return replace(self, repeats=self.repeats | repeats, sources=(*sources, *self.sources))
+        retained = *self.retained, *(count + index for index in retained_among(escaped))
+        return replace(self, repeats=self.repeats | repeats, sources=(*sources, *self.sources), retained=retained)
 
 
 def repeats_among(tensors: Sequence[Tensor]) -> dict[int, int]:
     return {index: first for index, first in enumerate(first_positions(tensors)) if first != index}
+
+
+def retained_among(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(index for index, tensor in enumerate(tensors) if tensor.retains_grad)
 
 
 def relate(outputs: list[Tensor]) -> Kinship:

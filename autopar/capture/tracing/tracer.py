@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,10 +27,11 @@ from ..untraceable import Untraceable, line_in, what_it_does
 from .attention import SimplerMasks
 from .fakes import Fakes
 from .fields import field_names, find_loss, find_withheld
-from .kinship import Kinship, mark_sources, relate, repeats_among
+from .kinship import Kinship, mark_sources, relate, repeats_among, retained_among
 from .marks import Marks
 from .module_tracker import ModuleTracker
 from .origins import Origins
+from .setters import DataSetters
 from .subject import Subject
 from .templates import Candidates, Templates
 
@@ -112,7 +113,7 @@ class Tracer:
         tracker = self.tracker
 
         def joint(_: Any) -> list[Any]:
-            with self.templates.attempt(), tracker.reads.following():
+            with self.templates.attempt(tracker.reads.names_in_backward), tracker.reads.following():
                 return self._joint()
 
         with (
@@ -159,6 +160,7 @@ class Tracer:
             transcribing = contextlib.nullcontext() if subject.settings.lifted is None else tracker.transcript
             with (
                 self.templates,
+                DataSetters(tracker),
                 SimplerMasks(fakes, tracker, self.rewrites),
                 computing_in(subject.compute_dtype),
                 transcribing,
@@ -180,6 +182,7 @@ class Tracer:
 
         # In a pipeline only the loss has a gradient.
         self.kinship = Kinship(repeats_among(outputs)) if subject.settings.pipelined else relate(outputs)
+        self.kinship = replace(self.kinship, retained=retained_among(outputs))
         results = {Key(Role.OUTPUT, str(index)): tensor for index, tensor in enumerate(outputs)}
         self.differentiable = [tensor.requires_grad for tensor in outputs]
         inputs = {value: t for value, t in fakes.operands.items() if isinstance(t, Tensor) and t.requires_grad}

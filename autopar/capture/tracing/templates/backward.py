@@ -138,6 +138,8 @@ class LayerBackward:
         marked, graph = sorted(self.marks), recorded_graph()
         key = kinds, tuple(map(nodes.index, nodes)), tuple(marked)
         self._origins.switch(self._origins.current)
+        if not all(origin_of(node).backward for node in nodes):  # its node might stand for an operand too
+            raise Unequal("a tensor of forward comes back as its tangent")
         if (found := self.exits.known.get(key)) is None:
             try:
                 found = self.exits.known[key] = self.exits.trace(tangents, marked, self._origins)

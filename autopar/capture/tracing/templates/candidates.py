@@ -21,7 +21,7 @@ class Candidates:
     """The groups of layers that look alike. It outlives an attempt at tracing, to remember the wrong guesses."""
 
     def __init__(self, layers: Mapping[str, nn.Module]) -> None:
-        self._failures = 0
+        self.failures = 0
         builds: dict[Hashable, dict[str, nn.Module]] = {}
         for path, layer in layers.items():
             builds.setdefault(_build(layer), {})[path] = layer
@@ -33,9 +33,9 @@ class Candidates:
 
     def give_up(self, paths: Collection[str]) -> None:
         """Have these layers traced in full from now on."""
-        self._failures += 1
+        self.failures += 1
         for path in list(self._groups):
-            if path in paths or self._failures >= MAX_FAILURES:
+            if path in paths or self.failures >= MAX_FAILURES:
                 del self._groups[path]
 
 
