@@ -26,10 +26,10 @@ FIXED = f"{BATCH} --zero 3 --recompute full"
 PIPELINE = "--batch 8 --length 2048 --pipeline 16 --microbatches 128 --schedule DualPipeV"
 #: Layers, ranks, flags, and the most seconds allowed.
 CASES = {
-    "20-layers": (20, 1024, FIXED, 60),
-    "40-layers": (40, 1024, FIXED, 60),
+    "8-layers": (8, 1024, FIXED, 60),
     "70b": (80, 1024, FIXED, 60),
-    "20-layers-2-ranks": (20, 2, FIXED, 60),
+    "70b-2-ranks": (80, 2, FIXED, 60),
+    "70b-128k-tokens": (80, 1024, FIXED.replace("4096", "131072"), 60),
     "70b-search": (80, 1024, f"{BATCH} --auto", 120),
     "70b-pipeline": (80, 16, PIPELINE, 90),
 }
