@@ -14,7 +14,7 @@ NULL_GPU_TORCH = 2.14.1
 # Quick, and broad: every patch of torch, each kind of strategy, real models, Inductor, checkpoints and the Trainer.
 QUICK = tests/torch_compat/test_patches.py tests/test_releases.py tests/capture/test_writes.py \
 	tests/capture/test_reads.py tests/capture/test_checkpoints.py tests/capture/test_threads.py \
-	tests/checkpoint/test_versions.py
+	tests/capture/test_templates.py tests/checkpoint/test_versions.py
 
 # Without bytecode, every process that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -55,6 +55,7 @@ class _Arranger:
         self.gathering: deque[fx.Node] = deque()
         self.reducing: deque[fx.Node] = deque()
         self.reducing_bytes = 0
+        self.awaited: dict[fx.Node, list[fx.Node]] = {}
         self.unreduced = deque(node for node in sequence if collective_of(node).reduces)  # not started yet
 
     def run(self, region: fx.Node) -> None:
@@ -77,10 +78,19 @@ class _Arranger:
         self.start_reductions()
 
     def start_reductions(self) -> None:
-        while self.unreduced and not any(source.target in ops.ORDERED for source in self.unplaced(self.unreduced[0])):
+        while self.unreduced and self.is_ready(self.unreduced[0]):
             self.start_through(self.position[self.unreduced[0]])
         while self.reducing and self.reducing_bytes - self.nbytes[self.reducing[0]] >= self.behind:
             self.end_reduction()
+
+    def is_ready(self, reduction: fx.Node) -> bool:
+        """Whether all regions that make a reduction's gradients are placed."""
+        if reduction not in self.awaited:
+            self.awaited[reduction] = [source for source in self.unplaced(reduction) if source.target in ops.ORDERED]
+        regions = self.awaited[reduction]
+        while regions and regions[-1] in self.placed:
+            regions.pop()
+        return not regions
 
     def end_reduction(self) -> None:
         self.reducing_bytes -= self.nbytes[self.reducing[0]]

@@ -150,11 +150,11 @@ def merge(handles: Sequence[fx.Node]) -> fx.Node:
         waits = [user for handle in handles for user in handle.users if user.target is ops.wait]
         if waits:
             results = {value_of(node).key: node for node in add_wait(graph, merged)}
-    for wait in waits:
-        for result in list(wait.users):
-            result.replace_all_uses_with(results[value_of(result).key])
-            graph.erase_node(result)
-        graph.erase_node(wait)
+    replaced = {result: results[value_of(result).key] for wait in waits for result in wait.users}
+    for reader in dict.fromkeys(reader for result in replaced for reader in result.users):  # each may read thousands
+        reader.args = fx.map_arg(reader.args, lambda source: replaced.get(source, source))
+    for node in (*replaced, *waits):
+        graph.erase_node(node)
     if not waits:
         gone = {value_of(handle).key for handle in handles}
         kept = {key: node for key, node in results_of(graph).items() if key not in gone}

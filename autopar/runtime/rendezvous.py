@@ -68,7 +68,11 @@ class Rendezvous:
         """Collective: return what the ranks say, and the weights that any of them wants."""
         header = self._control.check_equal("an eager module", flags=wanted << len(_AnyRank) | int(flags))
         wanted, flags = divmod(header.result(), 1 << len(_AnyRank))
-        names = [name for index, name in enumerate(self._names) if wanted >> index & 1] if wanted else []
+        names = []
+        while wanted:
+            lowest = wanted & -wanted
+            names.append(self._names[lowest.bit_length() - 1])
+            wanted ^= lowest
         return _AnyRank(flags), self._gather(names) if names else {}
 
 

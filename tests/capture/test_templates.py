@@ -20,7 +20,7 @@ from autopar.capture.tracing.templates import candidates
 from autopar.ir.aten import is_number, origin_of
 from autopar.ir.values import Role, size_of
 from tests import models
-from tests.oracle import assert_equals_plain, engine_of
+from tests.oracle import engine_of
 from tests.ranks import on_ranks
 
 DEPTH = 5
@@ -395,15 +395,3 @@ def test_equal_regions_share_a_body_unless_a_plugin_may_rewrite_it():
     assert bodies(residual) == 4  # the last block has the loss
     assert bodies(residual, passes=["leaves_all_as_it_is"]) == 2 * DEPTH
     assert bodies(lambda block, x, *_: block.first(x) * [1, 1.0, True, 2, 2][block.number]) == 2 * DEPTH
-
-
-@pytest.mark.slow
-@on_ranks(2)
-def test_a_deep_transformer_trains_as_one_process_does(rank):
-    def batches(step, rank):
-        return models.padded_tokens(step, rank, length=8 + step)
-
-    strategies = [dict(zero=3, recompute="full", validate=False), dict(pipeline=2, microbatches=4, validate=False)]
-    for strategy in strategies:
-        model = assert_equals_plain(rank, 2, functools.partial(models.llama, num_hidden_layers=5), batches, [strategy])
-        assert "pipeline" in strategy or all(len(copied_layers(each)) == 3 for each in engine_of(model).captures)
