@@ -62,7 +62,7 @@ class Invocation:
         capture, frame, parameters = self._capture, self._frame, self._engine.weights.parameters
         assert frame
         operands = capture.operands(frame.call, frame.sizes)
-        frame.results = {opaque: [] for opaque, _ in capture.kinship.eager.values()}
+        frame.results = {opaque: [] for opaque, _ in capture.kinship.passed_on.values()}
         frame.keep_write = functools.partial(self._engine.weights.keep_write, executable.read_by_graphs)
         frame.run_layer = self._engine.layers.run
         if executable.backward:
@@ -90,7 +90,8 @@ class Invocation:
         escaped = [tensor for escape in frame.escapes for tensor in escape.tensors]
         if leaves is not None:
             flags = capture.differentiable + [True] * len(escaped)
-            kinship = capture.kinship.ordered_by(frame.results) if frame.results else capture.kinship
+            kinship = capture.kinship.as_run(frame.results) if frame.results else capture.kinship
+            frame.results = {call: frame.results[call] for call, _ in kinship.eager.values()}  # the rest may be freed
             kinship = kinship.with_escapes(len(outputs), escaped) if escaped else kinship
             both = Outputs(kinship, self._backward).attach(outputs + escaped, flags, list(leaves.values()), frame.sizes)
             outputs, escaped = both[: len(outputs)], both[len(outputs) :]

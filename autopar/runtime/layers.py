@@ -191,7 +191,9 @@ def _is_self_contained(capture: Capture) -> bool:
     outputs = [node for key, node in capture.trace.results.items() if key.role is Role.OUTPUT]
     aliases = any(owner(node).op == "placeholder" for node in outputs) or len(set(map(owner, outputs))) < len(outputs)
     related = aliases or capture.kinship.sources or capture.kinship.views or sum(capture.differentiable) > 1
-    return not (capture.opaque or related or capture.trace.custom_backward or capture.freezes)
+    return not (
+        capture.opaque or related or capture.kinship.retained or capture.trace.custom_backward or capture.freezes
+    )
 
 
 class _LayerCall:

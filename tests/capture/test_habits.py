@@ -295,11 +295,16 @@ def test_what_no_node_records_runs_eagerly(rank):
 
 @on_ranks(1)
 def test_an_output_retains_its_gradient_if_forward_says_so(rank):
-    class Retains(Host):
+    class Retains(nn.Linear):
         def forward(self, x):
-            hidden = self.before(x)
+            hidden = super().forward(x)
             hidden.retain_grad()
-            return self.after(self.inner(hidden)).square().mean(), hidden
+            return hidden
+
+    class Returns(Host):
+        def forward(self, x):
+            hidden = self.inner(self.before(x))
+            return self.after(hidden).square().mean(), hidden
 
     def gradient(model):
         loss, hidden = model(torch.ones(3, 4))
@@ -307,6 +312,6 @@ def test_an_output_retains_its_gradient_if_forward_says_so(rank):
         return hidden.grad
 
     warnings.simplefilter("ignore", autopar.OpaqueWarning)
-    plain = Retains(Scaled())
+    plain = Returns(Retains(4, 4))
     for opaque in ([], ["inner"], [""]):
         assert_close(gradient(autopar.compile(copy.deepcopy(plain), dict(opaque=opaque))), gradient(plain))

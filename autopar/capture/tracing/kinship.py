@@ -47,22 +47,25 @@ class Kinship:
     #: The sources that an opaque module returns beside other tensors: its call, and their place among its results.
     eager: dict[int, tuple[OpaqueCall, int]] = field(default_factory=dict)
     retained: tuple[int, ...] = ()  # those on which forward has called `retain_grad`
+    #: All outputs that an opaque module returns, as in `eager`.
+    passed_on: dict[int, tuple[OpaqueCall, int]] = field(default_factory=dict)
 
     def is_derived(self, index: int) -> bool:
         """Whether an output is made from another after the graph has run, and so has no tangent of its own."""
         return index in self.repeats or index in self.views
 
-    def ordered_by(self, results: Mapping[OpaqueCall, Sequence[Tensor]]) -> Kinship:
+    def as_run(self, results: Mapping[OpaqueCall, Sequence[Tensor]]) -> Kinship:
         """A copy in which the sources from each opaque call are in the order in which it made them.
 
-        Only running the module shows that order.
+        Only running the module shows that order, and which of its results retain their gradients.
         """
         sources = list(self.sources)
         for call, tensors in results.items():
             own = {index: creation_order(tensors[place]) for index, (by, place) in self.eager.items() if by is call}
             ordered = iter(sorted(own, key=own.__getitem__))
             sources = [next(ordered) if index in own else index for index in sources]
-        return replace(self, sources=tuple(sources))
+        retained = (index for index, (call, place) in self.passed_on.items() if results[call][place].retains_grad)
+        return replace(self, sources=tuple(sources), retained=(*self.retained, *retained))
 
     def with_escapes(self, count: int, escaped: Sequence[Tensor]) -> Kinship:
         """A copy that also covers `escaped`: tensors that eager code has just made, which follow the `count` outputs.
@@ -78,6 +81,10 @@ class Kinship:
 
 def repeats_among(tensors: Sequence[Tensor]) -> dict[int, int]:
     return {index: first for index, first in enumerate(first_positions(tensors)) if first != index}
+
+
+def opaque_among(tensors: Sequence[Tensor]) -> dict[int, tuple[OpaqueCall, int]]:
+    return {index: found for index, tensor in enumerate(tensors) if (found := opaque_result(tensor))}
 
 
 def retained_among(tensors: Sequence[Tensor]) -> tuple[int, ...]:
@@ -111,7 +118,9 @@ def relate(outputs: list[Tensor]) -> Kinship:
             outputs.append(base_of(view))
         views[index] = _locate(view, outputs[known[edge]], known[edge])
     read |= _upstream(edge for edge, index in known.items() if index >= count)
-    eager = {i: found for i, tensor in live.items() if i not in views and (found := opaque_result(tensor))}
+    eager = {
+        i: by for i, by in opaque_among(outputs).items() if i in live and i not in views and len(by[0].result_types) > 1
+    }
     read |= {edges[index] for index, tensor in live.items() if inner_source(tensor)}
     sources = [index for index in live if index not in views and (edges[index] in read or index in eager)]
     return Kinship(repeats, views, tuple(sorted(sources, key=lambda index: creation_order(outputs[index]))), eager)

@@ -51,10 +51,10 @@ class _Placeholder(torch.autograd.Function):
 
 
 def opaque_result(tensor: Tensor) -> tuple[OpaqueCall, int] | None:
-    """The opaque call that returned this tensor among others, and its place."""
+    """The opaque call that returned this tensor, and its place among the results."""
     node: Any = tensor.grad_fn
     call = getattr(node, "call", None)
-    return (call, tensor.output_nr - 1) if isinstance(call, OpaqueCall) and len(call.result_types) > 1 else None
+    return (call, tensor.output_nr - 1) if isinstance(call, OpaqueCall) else None
 
 
 def weights_of(subject: Subject, path: str, by_layer: bool) -> ModuleWeights:

@@ -27,7 +27,7 @@ from ..untraceable import Untraceable, line_in, what_it_does
 from .attention import SimplerMasks
 from .fakes import Fakes
 from .fields import field_names, find_loss, find_withheld
-from .kinship import Kinship, mark_sources, relate, repeats_among, retained_among
+from .kinship import Kinship, mark_sources, opaque_among, relate, repeats_among, retained_among
 from .marks import Marks
 from .module_tracker import ModuleTracker
 from .origins import Origins
@@ -182,7 +182,7 @@ class Tracer:
 
         # In a pipeline only the loss has a gradient.
         self.kinship = Kinship(repeats_among(outputs)) if subject.settings.pipelined else relate(outputs)
-        self.kinship = replace(self.kinship, retained=retained_among(outputs))
+        self.kinship = replace(self.kinship, retained=retained_among(outputs), passed_on=opaque_among(outputs))
         results = {Key(Role.OUTPUT, str(index)): tensor for index, tensor in enumerate(outputs)}
         self.differentiable = [tensor.requires_grad for tensor in outputs]
         inputs = {value: t for value, t in fakes.operands.items() if isinstance(t, Tensor) and t.requires_grad}
