@@ -131,6 +131,18 @@ def set_results(graph: fx.Graph, results: dict[Key, fx.Node]) -> None:
     graph.output_node().args = (results,)  # type: ignore[assignment]
 
 
+def last_node(graph: fx.Graph) -> fx.Node:
+    node: fx.Node = next(iter(reversed(graph.nodes)))
+    return node
+
+
+def nodes_after(node: fx.Node) -> list[fx.Node]:
+    found = []
+    while (node := node.next).op != "root":
+        found.append(node)
+    return found
+
+
 def origin_of(node: fx.Node) -> Origin:
     origin: Origin = node.meta["origin"]
     return origin

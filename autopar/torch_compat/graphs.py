@@ -1,4 +1,4 @@
-"""Adds nodes to FX graphs. `Graph`'s own methods take three times as long, most of it to look for raw symbols."""
+"""Adds nodes to FX graphs. `Graph`'s own methods are slower, as they search all arguments for raw symbols."""
 
 from __future__ import annotations
 

@@ -211,7 +211,7 @@ class _Replay:
         Views of the memory count on its strides. A write through `out=` may resize it, which no view survives.
         """
         self._marked(root, "unused", None)
-        found = next(iter(reversed(recorded_graph().nodes))).all_input_nodes[0].meta["val"]
+        found = graphs.last_node(recorded_graph()).all_input_nodes[0].meta["val"]
         expected = self.types[root].meta["val"]
         if evaluate(size_of(expected.numel()), self.sizes) and self._layout(found) != self._layout(expected):
             raise NotFunctional(writer)
@@ -235,7 +235,7 @@ class _Replay:
         Cloning makes the functionaliser bring the tensor up to date, so the marked node reads its current value.
         """
         copy = self.values[node].clone()
-        next(iter(reversed(recorded_graph().nodes))).meta["mark"] = purpose, subject
+        graphs.last_node(recorded_graph()).meta["mark"] = purpose, subject
         return copy
 
     def _place(self, before: fx.Node, origin: graphs.Origin) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from ...ir.aten import is_random, written
+from ...ir.aten import is_random, last_node, nodes_after, written
 from ...torch_compat import interception
 from ...torch_compat.modules import BUFFERS
 from ...torch_compat.tracing import recorded_graph
@@ -109,10 +108,10 @@ class ModuleTracker:
         repeated = torch.is_grad_enabled()
         if options.has_contexts and repeated:
             raise Untraceable(callers, "gives a checkpoint contexts of its own", line)
-        last = next(iter(reversed(graph.nodes)))
+        last = last_node(graph)
         with self.origins.checkpoint():
             yield
-        for node in itertools.takewhile(lambda node: repeated and node is not last, reversed(graph.nodes)):
+        for node in reversed(nodes_after(last)) if repeated else ():
             if is_random(node) and not options.keeps_random_state:
                 raise Untraceable(callers, "draws random numbers in a checkpoint that does not preserve them", line)
             if any(memory_of(target).op in ("placeholder", "get_attr") for target in written(node)):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ...errors import Error
+from ...ir.aten import last_node
 from ...ir.values import Key, Role, describe, size_of
 from ...torch_compat.dynamo import ignoring_dynamo
 from ...torch_compat.tensors import version_of
@@ -190,16 +191,17 @@ class Tracer:
         if subject.settings.pipelined:
             roots = {str(index): outputs[index] for index in find_loss(outputs, self.fields)}
         contexts = [context for context in self.marks.contexts if context.requires_grad]
-        if self.call.mode.grad and inputs and (roots or contexts):
-            of_templates = self.templates.start_backward([*roots.values(), *contexts])
-            tracker.origins.start_backward([*roots.values(), *contexts, *of_templates])
+        starts = [*roots.values(), *contexts]
+        if self.call.mode.grad and inputs and starts:
+            of_templates = self.templates.start_backward(starts)
+            tracker.origins.start_backward([*starts, *of_templates])
             self.custom_backward = tracker.origins.custom_backward
-            tracker.reentrant.stop_strays([*roots.values(), *contexts])
+            tracker.reentrant.stop_strays(starts)
             mark_sources(outputs, self.kinship, tracker.origins)
             tangents = [_tangent(graph, name, root) for name, root in roots.items()]
             with torch.autocast(subject.device.type, enabled=False):
                 gradients = torch.autograd.grad(
-                    [*roots.values(), *contexts],
+                    starts,
                     list(inputs.values()),
                     [*tangents, *map(torch.zeros_like, contexts)],
                     allow_unused=True,
@@ -235,7 +237,7 @@ class Tracer:
 
 def _tangent(graph: fx.Graph, name: str, output: Tensor) -> Tensor:
     tangent = torch.empty(output.shape, dtype=output.dtype, device=output.device)
-    next(iter(reversed(graph.nodes))).meta["value"] = describe(Role.TANGENT, name, tangent)
+    last_node(graph).meta["value"] = describe(Role.TANGENT, name, tangent)
     return tangent
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from .. import ops
-from ..aten import results_of
+from ..aten import last_node, results_of
 from ..bundles import BodyCall, BundleSignature
 from ..ops import Collective, Kind, collective_of, value_of
 from ..placement import Owned, Partial, Replicate, Shard
@@ -61,7 +61,7 @@ def defined_before_use(graph: fx.Graph) -> None:
                 rule = "no use before wait" if waited else "no use before definition"
                 raise Broken(node, rule, f"it reads {source}, which does not come before it")
         seen.add(node)
-    if not graph.find_nodes(op="output") or next(iter(reversed(graph.nodes))).op != "output":
+    if not graph.find_nodes(op="output") or last_node(graph).op != "output":
         raise Broken("output", "results are delivered", "the graph does not end with its output")
 
 

@@ -7,14 +7,14 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ...analysis.rows import from_inputs_alone
 from ...cost.hardware import default_hardware
-from ...cost.regions import region_seconds
+from ...cost.regions import RegionCosts
 from ...errors import StrategyError
 from ...ir import Plan, Role
 from ...ir.aten import Trace, origin_of
@@ -90,14 +90,11 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
 
 def _seconds(plan: Plan, outliner: Outliner, places: list[Place]) -> list[float]:
     """The modelled time, forward and backward, from each place to the next."""
-    seconds, hardware = [0.0] * len(places), plan.hardware or default_hardware()
-    known: dict[Any, float] = {}
+    seconds = [0.0] * len(places)
+    costs = RegionCosts(outliner.trace.example_sizes, plan.hardware or default_hardware())
     for run in runs(outliner.nodes):
         for index, nodes in itertools.groupby(run, lambda node: bisect.bisect_right(places, place_of(node))):
-            region = outliner.region("", list(nodes))
-            if region.body not in known:
-                known[region.body] = region_seconds(region, outliner.trace.example_sizes, hardware)
-            seconds[max(index - 1, 0)] += known[region.body]
+            seconds[max(index - 1, 0)] += costs.of(outliner.region("", list(nodes))).seconds
     return seconds
 
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ....ir.aten import Origin, origin_of
+from ....ir.aten import Origin, last_node, nodes_after, origin_of
 from ....torch_compat.autograd import creation_order, nodes_behind, sequence_number
 from ....torch_compat.tracing import fake_like, recorded_graph, track
 from ...guards.execution import at_full_speed
 from ..functional import memory_of
 from ..origins import Origins
 from .forward import LayerForward, Template
-from .stamps import Stamp, Unequal, last_node, node_of, nodes_after, traced_type
+from .stamps import Stamp, Unequal, node_of, traced_type
 
 
 class _Term(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from ....ir.aten import Origin, is_number, written
+from ....ir.aten import Origin, is_number, last_node, nodes_after, written
 from ....ir.values import size_of
 from ....torch_compat.autograd import next_sequence_number
 from ....torch_compat.tensors import pytree
@@ -24,7 +24,7 @@ from ...guards.execution import at_full_speed
 from ..functional import memory_of
 from ..origins import Origins
 from .calls import REQUIRES_GRAD, ambient, check_function, check_nodes, comparable
-from .stamps import Copies, Stamp, Unequal, last_node, node_of, nodes_after, traced_type
+from .stamps import Copies, Stamp, Unequal, node_of, traced_type
 
 
 class _Label(NamedTuple):

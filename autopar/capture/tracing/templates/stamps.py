@@ -42,18 +42,6 @@ class Stamp:
             node.args, node.kwargs = fx.map_arg(arguments, lambda source: copies.get(source, source))
 
 
-def last_node(graph: fx.Graph) -> fx.Node:
-    node: fx.Node = next(iter(reversed(graph.nodes)))
-    return node
-
-
-def nodes_after(node: fx.Node) -> list[fx.Node]:
-    found = []
-    while (node := node.next).op != "root":
-        found.append(node)
-    return found
-
-
 def node_of(tensor: Tensor) -> fx.Node:
     if (node := recorded_node(tensor)) is None:
         raise Unequal("a tensor is not traced")
