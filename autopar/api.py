@@ -25,6 +25,7 @@ from .distributed.control.plane import ControlPlane
 from .distributed.members import Members
 from .distributed.signals import refuse_in_signal_handler
 from .driver.compiler import Compiler
+from .driver.refusals import refuse_offload
 from .driver.settings import mesh_for, node_size_for, settings_for
 from .errors import UsageError
 from .ir import Plan
@@ -115,7 +116,8 @@ def _settings_to_compile(model: nn.Module, strategy: Strategy, example: Any, los
     release_hook_results(settings.model)
     keep_packing(settings.model)
     if all(parameter.is_meta for parameter in settings.parameters.values()):
-        return dataclasses.replace(settings, device=local_device())
+        settings = dataclasses.replace(settings, device=local_device())
+    refuse_offload(strategy, settings.device.type)
     return settings
 
 
@@ -201,6 +203,7 @@ def plan(
     settings = settings_for(model, strategy, loss_fn)
     machine = default_hardware(settings.device) if hardware is None else as_hardware(hardware)
     mesh_for(strategy, world_size)  # refuse what cannot work before the slow capture
+    refuse_offload(strategy, machine.device)
     call = Call.of_example(example, settings.parameters, settings.device.type)
     traced = functools.cache(lambda: capture(settings, call, symbolic))
     choice = None

@@ -2,6 +2,7 @@
 
 import gc
 
+import networkx  # noqa: F401
 import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch

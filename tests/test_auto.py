@@ -10,7 +10,6 @@ import torch
 import autopar
 from autopar import Strategy
 from autopar.cost.hardware import PRESETS, Link
-from autopar.cost.recomputation import LayerCost, cheapest_layers
 from autopar.cost.step import predict
 from tests import models, oracle, ranks
 from tests.cost.stack import Stack, meta_stack, rows
@@ -40,23 +39,19 @@ def test_the_choice_fits_and_no_strategy_of_a_grid_beats_it(hardware, limit):
     assert plan.choice.runners_up
 
 
-def test_only_as_many_layers_are_recomputed_as_memory_demands():
+def test_only_as_much_is_recomputed_as_memory_demands():
     pinned = {"zero": 3, "overlap": False, "grad_bucket_mb": 0, "param_bucket_mb": 0}
-    limit = predict(planned(pinned)).peak_bound - 15 * GIB // 2  # a layer keeps 2 GiB; selective saves half of that
-    strategy = planned(Strategy.auto(**pinned, memory_limit=limit)).strategy
-    assert (strategy.recompute, strategy.recompute_layers) == ("full", tuple(f"layers.{i}" for i in range(4)))
+    limit = predict(planned(pinned | {"recompute": "none"})).peak_bound - 15 * GIB // 2  # a layer keeps 2 GiB
+    chosen = predict(planned(Strategy.auto(**pinned, memory_limit=limit)))
+    by_layer = predict(planned(pinned | {"recompute": "full", "recompute_layers": [f"layers.{i}" for i in range(4)]}))
+    assert max(chosen.peak_bound, by_layer.peak_bound) <= limit
+    assert chosen.step_seconds < 0.99 * by_layer.step_seconds
 
 
 def test_a_model_with_regions_that_compute_nothing_is_searched():
     model = models.gpt2(n_layer=1, use_cache=False)
     plan = autopar.plan(model, Strategy.auto(zero=0, grad_bucket_mb=8, overlap=True), models.tokens(0, 0), 2)
-    assert plan.strategy.recompute == "none"
-
-
-def test_the_solver_finds_what_a_greedy_choice_misses():
-    savings = {"a": LayerCost(5, 60), "b": LayerCost(4.5, 50), "c": LayerCost(4.5, 50), "d": LayerCost(20, 100)}
-    assert cheapest_layers(savings, 100) == ["b", "c"]
-    assert cheapest_layers(savings, 1000) == list(savings)
+    assert plan.strategy.recompute == "auto"
 
 
 def test_pinned_fields_stay_even_at_their_defaults():
@@ -118,7 +113,10 @@ def _train(rank, world_size):
     reference = Stack()
     model = autopar.compile(copy.deepcopy(reference), "auto", example=batches[rank])
     hardware = autopar.explain(model).prediction.hardware
-    limit = int(0.8 * autopar.explain(autopar.plan(reference, {"zero": 3}, batches[-1], world_size)).peak_bytes)
+    limit = int(
+        0.8
+        * autopar.explain(autopar.plan(reference, {"zero": 3, "recompute": "none"}, batches[-1], world_size)).peak_bytes
+    )
     auto = Strategy.auto(memory_limit=limit)
     tight = autopar.compile(copy.deepcopy(reference), auto, example=batches[rank], hardware="cpu")
     with pytest.raises(autopar.StrategyError, match="least memory reachable"):
@@ -133,6 +131,7 @@ def _train(rank, world_size):
     for trained in (model, tight):
         with autopar.unsharded(trained):
             torch.testing.assert_close(trained.state_dict(), reference.state_dict())
+    assert autopar.explain(tight).bound_bytes <= limit and (not rank or limit < autopar.explain(model).bound_bytes)
     return hardware, autopar.explain(model).strategy, autopar.explain(tight).strategy
 
 
@@ -142,8 +141,8 @@ def test_ranks_with_different_examples_get_one_answer_and_train_as_one_process_w
     assert first == second
     hardware, loose, tight = first
     assert hardware.node_size == 2 and hardware.intra != PRESETS["cpu"].intra
-    assert (loose.recompute, loose.memory_limit) == ("none", hardware.memory)
-    assert tight.recompute != "none"
+    assert (loose.recompute, loose.memory_limit) == ("auto", hardware.memory)
+    assert tight.memory_limit < loose.memory_limit
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
             "distributed_type: DEEPSPEED\nmixed_precision: fp16\ndeepspeed_config:\n  zero_stage: 3\n"
             "  offload_param_device: cpu\n  offload_optimizer_device: none",
             dict(zero=3, compute_dtype="fp16"),
-            "offload_param_device: autopar does not offload",
+            "offload_param_device: set offload=",
         ),
         (
             "distributed_type: FSDP\nmixed_precision: bf16\ndynamo_config:\n  dynamo_backend: INDUCTOR\n"

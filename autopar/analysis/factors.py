@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 from torch import Tensor, fx
 
 from ..ir.aten import arguments
@@ -110,7 +111,7 @@ class Signature:
                     continue
                 if factor is None:
                     uncut.add(factor := object())
-                if sizes.setdefault(factor, size) != size:
+                if (known := sizes.setdefault(factor, size)) != size and sympy.expand(known - size) != 0:
                     uncut.add(factor)
                 dims.append((factor,))
             return tuple(dims)

@@ -22,6 +22,10 @@ def attention_backward(gradient: Shape, *operands: Shape) -> Size:
     return 5 * attention(*operands) // 2
 
 
+def added_product(total: Shape, left: Shape, right: Shape) -> Size:
+    return 2 * math.prod(total) * left[-1]
+
+
 def grouped_product(left: Shape, right: Shape, *others: Shape) -> Size:
     """Each group has a matrix of its own in an operand of three dimensions, and a slice of one of two."""
     groups = left[0] if len(left) == len(right) == 3 else 1

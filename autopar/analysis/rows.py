@@ -114,7 +114,7 @@ class RowAnalysis:
     def _along(self, node: fx.Node, fake: Any, inner: Any) -> Form:
         """Rows, if exactly one dimension is a multiple of their number."""
         dims = self.dims(fake)
-        if len(dims) != 1 or (size_of(fake.shape[dims[0]]) / self.rows).has(self.rows):
+        if len(dims) != 1 or ratio(size_of(fake.shape[dims[0]]), self.rows).has(self.rows):
             return Mixed(node)
         return Rows(dims[0], inner)
 

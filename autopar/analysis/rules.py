@@ -60,6 +60,10 @@ class Rule:
     in_place: tuple[str, ...] = ()
     #: Its in-place form writes some elements, each without reading another element of that tensor.
     edits: bool = False
+    #: On an accelerator it adds, writes or breaks ties in no fixed order, so a second run may give other bits.
+    unordered: bool = False
+    #: The host reads its operands, and so waits for an accelerator.
+    waits: bool = False
 
 
 _POINTWISE = Rule(einsums.elementwise)
@@ -166,12 +170,14 @@ _ROWS: list[tuple[str, Rule]] = [
     ("baddbmm", Rule(einsums.product("bik,bkj->bij"), product=True)),
     ("mv", Rule(einsums.product("ik,k->i"), Linear.EITHER)),
     ("dot vdot", Rule(einsums.product("k,k->"), Linear.EITHER)),
+    ("autopar::add_product_", Rule(product=True, flops=flops.added_product)),
     ("_scaled_mm", Rule(product=True)),
     ("_grouped_mm", replace(_PRODUCT, flops=flops.grouped_product)),
     ("_scaled_grouped_mm transformers::grouped_mm_fallback", Rule(product=True, flops=flops.grouped_product)),
     ("transformers::grouped_mm_fallback_backward", Rule(product=True, flops=flops.grouped_product_backward)),
     (_ATTENTIONS, replace(_ATTENTION, flops=flops.attention)),
     (_backward(_ATTENTIONS), replace(_ATTENTION, flops=flops.attention_backward)),
+    ("autopar::mask_blocks", Rule(waits=True)),
     ("autopar::block_attention", Rule(product=True, flops=flops.attention)),
     ("autopar::block_attention_backward", Rule(product=True, flops=flops.attention_backward)),
     # Layers
@@ -184,7 +190,12 @@ _ROWS: list[tuple[str, Rule]] = [
     ("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward", Rule(einsums.layer_norm)),
 ]
 
-RULES = {name: rule for names, rule in _ROWS for name in names.split()}
+_UNORDERED = (
+    "scatter scatter_add scatter_reduce index_add index_copy index_reduce index_put _index_put_impl _unsafe_index_put "
+    "put cumsum cumprod logcumsumexp sort topk kthvalue median nanmedian mode"
+)
+
+RULES = {name: replace(rule, unordered=name in _UNORDERED.split()) for names, rule in _ROWS for name in names.split()}
 assert len(RULES) == sum(len(names.split()) for names, _ in _ROWS), "an op has two rows"
 
 
@@ -201,6 +212,11 @@ def rule_for(op: Any) -> Rule:
     if "_backward" in name and (op.namespace == "aten" or key in RULES):
         rule = replace(rule, linear=Linear.GRADIENT)
     return rule
+
+
+def is_foreign(op: Any) -> bool:
+    """Whether this is a custom op of which the table knows nothing."""
+    return hasattr(op, "overloadpacket") and op.namespace != "aten" and not rule_for(op).product
 
 
 def factors_of(node: fx.Node) -> Factors | None:

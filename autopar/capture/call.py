@@ -25,6 +25,7 @@ class Mode(NamedTuple):
     #: The default dtype, the host's autocast, and the attention kernels that are allowed.
     others: tuple[Any, ...] = ()
     caches_parametrizations: bool = False
+    only_loss: bool = False  # the caller has said that it reads nothing else of the output
 
     @staticmethod
     def current(device_type: str) -> Mode:

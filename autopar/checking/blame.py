@@ -20,6 +20,7 @@ from ..ir import Plan, calls, collective_of, ops, value_of
 from ..passes.registry import BUILT_IN, Pass, adopt, pass_order
 from ..runtime.model import find_forward
 from ..strategy import Strategy, StrategyLike, as_strategy
+from ..strategy.options import from_fields
 from .processes import forks_can_differentiate, without_gpus
 from .subject import Batch, are_alike, batch_for, cpu_copy, turn_off_dropout
 from .trial import Difference, Trial
@@ -30,7 +31,6 @@ MAX_ELEMENTS = 2**32
 
 #: A built-in pass, and the fields without which it does nothing.
 _SWITCHES: tuple[tuple[str, tuple[str, ...]], ...] = (
-    ("recompute", ("recompute",)),
     ("split_hierarchical", ("hierarchical",)),
     ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts")),
     ("prune_outputs", ("outputs",)),
@@ -101,6 +101,9 @@ def _check(
     model: nn.Module, strategy: Strategy, batch: Batch, world_size: int, loss_fn: Any, plugins: list[Pass]
 ) -> Checked:
     notes = ["Dropout was turned off for the comparison."] if turn_off_dropout(model) else []
+    if strategy.offload:
+        notes.append("Nothing was offloaded, as the ranks ran on CPUs.")
+        strategy = from_fields({name: value for name, value in strategy.to_dict().items() if name != "offload"})
     if are_alike([batch_for(batch, rank) for rank in range(world_size)]):
         notes.append("Every rank had the same data, as the example has no variety. A varied one checks more.")
     trial = Trial(model, batch, world_size, loss_fn, strategy)
@@ -169,6 +172,7 @@ def _simpler(strategy: Strategy, plugins: list[Pass]) -> Iterator[tuple[str, Str
     for step in reversed(plugins):
         yield from without(step.name, (), passes=[name for name in fields["passes"] if name != step.name])
     yield from without(strategy.backend, ("backend",))
+    yield from without("recompute", ("recompute_layers",), recompute="none")
     for name, dropped in _SWITCHES:
         yield from without(name, dropped)
     yield from without("overlap", ("prefetch", "grad_streams", "param_streams"), overlap=False)

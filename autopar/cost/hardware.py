@@ -52,6 +52,8 @@ class Hardware:
     inter: Link  # to the others
     exp_seconds: float = 0  # what an exponential or the like adds for each element
     communicator_memory: int = 2**29  # bytes that an accelerator's backend takes for each communicator; assumed
+    host_link_bandwidth: float = 25e9  # bytes a second between an accelerator and host memory, in each direction
+    host_update_bandwidth: float = 20e9  # bytes that an optimizer on the host reads and writes in a second; assumed
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -86,7 +88,9 @@ def _check_numbers(record: Link | Hardware) -> None:
 _COMPUTE, _TRAFFIC = 0.7, 0.8
 
 
-def _gpu(name: str, float32: float, half: float, attention: float, hbm: float, nvlink: float, nic: float) -> Any:
+def _gpu(
+    name: str, float32: float, half: float, attention: float, hbm: float, nvlink: float, nic: float, pcie: float
+) -> Any:
     """Presets for a node of eight GPUs with 80 GB each, on each of three networks. Latencies are assumed."""
     intra = Link(_TRAFFIC * nvlink, 2e-6, 5e-6)
     networks = {
@@ -96,7 +100,9 @@ def _gpu(name: str, float32: float, half: float, attention: float, hbm: float, n
     }
     rates = (_COMPUTE * float32, _COMPUTE * half, attention / (_COMPUTE * half), _TRAFFIC * hbm, _TRAFFIC * hbm)
     presets = {
-        f"{name}-{network}": Hardware(f"{name}-{network}", "cuda", 80 * 10**9, *rates, 4e-6, 8, intra, inter)
+        f"{name}-{network}": Hardware(
+            f"{name}-{network}", "cuda", 80 * 10**9, *rates, 4e-6, 8, intra, inter, host_link_bandwidth=_TRAFFIC * pcie
+        )
         for network, inter in networks.items()
     }
     return {name: presets[f"{name}-infiniband"], **presets}
@@ -107,8 +113,10 @@ _LOOPBACK = Link(2e9, 1e-4, 5e-5, 4e-10)
 PRESETS: dict[str, Hardware] = {
     # Peaks without sparsity, from NVIDIA's datasheets of the H100 SXM and the A100 80GB SXM. Network cards, one for
     # each GPU, from those of the DGX H100 and DGX A100. Attention from the FlashAttention-2 paper (Dao, 2023).
-    **_gpu("h100", float32=67e12, half=989e12, attention=335e12, hbm=3.35e12, nvlink=450e9, nic=400e9 / 8),
-    **_gpu("a100", float32=19.5e12, half=312e12, attention=225e12, hbm=2.039e12, nvlink=300e9, nic=200e9 / 8),
+    **_gpu("h100", float32=67e12, half=989e12, attention=335e12, hbm=3.35e12, nvlink=450e9, nic=400e9 / 8, pcie=64e9),
+    **_gpu(
+        "a100", float32=19.5e12, half=312e12, attention=225e12, hbm=2.039e12, nvlink=300e9, nic=200e9 / 8, pcie=32e9
+    ),
     # Round figures for one core of a server, with 10 Gbit/s between machines. Calibrate for better ones.
     "cpu": Hardware(
         "cpu", "cpu", 4 * 2**30, 80e9, 80e9, 0.5, 15e9, 20e9, 4e-6, 8, _LOOPBACK, replace(_LOOPBACK, bandwidth=1.1e9)

@@ -31,9 +31,9 @@ class Memory(NamedTuple):
 
 
 class Use(IntEnum):
-    """The positions of `Memory`'s fields."""
+    """The positions of `Memory`'s fields, and then whatever is offloaded to the host."""
 
-    WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS = range(len(Memory._fields))
+    WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS, HOST = range(len(Memory._fields) + 1)
 
 
 class Optimizer(NamedTuple):
@@ -77,6 +77,10 @@ def resting(plan: Plan, parameters: Collection[Parameter], optimizer: Optimizer)
     """The memory that the fullest rank with these parameters keeps between steps."""
     member, weights, updated = fullest_member(parameters), 0, 0
     for parameter in parameters:
+        if parameter.state_on_host:
+            elements = local_elements(parameter.resting(), plan.mesh, member)
+            weights += elements * parameter.compute_dtype.itemsize * parameter.mirrored
+            continue
         part = updated_bytes(parameter, plan, member)
         within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and plan.mesh.pipeline == 1
         within_copy = within_copy and not parameter.layout(plan.mesh).dim
@@ -86,10 +90,19 @@ def resting(plan: Plan, parameters: Collection[Parameter], optimizer: Optimizer)
     return Memory(weights, optimizer=updated * optimizer.state, buffers=buffers)
 
 
+def resting_on_host(plan: Plan, parameters: Collection[Parameter], optimizer: Optimizer) -> int:
+    """The bytes of weights and optimizer state that the same rank keeps in host memory."""
+    member = fullest_member(parameters)
+    offloaded = (parameter for parameter in parameters if parameter.state_on_host)
+    return sum(updated_bytes(each, plan, member) * (1 + optimizer.state * each.trainable) for each in offloaded)
+
+
 def gradient_bytes(plan: Plan, parameters: Collection[Parameter], reduced: bool) -> int:
     """The bytes of the fullest rank's gradients: whole, as it adds them up, or once they are reduced."""
     member, total = fullest_member(parameters), 0
     for parameter in (parameter for parameter in parameters if parameter.trainable):
+        if reduced and parameter.state_on_host:
+            continue
         in_place = parameter.gradient != parameter.state and parameter.dtype == parameter.compute_dtype
         whole = math.prod(parameter.shape) * parameter.dtype.itemsize
         total += whole if not reduced or in_place else updated_bytes(parameter, plan, member)
@@ -121,10 +134,14 @@ class MemoryTracker:
         self._changes: list[_Change] = []
         self._live = self.bound = sum(base)  # the peak if every transfer lasts until its wait, however slow the links
         self.largest = 0  # the bytes of the largest block
+        self._on_host = self.most_on_host = 0
 
     def change(self, use: int, nbytes: int, sooner: Hashable | None = None) -> None:
         """Record that `use` grows by `nbytes` now, or at the end of the task `sooner` if that comes first."""
-        if nbytes:
+        if use == Use.HOST:
+            self._on_host += nbytes
+            self.most_on_host = max(self.most_on_host, self._on_host)
+        elif nbytes:
             self._changes.append(_Change(self.now, use, nbytes, sooner))
             self._live += nbytes
             if self._live > self.bound:
@@ -142,7 +159,7 @@ class MemoryTracker:
     def hold(self, block: Allocation) -> Allocation:
         if not block.holders:
             self.change(block.use, block.nbytes)
-            self.largest = max(self.largest, block.nbytes)
+            self.largest = max(self.largest, block.nbytes * (block.use != Use.HOST))
         block.holders += 1
         return block
 

@@ -18,11 +18,12 @@ from ..analysis.reuse import reusable
 from ..analysis.rules import OperandUse, rule_for
 from ..ir import Region, Role
 from ..ir.aten import arguments, aten, viewed, written
+from ..ir.loops import ADD_PRODUCT, Loop, in_chunks, shortcut
 from ..ir.values import Size, Sizes, evaluate, size_of
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state, schema_of
 from .hardware import Hardware
 
-__all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "region_seconds", "region_work"]
+__all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "op_work", "region_seconds", "region_work"]
 
 
 class Work(NamedTuple):
@@ -115,6 +116,13 @@ def region_work(region: Region) -> Work:
     return Work(0 if half else flops, flops if half else 0, moved=sum(v.nbytes for v in values), ops=len(values))
 
 
+def op_work(node: fx.Node) -> Work:
+    """The work of one op of a trace."""
+    operands = [_Op(None, (), tuple(_tensors(source.meta["val"]))) for source in node.all_input_nodes]
+    op = _op(node, {source: position for position, source in enumerate(node.all_input_nodes)})
+    return _op_work(op, tuple(operands))
+
+
 def region_seconds(region: Region, sizes: Sizes, hardware: Hardware) -> float:
     """The time with every tangent present. Cost `region.without(...)` to leave some out."""
     return float(region_work(region).at(sizes).seconds(hardware))
@@ -154,30 +162,34 @@ def _describe(region: Region) -> _Body:
     assert isinstance(region.body, fx.Graph)
     *nodes, output = region.body.nodes
     position = {node: index for index, node in enumerate(nodes)}
-    ops, reused = [], {node: position[operand] for node, operand in reusable(region.body).items()}
-    for node in nodes:
-        fake = node.meta.get("val")
-        results = tuple(map(_tensor, fake if isinstance(fake, list | tuple) else [fake]))
-        if node.op != "call_function":
-            ops.append(_Op(None, (), results))
-            continue
-        target, args = node.target, node.args
-        if target in (run_and_save_rng_state, run_with_rng_state):
-            target, *args = args[target is run_with_rng_state :]
-            results = results if node.target is run_with_rng_state else (results[0], *_tensors(fake[1]))
-        view = viewed(node) or next(iter(written(node) if len(results) == 1 else ()), None)
-        item = node.args[1] if target is operator.getitem else None
-        formula = None
-        if rule_for(target).flops:
-            causal = target is node.target and bool(arguments(node).get("is_causal"))
-            formula = *map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]), causal
-        elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
-            formula = _shapes(args)
-        sources = tuple(position[source] for source in node.all_input_nodes)
-        exponentials = rule_for(aten.tanh.default if node.kwargs.get("approximate") == "tanh" else target).exponentials
-        ops.append(_Op(target, sources, results, position.get(view), item, formula, reused.get(node), exponentials))
+    reused = {node: position[operand] for node, operand in reusable(region.body).items()}
+    ops = tuple(_op(node, position, reused.get(node)) for node in nodes)
     returned = tuple(None if node is None else position[node] for node in output.args[0])
-    return _Body(tuple(ops), returned, tuple(value.role is Role.GRADIENT for value in region.results))
+    return _Body(ops, returned, tuple(value.role is Role.GRADIENT for value in region.results))
+
+
+def _op(node: Any, position: dict[Any, int], overwrites: int | None = None) -> _Op:
+    fake = node.meta.get("val")
+    results = tuple(_tensors(fake))
+    if node.op != "call_function":
+        return _Op(None, (), results)
+    target, args = node.target, node.args
+    if target in (run_and_save_rng_state, run_with_rng_state):
+        target, *args = args[target is run_with_rng_state :]
+        results = results if node.target is run_with_rng_state else (results[0], *_tensors(fake[1]))
+    view = viewed(node) or next(iter(written(node) if len(results) == 1 else ()), None)
+    item = node.args[1] if target is operator.getitem else None
+    formula = None
+    if target is in_chunks:
+        formula = args[0]
+    elif rule_for(target).flops:
+        causal = target is node.target and bool(arguments(node).get("is_causal"))
+        formula = *map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]), causal
+    elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
+        formula = _shapes(args)
+    sources = tuple(position[source] for source in node.all_input_nodes)
+    exponentials = rule_for(aten.tanh.default if node.kwargs.get("approximate") == "tanh" else target).exponentials
+    return _Op(target, sources, results, position.get(view), item, formula, overwrites, exponentials)
 
 
 def _tensor(fake: Any) -> _Tensor | None:
@@ -204,8 +216,14 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     results = [tensor for tensor in op.results if tensor]
     if op.target is None or op.item is not None or not results:
         return Work()
+    if op.target is in_chunks:
+        return _loop_work(op.arguments)
     rule = rule_for(op.target)
-    if rule.reads is OperandUse.NOTHING or (op.view_of is not None and not schema_of(op.target).is_mutable):
+    if (
+        op.target is shortcut
+        or rule.reads is OperandUse.NOTHING
+        or (op.view_of is not None and not schema_of(op.target).is_mutable)
+    ):
         return Work(ops=1)
     operands = [tensor for source in op.sources for tensor in ops[source].results if tensor]
     wrote = sum(tensor.nbytes for tensor in results)
@@ -215,7 +233,7 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     work = Work(moved=read + wrote, exponentials=op.exponentials * math.prod(results[0].shape), ops=1)
     if op.arguments is None:
         return work
-    precision = "half" if operands[0].dtype.itemsize <= 2 else "float32"
+    precision = "half" if operands[op.target is ADD_PRODUCT].dtype.itemsize <= 2 else "float32"
     if rule.flops:
         *shapes, causal = op.arguments
         flops = rule.flops(*shapes)
@@ -226,6 +244,21 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
         formula = flop_counter.flop_registry[op.target.overloadpacket]
         flops = formula(*op.arguments, out_val=made if len(made) > 1 else made[0])
     return work._replace(**{f"{precision}_flops": flops})
+
+
+def _loop_work(loop: Loop) -> Work:
+    """A chunk's work is a fixed part, and a part for each token. Its results are copied into place."""
+    work = region_work(loop.region)
+    fixed, one = work.at({loop.chunk: 0}), work.at({loop.chunk: 1})
+    chunks = -(-loop.count // loop.step)
+    total = Work(*(chunks * part + loop.count * (first - part) for part, first in zip(fixed, one)))
+    copied = sum(math.prod(result.shape) * result.dtype.itemsize * (1 + bool(result.tokens)) for result in loop.results)
+    return total._replace(moved=total.moved + copied)
+
+
+def _chunk_bytes(loop: Loop, sizes: Sizes) -> int:
+    """The most memory that a chunk takes."""
+    return sum(_memory(_describe(loop.region), {loop.chunk: min(loop.step, evaluate(loop.count, sizes))})[1:])
 
 
 def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], int, int]:
@@ -257,6 +290,10 @@ def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], in
         size = nbytes(block)
         changes[block[0]][block not in gradients] += size
         changes[last + 1][block not in gradients] -= size
+    for index, op in enumerate(body.ops):
+        if op.target is in_chunks:
+            changes[index][1] += (size := _chunk_bytes(op.arguments, sizes))
+            changes[index + 1][1] -= size
     live = peak = (0, 0)
     for change in changes:
         live = live[0] + change[0], live[1] + change[1]

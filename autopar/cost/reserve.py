@@ -14,7 +14,7 @@ __all__ = ["Pool", "Reserve", "communicators", "reserve_for"]
 
 _MIB = 2**20
 #: Gaps open where tensors come and go. They are taken to be a share of those, and some of the largest: fitted figures.
-_GAP_SHARE, _GAP_BLOCKS = 0.1, 2
+_GAP_SHARE, _GAP_BLOCKS = 0.1, 3
 #: cuBLAS's workspaces, and the partly filled segments of small tensors.
 _WORKSPACES = 128 * _MIB
 

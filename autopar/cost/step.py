@@ -40,6 +40,7 @@ class Prediction:
     reserve: Reserve
     spans: list[Span]
     memory_curve: list[tuple[float, int]]  # live bytes from each moment on
+    host_bytes: int = 0  # the most that is offloaded
 
     @property
     def peak_bytes(self) -> int:
@@ -83,6 +84,7 @@ def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Predic
         reserve=reserve,
         spans=[span for walk in walks for span in walk.track.spans(timeline)],
         memory_curve=curve,
+        host_bytes=max(walk.ledger.most_on_host for walk in walks),
     )
 
 

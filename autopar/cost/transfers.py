@@ -56,10 +56,12 @@ class Transfers:
         return local_elements(value, self.plan.mesh, self.member) * value.dtype.itemsize
 
     def start(self, collective: Collective, *operands: Any) -> InFlight:
-        kind, bundle = collective.steps[0].kind, collective.operands[0]
-        if not isinstance(bundle, Bundle):
+        bundle = collective.operands[0]
+        if bundle.role is Role.ACTIVATION:
+            flight = self._activations(collective, operands)
+        elif not isinstance(bundle, Bundle):
             flight = self._tensors(collective, operands)
-        elif kind is Kind.ALL_TO_ALL:
+        elif (kind := collective.steps[0].kind) is Kind.ALL_TO_ALL:
             flight = self._all_to_all(bundle, operands[0])
         else:
             flight = self._message(kind, bundle, operands[0])
@@ -83,6 +85,21 @@ class Transfers:
             flight.tidied = self.track.task(None, 0, [*flight.done, self.track.ledger.now])
         self._untidied.clear()
 
+    def _copy(self, collective: Collective, nbytes: int, after: Hashable) -> Hashable:
+        """Walk a copy between the device and the host. Each direction has a link of its own."""
+        direction: Any = collective.direction
+        done = self.track.task(direction, nbytes / self.hardware.host_link_bandwidth, [after, self.track.ledger.now])
+        self.track.label(f"{direction} of {collective.names[0]}", direction, "communication", done, done)
+        return done
+
+    def _activations(self, collective: Collective, operands: Sequence[Allocation | None]) -> InFlight:
+        track, use = self.track, Use.HOST if collective.direction == ops.TO_HOST else Use.ACTIVATIONS
+        storages = [value.storage if operand else None for value, operand in zip(collective.operands, operands)]
+        blocks = {each: Allocation(use, evaluate(each.nbytes, self.sizes)) for each in storages if each}
+        results = [track.share(blocks[storage]) if storage else None for storage in storages]
+        done = self._copy(collective, sum(block.nbytes for block in blocks.values()), track.ledger.now)
+        return InFlight([done], results, held=list(map(track.share, operands)))
+
     def _tensors(self, collective: Collective, operands: Sequence[Allocation | None]) -> InFlight:
         track, ledger = self.track, self.track.ledger
         cost = traffic(collective, self.plan.mesh, self.hardware, self.member)
@@ -98,10 +115,16 @@ class Transfers:
             for operand, value in zip(held, collective.results)
         ]
 
+        if collective.direction == ops.TO_HOST:
+            held += results
+            results = [track.new(Use.HOST, self.local_bytes(value)) for value in collective.results]
+
         # A CPU posts a collective's messages at once. A stream starts it when the one before is done.
         on_host = self.hardware.device == "cpu"
         previous = self._streams.get(collective.stream)
         needs = [ledger.now] if on_host or previous is None else [ledger.now, previous]
+        if collective.direction == ops.TO_DEVICE:
+            needs.append(self._copy(collective, sum(map(self.local_bytes, collective.operands)), ledger.now))
         first = done = track.task(None, 0, needs)
         for index, leg in enumerate(cost.legs):
             sending = track.task(leg.link, leg.seconds, [done])
@@ -110,13 +133,19 @@ class Transfers:
         more = f" and {len(operands) - 1} more" if len(operands) > 1 else ""
         name = f"{collective!r} of {collective.names[0]}{more}"
         row = "communication" if collective.stream == ops.COMPUTE else collective.stream
-        track.label(name, row, "communication", first, done)
+        if collective.steps:
+            track.label(name, row, "communication", first, done)
+        if collective.direction == ops.TO_HOST:
+            done = self._copy(collective, sum(map(self.local_bytes, collective.results)), done)
 
         # A stream's scratch memory serves one collective after another.
         scratch = cost.scratch if on_host else 0
         pooled = not on_host and collective.stream != ops.COMPUTE
         if pooled:
             self.pools[collective.stream].serve([*cost.casts, cost.scratch - sum(cost.casts)])
+        for part, whole in zip(collective.operands, collective.results) if collective.direction else ():
+            if collective.direction == ops.TO_DEVICE and part.dtype != whole.dtype:  # converted on the device
+                self.pools[ops.TO_DEVICE].serve([self.local_bytes(part)])
         change = ledger.note if pooled else ledger.change
         change(Use.BUFFERS, cost.scratch)
         track.compute(f"start {name}", cost.host_seconds, "communication")

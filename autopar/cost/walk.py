@@ -14,7 +14,7 @@ from ..ir.bundles import OWN_INPUTS, BodyCall, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Value, evaluate
-from .memory import Allocation, Optimizer, Use, fullest_member, resting, updated_bytes
+from .memory import Allocation, Optimizer, Use, fullest_member, resting, resting_on_host, updated_bytes
 from .regions import RegionCosts
 from .reserve import Reserve, reserve_for
 from .simulator import Task
@@ -43,6 +43,7 @@ class Walk:
         self.member = fullest_member(self.parameters)
         self.track = Track(pp_rank, resting(plan, self.parameters, optimizer))
         self.ledger, self.transfers = self.track.ledger, Transfers(plan, costs, self.track, self.member)
+        self.ledger.change(Use.HOST, resting_on_host(plan, self.parameters, optimizer))
         #: The calls of bodies alone, to simulate how long a schedule would leave ranks idle however fast the links.
         self.calls: list[Task] = []
         self._handlers: dict[Any, Callable[..., Any]] = {
@@ -154,7 +155,8 @@ class Walk:
         if operand is None:
             return None
         hardware, local_bytes = self.hardware, self.transfers.local_bytes
-        block = self.track.new(Use.GRADIENTS if result.role is Role.GRADIENT else Use.BUFFERS, local_bytes(result))
+        use = Use.HOST if result.on_host else Use.GRADIENTS if result.role is Role.GRADIENT else Use.BUFFERS
+        block = self.track.new(use, local_bytes(result))
         moved = block.nbytes + local_bytes(source)
         self.track.compute(f"apply to {result.name}", hardware.op_seconds + moved / hardware.memory_bandwidth)
         return block
@@ -194,11 +196,16 @@ class Walk:
     def _update(self) -> None:
         """Walk the optimizer's step, and the host's work for each parameter."""
         hardware = self.hardware
-        parts = [updated_bytes(p, self.plan, self.member) for p in self.parameters if p.trainable]
+        trained = [(p.state_on_host, updated_bytes(p, self.plan, self.member)) for p in self.parameters if p.trainable]
+        parts, offloaded = (
+            [size for on_host, size in trained if not on_host],
+            sum(size * flag for flag, size in trained),
+        )
         nbytes = sum(parts)
         # Unless it is fused, AdamW makes temporaries: three for a parameter in a loop, or one for all in list kernels.
         self.ledger.allow(3 * max(parts, default=0) if hardware.device == "cpu" else nbytes)
         scratch = self.track.new(Use.OPTIMIZER, nbytes * self.optimizer.scratch)
         host = len(self.parameters) * _OPS_PER_PARAMETER * hardware.op_seconds
-        self.track.compute("optimizer", host + nbytes * self.optimizer.moved / hardware.update_bandwidth)
+        seconds = nbytes / hardware.update_bandwidth + offloaded / hardware.host_update_bandwidth
+        self.track.compute("optimizer", host + seconds * self.optimizer.moved)
         self.ledger.release(scratch)

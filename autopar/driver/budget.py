@@ -15,9 +15,10 @@ from ..ir import Plan
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes
+from ..strategy.options import OFFLOADS, offloads_state
 from ..strategy.units import format_bytes
 
-__all__ = ["Load", "check_resting", "fit_schedule", "refit", "spend", "within_limit"]
+__all__ = ["Load", "check_resting", "excess", "fit_schedule", "refit", "sparing", "spend", "within_limit"]
 
 _ATTEMPTS = 3
 
@@ -45,6 +46,20 @@ def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
             stacklevel=2,
         )
     return order
+
+
+def excess(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> int:
+    """By how many bytes a step is over the limit if it keeps no gathered weight. Negative if it fits."""
+    limit: Any = front.strategy.memory_limit
+    plan = finish(replace(front, order=replace(front.order, spare=None if _most_kept(front) is None else 0)))
+    costs = RegionCosts(_sizes_in(front, load.sizes) if load.sizes else sizes_for(front), hardware_of(front))
+    held = _gradient_bytes(plan) if load.holds_gradients else 0
+    return int(predict_with(plan, costs, OPTIMIZERS["adamw"]).peak_bound + held - limit)
+
+
+def sparing(front: Plan) -> Order:
+    """The graph's own order, with room for every gathered weight."""
+    return replace(front.order, spare=_most_kept(front))
 
 
 def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
@@ -80,12 +95,15 @@ def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
 def _gradient_bytes(plan: Plan) -> int:
     """The most bytes of gradients that a rank holds once backward has ended."""
     views = (plan.at(pp_rank) for pp_rank in range(plan.mesh.pipeline))
-    return max(gradient_bytes(view, view.parameters.values(), reduced=plan.strategy.zero >= 2) for view in views)
+    return max(
+        gradient_bytes(view, view.parameters.values(), reduced=plan.strategy.zero >= 2 or offloads_state(plan.strategy))
+        for view in views
+    )
 
 
 def _most_kept(front: Plan) -> int | None:
     """The spare bytes with which every gathered weight is kept. None if nothing depends on them."""
-    if front.strategy.zero < 3 or front.mesh.shard == 1:
+    if not front.gathers:
         return None
     if front.stages:
         views = (front.at(pp_rank) for pp_rank in range(front.mesh.pipeline))
@@ -153,7 +171,8 @@ def _refuse_excess(plan: Plan, prediction: Prediction, subject: str) -> None:
     parts = ", ".join(f"{format_bytes(size)} of {use}" for use, size in prediction.memory._asdict().items() if size)
     if reserve := sum(prediction.reserve):
         parts += f", and {format_bytes(reserve)} that the allocator and the communicators hold beside them"
-    ways = ["zero=3"] * (strategy.zero < 3) + ["recompute='full'"] * (strategy.recompute != "full")
+    ways = ["zero=3"] * (strategy.zero < 3) + ["recompute='auto'"] * (strategy.recompute in ("none", "selective"))
+    ways += ["offload"] * (not plan.on_host and len(strategy.offload) < len(OFFLOADS))
     advice = (
         f"Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "
         f"or let Strategy.auto(memory_limit=...) look for a fit."

@@ -20,16 +20,19 @@ from ..errors import StrategyError
 from ..ir import Mesh, Parameter, Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
+from ..ir.plan import Thrift
 from ..ir.values import Sizes, describe
 from ..ir.variants import Variant
 from ..passes import Instrument, hold_to_placement, pass_order, run_passes
+from ..passes.graph.chunks import run_in_chunks
 from ..passes.graph.split import CannotSplit
 from ..passes.lowering.specialize import usual_variants
 from ..passes.registry import LOWERING
 from ..passes.stages.request import requested
 from ..strategy import Strategy
-from .budget import Load, check_resting, fit_schedule, refit, within_limit
+from .budget import Load, check_resting, excess, fit_schedule, refit, sparing, within_limit
 from .refusals import refuse_opaque_root, refuse_unschedulable, refuse_writes_through
+from .thrift import thriftiest_needed
 
 #: The passes before this one look at one graph alone; those from it on follow the order that ranks agree on.
 _FIRST_AGREED = "shard_optimizer_states"
@@ -84,6 +87,7 @@ class Compiler:
         self._lowering = passes[-len(LOWERING) :]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
+        self._successors: WeakKeyDictionary[Capture, Capture] = WeakKeyDictionary()
         self._unsplittable: WeakSet[Capture] = WeakSet()
         self._placed: Plan | None = None
         self.instruments: list[Instrument] = []
@@ -103,8 +107,7 @@ class Compiler:
         if self.staging and call.trains:
             refuse_unschedulable(capture, self.captures.settings)
             self._keep_stages(capture)  # the first training call settles the schedule
-        self._admit(capture, sizes)
-        return capture, sizes
+        return self._admit(capture, sizes), sizes
 
     def cut(self, call: Call) -> None:
         """Cut a pipeline's stages for training, even if this call only evaluates."""
@@ -154,9 +157,9 @@ class Compiler:
         check_resting(plan)
         return plan
 
-    def _front_plan(self, capture: Capture, staging: Staging | None) -> Plan:
+    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None) -> Plan:
         plan = self._blank.copy()
-        plan.trace, plan.staging = capture.trace, staging
+        plan.trace, plan.staging, plan.thrift = capture.trace, staging, thrift
         refuse_writes_through(self.ties, capture)
         refuse_opaque_root(capture, plan.strategy)
         for name, trainable in zip(self._names, capture.trainable):
@@ -166,27 +169,62 @@ class Compiler:
 
     def _through_regions(self, capture: Capture) -> Plan:
         if capture not in self._fronts:
-            plan = self._front_plan(capture, self.staging)
-            if plan.strategy.memory_limit:
-                if self.staging and not self.staging.settled:
-                    plan = fit_schedule(plan, self.staging, partial(self._front_plan, capture), self.dry_run)
-                if self._refuses:
-                    plan.order = within_limit(plan, self.dry_run)
+            if not self._blank.strategy.memory_limit:
+                plan = self._front_plan(capture, Thrift(), self.staging)
+            elif not self._refuses:
+                plan = self._scheduled(capture, Thrift(recomputed=0))
+            else:
+                plan = self._fitted(capture, holds_gradients=False)
+                plan.order = within_limit(plan, self.dry_run)
             self._fronts[capture] = plan
         return self._fronts[capture]
 
-    def _admit(self, capture: Capture, sizes: Sizes) -> None:
-        """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less."""
+    def _scheduled(self, capture: Capture, thrift: Thrift) -> Plan:
+        """A front plan under a memory limit. A pipeline's first chooses its schedule for that limit."""
+        plan = self._front_plan(capture, thrift, self.staging)
+        if self.staging and not self.staging.settled:
+            return fit_schedule(plan, self.staging, partial(self._front_plan, capture, thrift), self.dry_run)
+        return plan
+
+    def _fitted(self, capture: Capture, holds_gradients: bool) -> Plan:
+        """The front plan that gives up least to fit the limit at the capture's example, or else the leanest."""
+        strategy: Any = self._blank.strategy
+        policy = strategy.recompute if capture.trace.trains else "none"
+        over = partial(excess, finish=self.dry_run, load=Load({}, holds_gradients))
+        return thriftiest_needed(partial(self._scheduled, capture), over, policy, strategy.memory_limit)
+
+    def _admit(self, capture: Capture, sizes: Sizes) -> Capture:
+        """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less.
+
+        Returns the capture to run. If more must be recomputed, that is a copy with plans of its own, since the backward
+        of an earlier call may yet need the old ones.
+        """
         if not (self._refuses and self._blank.strategy.memory_limit):
-            return
+            return capture
         sizes = {symbol: size for symbol, size in sizes.items() if symbol not in capture.scalars}
         load = Load(sizes, capture.trace.trains and any(weight.grad is not None for weight in self._weights.values()))
-        front = self._through_regions(capture)
-        if capture not in self._admitted:
-            self._admitted[capture] = [Load(capture.trace.example_sizes, False)]
-        if not any(load.within(known) for known in self._admitted[capture]):
-            front.order = refit(front, self.dry_run, load)
-            self._admitted[capture] = [load, *(known for known in self._admitted[capture] if not known.within(load))]
+        current = self._successors.get(capture, capture)
+        front = self._through_regions(current)
+        admitted = self._admitted.setdefault(current, [Load(current.trace.example_sizes, False)])
+        if any(load.within(known) for known in admitted):
+            return current
+        if self._blank.strategy.recompute in ("auto", "full") and excess(front, self.dry_run, load) > 0:
+            symbols = {
+                s: replace(each, example=sizes.get(s, each.example)) for s, each in capture.trace.symbols.items()
+            }
+            successor = replace(capture, trace=replace(capture.trace, symbols=symbols))
+            leaner = self._fitted(successor, load.holds_gradients)
+            if leaner.thrift != front.thrift:
+                leaner.order = refit(replace(leaner, order=sparing(leaner)), self.dry_run, load)
+                self._fronts[successor], self._admitted[successor], self._successors[capture] = (
+                    leaner,
+                    [load],
+                    successor,
+                )
+                return successor
+        front.order = refit(front, self.dry_run, load)
+        self._admitted[current] = [load, *(known for known in admitted if not known.within(load))]
+        return current
 
     def outline(self, capture: Capture) -> Plan:
         """The plan as far as its regions."""
@@ -228,6 +266,8 @@ class Compiler:
         recompute = strategy.recompute if path in (strategy.recompute_layers or [path]) else "none"
         own = Strategy(zero=0, compute_dtype=dtype, recompute=recompute, backend=strategy.backend)
         return Compiler(Captures(settings), own, Mesh(1, 1, 1), hardware=self._blank.hardware)
+
+    run_in_chunks = staticmethod(run_in_chunks)
 
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph:
         """Run the lowering passes on one variant of a region, and return its verified graph."""

@@ -33,9 +33,20 @@ def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
         need, field = "A pipeline needs a graph to cut into stages", "pipeline"
     elif strategy.outputs and capture.mode.grad and any(capture.trainable):
         need, field = "Without a graph, no output can be left out", "outputs"
+    elif "activations" in strategy.offload and capture.mode.grad and any(capture.trainable):
+        need, field = "Without a graph, no activation can be offloaded", "'activations' of offload"
     else:
         return
     raise CaptureError(f"{capture.trace.notes[0]} {need}. Move that code into a submodule, or leave {field} out.")
+
+
+def refuse_offload(strategy: Strategy, device_type: str) -> None:
+    """Refuse to offload from a device that is the host."""
+    if strategy.offload and device_type == "cpu":
+        raise StrategyError(
+            f"offload={list(strategy.offload)} moves tensors from a GPU to host memory, and this model is for a CPU. "
+            f"Move it to the GPU or build it on the meta device; to plan, name a GPU as the hardware."
+        )
 
 
 def refuse_unschedulable(capture: Capture, settings: Settings) -> None:

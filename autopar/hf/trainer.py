@@ -24,6 +24,7 @@ from ..runtime.model import find_forward, forward_of, reading
 from ..runtime.sharded import ShardedTensor
 from ..strategy import Strategy, as_strategy
 from ..strategy.options import AutoStrategy
+from ..torch_compat.modules import has_forward_hooks
 from .arguments import refuse_unsupported
 
 #: The folder, inside each `checkpoint-N`, that `autopar.save` writes.
@@ -86,6 +87,20 @@ class ShardedTrainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         move_to(model, device)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **options: Any
+    ) -> Any:
+        """Where only the model's own loss is read, have it build nothing else, such as the logits."""
+        forward = find_forward(model)
+        reads_more = return_outputs or self.label_smoother is not None or self.compute_loss_func is not None
+        if forward is None or reads_more or has_forward_hooks(model) or has_forward_hooks(forward.engine.model):
+            return super().compute_loss(model, inputs, return_outputs, *args, **options)
+        forward.engine.only_loss = True
+        try:
+            return super().compute_loss(model, inputs, return_outputs, *args, **options)
+        finally:
+            forward.engine.only_loss = False
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -164,7 +179,8 @@ class ShardedTrainer(transformers.Trainer):
 def _for_inference(strategy: Strategy) -> Strategy:
     shards = strategy.zero == 3 and strategy.pipeline == 1
     names = _FOR_INFERENCE + _FOR_GATHERS * shards
-    return as_strategy({"zero": 0} | {name: value for name, value in strategy.to_dict().items() if name in names})
+    fields = {name: value for name, value in strategy.to_dict().items() if name in names}
+    return as_strategy({"zero": 0, "offload": ["weights"] * (shards and "weights" in strategy.offload)} | fields)
 
 
 def _compile(model: nn.Module, strategy: Strategy, example: Any = None) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -68,6 +68,21 @@ class OpaqueLayer:
     gradients: frozenset[int]
 
 
+class Chunked(NamedTuple):
+    """A product that runs in chunks: its module, the width of its result, and the tokens in a chunk."""
+
+    path: str
+    width: int
+    step: int
+
+
+class Recomputed(NamedTuple):
+    """The bytes of activations that backward computes again by choice of the cost model, and the most that it could."""
+
+    nbytes: int
+    most: int
+
+
 @dataclass
 class Trace:
     """Forward and backward in one graph.
@@ -86,14 +101,21 @@ class Trace:
     rows: sympy.Symbol | None = None
     whole_rows: sympy.Symbol | None = None
     summed: frozenset[str] = frozenset()
-    #: Backward runs traced code of the model's own: a custom function's, or a hook.
-    custom_backward: bool = False
+    #: The blocks whose backward may run traced code of the model's own: a custom function's, or a hook.
+    custom_blocks: frozenset[int] = frozenset()
     linear: bool = True  # a pipeline may scale the gradients instead of the tangent, if its opaque modules allow it
     withheld: frozenset[int] = frozenset()  # the outputs that this call does not return; they have no tangent
     rewrites: list[str] = field(default_factory=list)  # what tracing recorded otherwise than the model runs it
     #: For some of `opaque`, by index, the module's layers in the order in which they are expected to run.
     opaque_layers: dict[int, list[OpaqueLayer]] = field(default_factory=dict)
     is_layer: bool = False  # of eager code, which goes on between this trace's forward and its backward
+    wide_tangents: bool = False  # the script has been seen to give a gradient to a wide output, such as the logits
+    chunked: tuple[Chunked, ...] = ()
+    unchunked: tuple[str, ...] = ()  # which very wide products stay whole, and why
+    shortcuts: frozenset[int] = frozenset()  # the outputs for whose gradient backward takes a slow way
+    #: The weights that must keep their values until backward: it recomputes from them, or forward did its work.
+    reread: frozenset[str] = frozenset()
+    recomputed: Recomputed | None = None
 
     @property
     def operands(self) -> list[Value]:
@@ -102,6 +124,10 @@ class Trace:
     @property
     def trains(self) -> bool:
         return any(value.role is Role.TANGENT for value in self.operands)
+
+    @property
+    def custom_backward(self) -> bool:
+        return bool(self.custom_blocks)
 
     def field_name(self, output: int) -> str:
         return self.fields[output][0] if self.fields[output] else str(output)
@@ -116,6 +142,9 @@ class Trace:
     @property
     def results(self) -> dict[Key, fx.Node]:
         return results_of(self.graph)
+
+    def output(self, index: int) -> fx.Node:
+        return self.results[Key(Role.OUTPUT, str(index))]
 
     @property
     def example_sizes(self) -> dict[sympy.Symbol, int]:
@@ -248,6 +277,17 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
         if (node := todo.pop()) not in found:
             found.add(node)
             todo += node.all_input_nodes
+    return found
+
+
+def carrying_gradient(graph: fx.Graph) -> set[fx.Node]:
+    """A trace's tangents, and the nodes that they flow into. Eager code may have tangents of its own."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_tangent = node.op == "placeholder" and node.meta["value"].role is Role.TANGENT
+        opaque = node.target is OPAQUE and origin_of(node).backward
+        if is_tangent or opaque or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
     return found
 
 

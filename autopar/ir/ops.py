@@ -22,6 +22,8 @@ from .region import Region
 from .values import LASTING, Role, Value
 
 COMPUTE = "compute"
+#: The streams of copies between the accelerator and host memory.
+TO_DEVICE, TO_HOST = "to_device", "to_host"
 
 
 class Kind(StrEnum):
@@ -79,7 +81,11 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Collective:
-    """A bucket: steps that run in order on one stream, over a list of tensors or over one bundle."""
+    """A bucket: steps that run in order on one stream, over a list of tensors or over one bundle.
+
+    Operands in host memory are first copied to the device, and results there are copied last, on streams of their own.
+    With such a copy, there need be no steps.
+    """
 
     steps: tuple[Step, ...]
     operands: tuple[Value, ...]
@@ -91,7 +97,12 @@ class Collective:
 
     @property
     def reduces(self) -> bool:
-        return self.steps[0].kind.reduces
+        return self.steps[0].kind.reduces if self.steps else self.purpose is Purpose.GRADIENT
+
+    @property
+    def direction(self) -> str | None:
+        """`TO_DEVICE` or `TO_HOST`, if it has such a copy."""
+        return TO_DEVICE if self.operands[0].on_host else TO_HOST if self.results[0].on_host else None
 
     @property
     def purpose(self) -> Purpose:
@@ -103,7 +114,9 @@ class Collective:
 
     @cached_property
     def nbytes(self) -> int:
-        """The size of the whole tensors, as they travel. A bundle counts as nothing: its size depends on the call."""
+        """The size of the whole tensors, as they travel. Activations, whose size depends on the call, count as 0."""
+        if self.purpose is Purpose.ACTIVATION:
+            return 0
         return sum(int(math.prod(value.shape)) for value in self.operands if value.dtype) * self.dtype.itemsize
 
     @property
@@ -111,7 +124,8 @@ class Collective:
         return Value(Role.HANDLE, self.names[0])
 
     def __repr__(self) -> str:
-        return " then ".join(map(str, self.steps))
+        before, after = ([each] * (self.direction == each) for each in (TO_DEVICE, TO_HOST))
+        return " then ".join(map(str, (*before, *self.steps, *after)))
 
 
 def run(region: Region, *operands: Any) -> Any:

@@ -44,12 +44,7 @@ class Outliner:
         self._keys: dict[fx.Node, list[Key]] = {}
         for key, node in graphs.results_of(self.graph).items():
             self._keys.setdefault(node, []).append(key)
-        #: The nodes that carry gradient.
-        self.flowing: set[fx.Node] = set()
-        for node in self.graph.nodes:
-            opaque = node.target is graphs.OPAQUE and origin_of(node).backward
-            if _role(node) is Role.TANGENT or opaque or not self.flowing.isdisjoint(node.all_input_nodes):
-                self.flowing.add(node)
+        self.flowing = graphs.carrying_gradient(self.graph)
         self._names: Counter[str] = Counter()
 
     def _find_cheap(self) -> None:
@@ -153,6 +148,13 @@ class Outliner:
         else:
             body = self._bodies.get(list(zip(operands, given)), nodes, results, tangents)
         return Region(name, given, tuple(value for _, value in results), body, tangents, origin_of(nodes[-1]).label)
+
+
+def weights_shown(node: fx.Node) -> list[str]:
+    """The name of the weight that a node is, or is a view or a cast of. Empty for any other node."""
+    while source := node.all_input_nodes[0] if node.target is aten._to_copy.default else graphs.viewed(node):
+        node = source
+    return [node.meta["value"].name] if _role(node) is Role.WEIGHT else []
 
 
 def _role(node: fx.Node) -> Role | None:

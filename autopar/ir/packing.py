@@ -17,7 +17,8 @@ _BY_ROWS = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE)
 
 def small_tensors(collective: Collective, mesh: Mesh) -> list[int]:
     """The positions of the tensors to pack: small ones of one dtype and placement, whose rows divide evenly."""
-    if len(collective.operands) <= _FEW or any(step.kind not in _BY_ROWS for step in collective.steps):
+    kinds = {step.kind for step in collective.steps}
+    if len(collective.operands) <= _FEW or not kinds or not kinds.issubset(_BY_ROWS):
         return []
     alike: dict[object, list[int]] = {}
     for place, (operand, result) in enumerate(zip(collective.operands, collective.results)):

@@ -109,6 +109,7 @@ class Layout:
     mesh: Mesh
     placements: Placements
     shape: tuple[int, ...]
+    on_host: bool = False  # the parts lie in host memory, though the tensor is the accelerator's
 
     def _dim_of(self, placement: Shard) -> int:
         rank = len(self.shape)

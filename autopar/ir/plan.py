@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -41,6 +41,9 @@ class Parameter:
     weight: Placements = field(default_factory=Placements)
     #: It shares memory with another tensor of the model, or has sparse gradients, and so stays whole on every rank.
     tied: bool = False
+    #: Whether the updated part, with its gradient and its state, lies in host memory; and the weight between uses.
+    state_on_host: bool = False
+    weight_on_host: bool = False
 
     def value(self, role: Role, dtype: torch.dtype, placements: Placements) -> Value:
         return Value(role, self.name, self.shape, dtype, placements)
@@ -52,12 +55,20 @@ class Parameter:
 
     def layout(self, mesh: Mesh) -> Layout:
         """Which part of it each rank updates."""
-        return Layout(mesh, self.state, self.shape)
+        return Layout(mesh, self.state, self.shape, self.state_on_host)
 
     @property
     def sharded(self) -> bool:
-        """Whether a rank keeps only its part of the weight, so that a graph must gather it."""
-        return self.weight.shard != Replicate()
+        """Whether a rank keeps only its part of the weight, or none on its device, so that a graph must gather it."""
+        return self.weight.shard != Replicate() or self.weight_on_host
+
+    def updated(self, role: Role = Role.WEIGHT) -> Value:
+        """The part that a rank updates, or its gradient."""
+        return replace(self.value(role, self.dtype, self.state), on_host=self.state_on_host)
+
+    def resting(self) -> Value:
+        """The weight as it lies between uses."""
+        return self.value(Role.WEIGHT, self.compute_dtype, self.weight) if self.mirrored else self.updated()
 
     @property
     def whole(self) -> Value:
@@ -66,8 +77,8 @@ class Parameter:
 
     @cached_property
     def mirrored(self) -> bool:
-        """Whether ranks keep an unsharded copy, which they refresh from each other's parts after an update."""
-        return self.weight != self.state
+        """Whether ranks keep a copy, unsharded or on the device, which they refresh from the parts after an update."""
+        return self.weight != self.state or self.weight_on_host != self.state_on_host
 
 
 class Progress(Flag):
@@ -77,6 +88,15 @@ class Progress(Flag):
     COLLECTIVES = auto()
     FREES = auto()
     LOWERED = auto()
+
+
+class Thrift(NamedTuple):
+    """What a plan gives up to fit `memory_limit`."""
+
+    #: Backward computes at least this many bytes of activations again. With None, what is nearly free.
+    recomputed: int | None = None
+    chunks_layers: bool = False  # MLPs run in chunks of tokens
+    whole_layers: bool = False  # they are recomputed as under "full", in place of ops chosen by cost
 
 
 @dataclass
@@ -131,6 +151,7 @@ class Plan:
     kept: frozenset[str] = frozenset()
     #: The graphs that the lowering passes rewrite. The runtime asks for each as it first runs; a dump, for all.
     variants: dict[Variant, fx.Graph] = field(default_factory=dict)
+    thrift: Thrift = field(default_factory=Thrift)
 
     def __str__(self) -> str:
         from .text import plan_text  # which imports this module
@@ -146,6 +167,11 @@ class Plan:
     def on_host(self) -> bool:
         """Whether the plan is for CPUs."""
         return self.hardware is None or self.hardware.device == "cpu"
+
+    @property
+    def gathers(self) -> bool:
+        """Whether graphs gather weights for each use."""
+        return self.strategy.zero == 3 and (self.mesh.shard > 1 or "weights" in self.strategy.offload)
 
     @property
     def window(self) -> int:

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from .aten import add_node, aten, owner, remove_dead
+from .loops import resolve_shortcuts, shortcut
 from .values import Role, Value, size_of
 
 
@@ -36,15 +37,21 @@ class Region:
     def __repr__(self) -> str:
         return f"region.{self.name}"
 
-    def without(self, absent: Collection[int]) -> Region:
-        """This region for when the tangents at these positions are None. A result that only they feed is None."""
-        if not absent or not isinstance(self.body, fx.Graph):
+    def without(self, absent: Collection[int], observed: bool = False) -> Region:
+        """This region for when the tangents at these positions are None. A result that only they feed is None.
+
+        If the script's hooks have `observed` the gradient of an output, no shortcut may skip it.
+        """
+        if not isinstance(self.body, fx.Graph):
+            return self
+        if not absent and not self.body.find_nodes(op="call_function", target=shortcut):
             return self
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.body, {}))
         operands = graph.find_nodes(op="placeholder")
         flowing = {operands[position] for position in self.tangents}
         zero = {operands[position] for position in absent}
+        resolve_shortcuts(graph, () if observed else zero)
         for node in list(graph.nodes):
             sources = [source for source in node.all_input_nodes if source in flowing]
             if node.op == "output":

@@ -14,6 +14,7 @@ from torch import fx
 from ..strategy.units import format_bytes
 from . import ops
 from .bundles import Bundle, BundleSignature
+from .loops import loops_in
 from .ops import Collective, Purpose, value_of
 from .placement import Axis, Owned, Partial, Placements, Shard
 from .plan import Plan, Progress
@@ -47,7 +48,8 @@ def plan_text(plan: Plan) -> str:
             if getattr(parameter, field) != parameter.dtype:
                 facts.append(f"{field}={_show(getattr(parameter, field))}")
         for field in ("state", "gradient", "weight"):
-            if placed := _placements(getattr(parameter, field)):
+            on_host = parameter.weight_on_host if field == "weight" else parameter.state_on_host
+            if placed := "+".join(filter(None, (_placements(getattr(parameter, field)), "host" * on_host))):
                 facts.append(f"{field}={placed}")
         lines.append(f"    {name}: {', '.join(facts)}")
     if plan.trace:
@@ -73,6 +75,8 @@ def regions_text(plan: Plan) -> str:
             same = first.setdefault(region.body, region)
             body = _aten_lines(region.body) if same is region else [f"    # runs the ops of {same!r}"]
         lines += ["", f"{region!r}:", *body]
+    for loop in dict.fromkeys(loop for graph in first for loop in loops_in(graph)):
+        lines += ["", f"{loop!r}, for each {loop.step} of {loop.count} tokens:", *_aten_lines(loop.body)]
     return _joined(lines)
 
 
@@ -127,7 +131,7 @@ def statements(plan: Plan, graph: fx.Graph) -> Iterator[Statement]:
 
 def _options(collective: Collective) -> list[str]:
     options = [] if collective.purpose is Purpose.ACTIVATION else [f"dtype={_show(collective.dtype)}"]
-    if collective.reduces:
+    if collective.reduces and collective.steps:
         options.append(f"divisor={'*'.join(str(step.divisor or step.axis) for step in collective.steps)}")
     options.append(f"stream={collective.stream}")
     return [*options, "in_place"] if collective.in_place else options
@@ -136,6 +140,10 @@ def _options(collective: Collective) -> list[str]:
 def _carried(plan: Plan, collective: Collective) -> str:
     """Describe what a collective carries: its bytes, or the types in a bundle that a stage sends."""
     bundle = collective.operands[0]
+    if bundle.role is Role.ACTIVATION:
+        blocks = {value.storage for value in collective.operands if value.storage}
+        nbytes = sum(block.nbytes for block in blocks)
+        return format_bytes(nbytes) if isinstance(nbytes, int) else f"{nbytes} bytes"
     if not isinstance(bundle, Bundle):
         return format_bytes(collective.nbytes)
     values = plan.stages[bundle.stage].values_in(bundle) if 0 <= bundle.stage < len(plan.stages) else ()

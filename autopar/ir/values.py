@@ -69,6 +69,7 @@ class Value:
     dtype: torch.dtype | None = None
     placements: Placements | None = None  # what does not travel may have none
     storage: Storage | None = None  # None: memory of its own, as large as its shape
+    on_host: bool = False  # it lies in host memory, and not on the accelerator
 
     @cached_property
     def key(self) -> Key:

@@ -1,9 +1,10 @@
 """The compiler's passes, their registry and the manager that runs them. Private, but for `register_pass`."""
 
 # Importing a pass's module registers it.
-from .graph import cast, outputs, recompute, split  # noqa: F401
+from .graph import cast, chunks, outputs, recompute, split  # noqa: F401
 from .lowering import fuse, in_place, specialize  # noqa: F401
 from .manager import Instrument, hold_to_placement, run_passes
+from .offload import activations, parameters  # noqa: F401
 from .registry import Pass, pass_order, register_pass
 from .scheduling import memory, overlap  # noqa: F401
 from .sharding import buckets, collectives, hierarchy, reshard, zero  # noqa: F401

@@ -76,7 +76,7 @@ def hold_to_placement(plan: Plan, placed: Plan) -> None:
     """
     for name, first in placed.parameters.items():
         now = plan.parameters[name]
-        if (now.state, now.weight, now.compute_dtype) != (first.state, first.weight, first.compute_dtype):
+        if (now.updated(), now.resting(), now.compute_dtype) != (first.updated(), first.resting(), first.compute_dtype):
             raise PassError(
                 f"One of the passes {list(plan.strategy.passes)} places {name} differently for this call than before "
                 f"any call. Decide placements and compute dtypes from plan.parameters, not from the graphs."

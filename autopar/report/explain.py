@@ -32,6 +32,7 @@ class Report:
     choice: Choice | None = None  # if a search found the strategy
     validations: tuple[str, ...] = ()  # what came of holding a compiled model's captures against eager code
     quantised: tuple[str, ...] = ()  # which of a compiled model's quantised weights are sharded, and which replicated
+    savings: tuple[str, ...] = ()  # what runs in chunks, and what is recomputed by its cost
 
     @property
     def peak_bytes(self) -> int:
@@ -41,6 +42,11 @@ class Report:
     def bound_bytes(self) -> int:
         """What `memory_limit` is held to. On a GPU it covers the allocator's reserve and the communicators."""
         return self.prediction.peak_bound
+
+    @property
+    def host_bytes(self) -> int:
+        """The most bytes that a rank has offloaded to host memory."""
+        return self.prediction.host_bytes
 
     @property
     def wire_bytes(self) -> int:
@@ -77,8 +83,9 @@ class Report:
             "hardware": self.prediction.hardware.name,
             "optimizer": self.optimizer,
             "sizes": dict(self.sizes),
-            **{name: getattr(self, name) for name in ("peak_bytes", "bound_bytes", "wire_bytes", *times)},
+            **{name: getattr(self, name) for name in ("peak_bytes", "bound_bytes", "host_bytes", "wire_bytes", *times)},
             "memory": self.memory._asdict(),
+            "savings": list(self.savings),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
             "validations": list(self.validations),
@@ -104,10 +111,13 @@ class Report:
             _row("Peak memory", format_bytes(self.peak_bytes)) + excess * (self.peak_bytes > hardware.memory),
             *(_row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
             *[reserved] * any(self.prediction.reserve),
+            *[_row("In host memory", format_bytes(self.host_bytes))] * bool(self.strategy.offload),
             _row("Step time", format_seconds(self.step_seconds)),
             *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
             _row("Sent in a step", format_bytes(self.wire_bytes)),
         ]
+        if self.savings:
+            lines += ["", "To save memory:", *(f"  {line}" for line in self.savings)]
         if self.choice:
             lines += ["", str(self.choice)]
         if self.opaque:

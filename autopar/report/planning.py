@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -11,9 +12,11 @@ from ..cost.hardware import HardwareLike
 from ..cost.step import predict, sizes_for
 from ..errors import UsageError
 from ..ir import Plan
+from ..ir.aten import Trace
 from ..runtime import model as compiled
 from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
 from ..strategy.options import MAX_RANKS
+from ..strategy.units import format_bytes
 from .explain import Report
 
 
@@ -62,7 +65,18 @@ def explain(
         plan.choice,
         validations,
         quantised,
+        tuple(_savings(plan.trace)),
     )
+
+
+def _savings(trace: Trace) -> Iterator[str]:
+    for (width, step), products in itertools.groupby(trace.chunked, lambda each: (each.width, each.step)):
+        first, *others = (each.path for each in products)
+        subject = f"{first} and {len(others)} more run" if others else f"{first} runs"
+        yield f"{subject} in chunks of {step:,} tokens by {width:,}."
+    yield from trace.unchunked
+    if trace.recomputed and trace.recomputed.nbytes:
+        yield f"Backward recomputes {format_bytes(trace.recomputed.nbytes)} of activations, at the example's sizes."
 
 
 def _quantised(parameters: Mapping[str, Any], foreign: Mapping[str, Any]) -> tuple[str, ...]:

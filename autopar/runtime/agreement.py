@@ -53,6 +53,9 @@ class Planner(Protocol):
     def for_layer(self, path: str, forward: Callable[..., Any], parameters: dict[str, Any], fuses: bool) -> Planner:
         """The planner for a layer that eager code calls."""
 
+    def run_in_chunks(self, graph: fx.Graph, step: int, /) -> None:
+        """Rewrite a graph of wide ops to run in chunks of tokens, if it can."""
+
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph: ...
 
 
@@ -95,7 +98,9 @@ class Executable:
                 k for k, n in taken.items() if k.role not in fed and (k.role is not Role.WEIGHT or n.meta.get("kept"))
             ),
             differentiable=[k for k in placeholders(plan.trace.graph) if Key(Role.INPUT_GRADIENT, str(k)) in gradients],
-            read_in_backward=sorted({v.name for r in regions for v in r.operands if v.role is Role.WEIGHT}),
+            read_in_backward=sorted(
+                plan.trace.reread.union(v.name for r in regions for v in r.operands if v.role is Role.WEIGHT)
+            ),
             read_by_graphs={v.name for r in traced for v in r.operands if v.role is Role.WEIGHT},
             touches_buffers=bool(plan.trace.opaque or targets),
             transformed={value.name for value in changed if value.role is Role.GRADIENT},
@@ -114,7 +119,7 @@ def streams_of(plan: Plan) -> list[StreamUse]:
 
 def _sequence(plan: Plan) -> str:
     collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
-    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in collectives])
+    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in collectives if c.steps])
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
 
 

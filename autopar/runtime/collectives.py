@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..distributed.transport.channel import Channel, FlatBuffer, HierarchicalChannel, Job
 from ..ir import Collective, Kind, Mesh, Placements, Shard, Value
-from ..ir.ops import COMPUTE
+from ..ir.ops import COMPUTE, TO_DEVICE, TO_HOST
 from ..ir.packing import small_tensors
 from ..ir.placement import Layout, Placement
 from ..torch_compat.operators import foreach_copy_
@@ -55,11 +55,14 @@ class Bucket:
         self.collective, self._comm_context = collective, comm_context
         mesh, rank = comm_context.mesh, comm_context.rank
         self._groups = [comm_context.group(step.axis, step.members) for step in collective.steps]
-        self._traffic = TransferInfo(str(collective.steps[0].kind), collective.nbytes, self._groups[0])
+        self._traffic = [
+            TransferInfo(str(s.kind), collective.nbytes, g) for s, g in zip(collective.steps[:1], self._groups)
+        ]
         self.doing = f"{collective!r} of {collective.names[0]}"
         spread = collective.results if collective.reduces else collective.operands
         self._shapes = [_shape(value) for value in spread]
         layouts = [Layout(mesh, value.placements or Placements(), _shape(value)) for value in spread]
+        self._whole_layouts = layouts
         self._local_shapes = [layout.local_shape(rank) for layout in layouts]
         self._rows = [slice(rows.start, rows.stop) for rows in (layout.indices(rank) for layout in layouts)]
         small = small_tensors(collective, mesh)
@@ -83,6 +86,16 @@ class Bucket:
             for shape, value in zip(self._shapes, self.collective.results)
         ]
 
+        event = None
+        if self.collective.direction == TO_DEVICE:  # into their places in the results, from where they are sent
+            places = [
+                result.view(shape)
+                if result.numel() == math.prod(shape)
+                else layout.part(result, self._comm_context.rank)
+                for result, shape, layout in zip(results, self._local_shapes, self._whole_layouts)
+            ]
+            event, parts = self._copy(places, parts, None), places
+
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
             wire, before, after = list[Tensor](), _Copies(), _Copies()
             for place, layout, mine in zip(self._alone, self._layouts, self._mine):
@@ -105,7 +118,7 @@ class Bucket:
             if table:
                 table.to_wholes(wire[-1], results)
 
-        return self._launch(job, results, parts)
+        return self._transfer(self._launch(job, event), results, parts)
 
     def reduce(self, gradients: Sequence[Tensor | None]) -> Transfer:
         collective, device, table = self.collective, self._comm_context.device, self._table
@@ -113,7 +126,7 @@ class Bucket:
             torch.zeros(shape, dtype=value.dtype, device=device) if gradient is None else gradient.contiguous()
             for gradient, shape, value in zip(gradients, self._shapes, collective.operands)
         ]
-        parts = self._parts_for(wholes)
+        parts = self._parts_for(wholes) if collective.steps else wholes
 
         def job(channels: list[Channel | HierarchicalChannel]) -> Job:
             current, sums, after = list[Tensor](), list[Tensor](), _Copies()
@@ -141,7 +154,12 @@ class Bucket:
             if table:
                 table.empty_row(sums[-1], parts)
 
-        return self._launch(job, parts, wholes)
+        event = self._launch(job, None)
+        if collective.direction != TO_HOST:
+            return self._transfer(event, parts, wholes)
+        results: Any = collective.results
+        on_host = [self._comm_context.pinned(part.shape, value.dtype) for part, value in zip(parts, results)]
+        return self._transfer(self._copy(on_host, parts, event), on_host, (wholes, parts))
 
     def _parts_for(self, wholes: Sequence[Tensor]) -> list[Tensor]:
         """The tensors that a reduction leaves this rank's parts in."""
@@ -153,15 +171,29 @@ class Bucket:
             for whole, shape, rows in zip(wholes, self._local_shapes, self._rows)
         ]
 
-    def _launch(self, job: Any, results: Sequence[Tensor], held: Any) -> Transfer:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Any) -> Any:
+        """Start copying parts between the host and the device."""
+        comm_context, stream = self._comm_context, self.collective.stream
+        direction: Any = self.collective.direction
+        pairs = [(target, source.view(target.shape)) for target, source in zip(targets, sources) if target.numel()]
+        event = comm_context.launch_copies(stream, direction, pairs, self.doing, after)
+        comm_context.note_copy(COMPUTE if stream == COMPUTE else direction, event)
+        return event
+
+    def _launch(self, job: Any, after: Any) -> Any:
+        """Start the steps, if there are any, and return the latest event."""
         comm_context, collective = self._comm_context, self.collective
+        if not collective.steps:
+            return after
         channels: list[Channel | HierarchicalChannel] = []
         for step, ranks in zip(collective.steps, self._groups):
             channel = comm_context.transport.channel(collective.stream, ranks)
             channels.append(HierarchicalChannel(channel, step.node_size) if step.node_size else channel)
-        event = comm_context.launch(collective.stream, job(channels), self.doing, self._traffic)
-        transfer = Transfer(results, comm_context, event, self.doing, held)
-        if collective.stream == COMPUTE:
+        return comm_context.launch(collective.stream, job(channels), self.doing, self._traffic[0], after)
+
+    def _transfer(self, event: Any, results: Sequence[Tensor], held: Any) -> Transfer:
+        transfer = Transfer(results, self._comm_context, event, self.doing, held)
+        if self.collective.stream == COMPUTE:
             transfer.wait()
         return transfer
 

@@ -18,7 +18,7 @@ from ..distributed.transport.channel import Channel, FlatBuffer, Job, Transport
 from ..distributed.transport.gloo import GlooTransport
 from ..distributed.transport.nccl import NcclTransport, groups_in_use
 from ..ir import Axis, Mesh, Shard
-from ..ir.ops import COMPUTE
+from ..ir.ops import COMPUTE, TO_DEVICE
 from ..ir.placement import Layout
 from .edits import digest_flags, verify_digests
 from .host import interrupt_less, keep_freed_memory
@@ -45,6 +45,7 @@ class CommContext:
         #: The ranks that hold one copy of the model between them.
         self.ranks = self._replicas[self.rank // size]
         self._prepared: set[StreamUse] = set()
+        self._copies: dict[str, Any] = {}  # the event of the latest that was noted, by its stream
         self.recorder = Recorder()
         self.ledger = Ledger(device, is_shared=size > 1)
         self.recent = RecentGathers()
@@ -98,10 +99,47 @@ class CommContext:
         ranks = self.mesh.group(self.rank if rank is None else rank, axis)
         return ranks if members is None else tuple(ranks[member] for member in members)
 
-    def launch(self, stream: str, job: Job, doing: str, traffic: TransferInfo) -> Any:
-        """Start a transfer, and return the event to `wait` for."""
+    def launch(self, stream: str, job: Job, doing: str, traffic: TransferInfo, after: Any = None) -> Any:
+        """Start a transfer, and return the event to `wait` for. On an accelerator it may come `after` such an event."""
         with self.recorder.span("start", doing):
-            return self.streams.launch(stream, job, self.recorder.timer(doing, stream, traffic))
+            timer = self.recorder.timer(doing, stream, traffic)
+            if isinstance(self.streams, DeviceStreams):
+                return self.streams.launch(stream, job, timer, after)
+            return self.streams.launch(stream, job, timer)
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """New host memory, which the device can read and write while the host goes on."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def launch_copies(
+        self, stream: str, direction: str, pairs: Sequence[tuple[Tensor, Tensor]], doing: str, after: Any = None
+    ) -> Any:
+        """Start copying each pair's second tensor into its first, between the host and the device.
+
+        Unless `stream` is that of computation, they run on the one of their `direction`. The device converts dtypes.
+        """
+
+        def job() -> Job:
+            yield ()
+            for target, source in pairs:
+                if source.dtype != target.dtype:
+                    source = (
+                        source.to(self.device, non_blocking=True) if direction == TO_DEVICE else source.to(target.dtype)
+                    )
+                target.copy_(source, non_blocking=True)
+
+        nbytes = sum((source if direction == TO_DEVICE else target).nbytes for target, source in pairs)
+        traffic = TransferInfo(direction, nbytes, (self.rank,))
+        return self.launch(COMPUTE if stream == COMPUTE else direction, job(), doing, traffic, after)
+
+    def note_copy(self, stream: str, event: Any) -> None:
+        """Note a copy from or into parts that the host will compute on."""
+        self._copies[stream] = event.done
+
+    def finish_copies(self) -> None:
+        """Make the host wait for the copies that were noted."""
+        while self._copies:
+            self._copies.popitem()[1].synchronize()
 
     def wait(self, event: Any, doing: str) -> None:
         with self.recorder.span("wait for", doing):
@@ -142,7 +180,7 @@ class CommContext:
         self._in_place("a reduction over sharded tensors (such as clipping)", "all_reduce", self.ranks, tensor, job)
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
-        packed = local.new_empty(math.prod(layout.shape))
+        packed = local.new_empty(math.prod(layout.shape), device=self.device)
         packed[layout.elements(self.rank)] = layout.packed(local.detach())
         spans = [layout.elements(rank) if layout.is_primary(rank) else slice(0, 0) for rank in self.ranks]
         rows = self.mesh.pipeline == 1 and isinstance(layout.placements.shard, Shard)

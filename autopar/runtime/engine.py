@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Collection, Iterator
@@ -54,7 +55,7 @@ class Engine:
         self.agreement = Agreement(planner, comm_context)
         self.steps, self.loss_scale = Steps(), LossScale(comm_context)
         self._is_placed = planner.is_cut
-        self.gathers = self.strategy.zero == 3 and mesh.shard > 1
+        self.gathers = placed.gathers
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
         self.always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
@@ -66,6 +67,7 @@ class Engine:
         self.join = Join(self)
 
         self.syncing = True
+        self.only_loss = False  # the caller reads nothing else of a training call's output
         self.unsharded = False
         self.stepped = False  # since the last backward that reduced
         self.shows_own = False  # the last backward left this rank's own gradients in `.grad`
@@ -94,6 +96,8 @@ class Engine:
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one call of the model, and return its output."""
         call = Call.of(args, kwargs, self.weights.parameters, self.comm_context.device.type)
+        if self.only_loss and call.mode.grad and not self._peers:
+            call = dataclasses.replace(call, mode=call.mode._replace(only_loss=True))
         with self.join.forward(call):
             return self._forward(call)
 

@@ -28,6 +28,7 @@ from .pipeline.messages import Messenger
 from .recorder import Activity, Recorder
 from .regions import Observers, Regions
 from .rendezvous import Rendezvous
+from .stash import stash, unstash
 from .weights import Weights
 
 
@@ -87,7 +88,9 @@ class Executor:
                 for position, node in enumerate(nodes)
                 if node.target is ops.run
             }
-            starts = {position for position, node in enumerate(nodes) if node.target is ops.start}
+            starts = {
+                position for position, node in enumerate(nodes) if node.target is ops.start and not _stashes(node)
+            }
             by_layer = any(isinstance(stop.region.body, StartBody) for stop in stops.values())
             self._code[graph] = _Code(plain, named, collectives, results, len(slots), stops, starts, by_layer)
         return self._code[graph]
@@ -152,10 +155,14 @@ class Executor:
         if node.target is ops.start and isinstance(bundle := subject.operands[0], Bundle):
             messenger: Any = Messenger(subject, bundle, self._comm_context)
             return store(lambda run: messenger.start(run.batches, run.slots[sources[0]]))
+        if node.target is ops.start and _stashes(node):
+            copy = functools.partial(stash if subject.direction == ops.TO_HOST else unstash, self._comm_context)
+            return store(lambda run: copy(subject.stream, [run.slots[slot] for slot in sources]))
         if node.target is ops.start:
             return store(self._start(Bucket(subject, self._comm_context), sources))
         if node.target is ops.apply:
-            return store(lambda run: None if (x := run.slots[sources[0]]) is None else subject(x))
+            function = functools.partial(_on_host, self._comm_context, subject) if value_of(node).on_host else subject
+            return store(lambda run: None if (x := run.slots[sources[0]]) is None else function(x))
         if node.target is ops.accumulate:
             dtype = value_of(node).dtype
             return store(lambda run: _accumulate(run.slots[sources[0]], run.slots[sources[1]], dtype))
@@ -253,7 +260,20 @@ def _join(signature: Any, run: Run, *outputs: Tensors) -> list[Parts]:
 _ON_BUNDLES: dict[Any, Callable[..., Any]] = {ops.pack: _pack, ops.unpack: _unpack, ops.split: _split, ops.join: _join}
 
 
+def _on_host(comm_context: CommContext, function: Callable[[Any], Any], tensor: Any) -> Any:
+    comm_context.finish_copies()
+    return function(tensor)
+
+
+def _stashes(node: fx.Node) -> bool:
+    """Whether a node starts or waits for a copy of activations, which concerns no other rank."""
+    handle = node.all_input_nodes[0] if node.target is ops.wait else node
+    return handle.target is ops.start and collective_of(handle).operands[0].role is Role.ACTIVATION
+
+
 def _serves_collectives(node: fx.Node) -> bool:
+    if _stashes(node):
+        return False
     if node.op == "placeholder":
         return value_of(node).role is Role.WEIGHT and ops.is_lasting(node)
     return node.target in (ops.start, ops.wait, ops.apply, ops.free)

@@ -71,9 +71,9 @@ class Gradients:
         self._plain: set[str] = set()
         self._direct: dict[str, int] = {}  # the versions of the gradients that no compiled call has had a part in
         self._on_nodes: dict[str, list[Any]] = {}  # looking again in every backward would slow it down
-        if (
-            comm_context.mesh.world_size > 1 and comm_context.mesh.pipeline == 1
-        ):  # a pipeline's parameters are yet to be placed
+        offloaded = any(isinstance(parameter, ShardedTensor) for parameter in parameters.values())
+        self._is_ordinary = comm_context.mesh.world_size == 1 and not offloaded  # autograd alone handles them
+        if not self._is_ordinary and comm_context.mesh.pipeline == 1:  # a pipeline's parameters are yet to be placed
             for name, parameter in parameters.items():
                 if not isinstance(parameter, ShardedTensor):
                     self._plain.add(name)
@@ -120,7 +120,7 @@ class Gradients:
         """Treat whatever lies whole in `.grad` as this rank's own gradient, since the script may have edited it."""
         for name in backward.accumulating - self._local:
             parameter = self._parameters[name]
-            if type(gradient := parameter.grad) is not Tensor or self._comm_context.mesh.world_size == 1:
+            if type(gradient := parameter.grad) is not Tensor or self._is_ordinary:
                 continue
             if gradient.is_sparse:
                 self._local.add(name)
@@ -204,6 +204,7 @@ class Gradients:
     def deliver(self, backward: Backward, parts: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return what autograd gets from a backward that reduced: the reduced `parts`, and this rank's `own` terms."""
         seen = backward.seen or set()
+        self._comm_context.finish_copies()
         self._unwrap(backward.accumulating - seen)
         for name in sorted(seen & backward.accumulating):
             self._make_whole(name)
@@ -227,7 +228,7 @@ class Gradients:
         if term is None:
             term = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
         self._comm_context.average(term)
-        term = parameter.part_of(term) if isinstance(parameter, ShardedTensor) else term
+        term = parameter.like(parameter.part_of(term)).settled() if isinstance(parameter, ShardedTensor) else term
         return term if part is None else part.add_(term.reshape(part.shape))
 
     def _carry(self, backward: Backward, name: str, term: Tensor) -> Tensor:
@@ -354,7 +355,11 @@ class Gradients:
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor):
                 terms = terms_of(parameter)
-                whole = parameter.local.new_zeros(parameter.shape) if terms.own is None else terms.own
+                whole = (
+                    parameter.local.new_zeros(parameter.shape, device=parameter.device)
+                    if terms.own is None
+                    else terms.own
+                )
                 self._comm_context.average(whole)
                 terms.add(parameter.like(parameter.part_of(whole)))
                 parameter.grad, terms.own = terms.reduced, None

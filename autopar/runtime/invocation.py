@@ -54,7 +54,7 @@ class Invocation:
         self._outputs: list[Tensor] = []
         self._replay: Replay | None = None
         self._weight_versions: list[int] = []  # of all weights, since a replay reads them all
-        self._recomputed = RecomputedWeights(0, {})
+        self._recomputed, self._shortcuts = RecomputedWeights(0, {}), frozenset[int]()
 
     def forward(self, meeting: Meeting) -> None:
         """Run the forward graph."""
@@ -78,8 +78,9 @@ class Invocation:
             self._leaves |= {Key(Role.INPUT_GRADIENT, str(key)): operands[key] for key in executable.differentiable}
             self._saved = {key: results[key] if key in results else operands[key] for key in executable.saved}
             self._expected, self._versions = list(self._leaves), self._current_versions(executable)
-            if self._engine.strategy.recompute != "none":
-                plain = (name for name in executable.read_in_backward if type(parameters[name]) is nn.Parameter)
+            assert executable.plan.trace
+            self._shortcuts, reread = executable.plan.trace.shortcuts, sorted(executable.plan.trace.reread)
+            if plain := [name for name in reread if type(parameters[name]) is nn.Parameter]:
                 self._recomputed = RecomputedWeights(self._engine.validator.calls, {n: parameters[n] for n in plain})
 
     def output(self) -> Any:
@@ -141,8 +142,10 @@ class Invocation:
             with engine.collectively(self._syncs or engine.always_reduces):
                 self._trace_backward_again(frame, stale_backward(changes[0]))
         capture = self._capture
-        given = zip(range(len(capture.differentiable)), tangents)
-        engine.validator.note_tangents(capture, [index for index, tangent in given if tangent is not None])
+        given = [index for index in range(len(capture.differentiable)) if tangents[index] is not None]
+        engine.validator.note_tangents(capture, given)
+        if self._shortcuts.intersection([*given, *observers]) and not engine.captures.settings.wide_tangents:
+            engine.captures.change("the script uses the gradient of a wide output", wide_tangents=True)
         run, frame.probing = Run(dict(self._saved or {}), frame, observers=observers), probes
         frame.late = {}
         _give_tangents(capture, frame, run.given, tangents)

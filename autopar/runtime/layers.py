@@ -24,6 +24,7 @@ from ..ir import Plan, Region, Role
 from ..ir.aten import owner
 from ..ir.rewrite import regions_of
 from ..ir.values import Key, Sizes
+from ..strategy.options import recomputes_layers
 from ..torch_compat.autograd import keeps_graph, without_pack_hook
 from ..torch_compat.dynamo import unwrapped
 from ..torch_compat.modules import parameters_of
@@ -202,7 +203,7 @@ class _LayerCall:
     def __init__(self, layer: _Layer, capture: Capture, plan: Plan, regions: Regions) -> None:
         self._layer, self._capture, self._regions = layer, capture, regions
         self._replay: Replay | None = None  # it holds the inputs, so backward drops it
-        self._recomputes, self._recomputed = plan.strategy.recompute != "none", RecomputedWeights(0, {})
+        self._recomputes, self._recomputed = recomputes_layers(plan.strategy), RecomputedWeights(0, {})
         self._forward, self._backward = regions_of(plan.programs[0].forward), regions_of(plan.programs[0].backward)
 
     def output(self, call: Call, sizes: Sizes) -> Any:

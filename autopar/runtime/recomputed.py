@@ -27,6 +27,6 @@ class RecomputedWeights:
         for name, flag in zip(self._names, changed.tolist()):
             if flag:
                 raise UsageError(
-                    f"{name} was edited through `.data` after forward, so recomputation would not repeat that "
-                    f"forward. Make the edit after backward, or leave recompute out."
+                    f"{name} was edited through `.data` after forward, and recomputation or a chunked product needs it "
+                    f"unchanged until backward. Make the edit after backward, or name its module in opaque."
                 )

@@ -12,9 +12,11 @@ from torch import Tensor, fx, nn
 from ..capture import Frame
 from ..ir import Region
 from ..ir.aten import aten, completed_output
+from ..ir.loops import in_chunks
 from ..ir.variants import Variant
 from .bindings import use_bindings
 from .inductor import Fuser
+from .loops import LoopRunner
 
 Function = Callable[..., Sequence[Any]]
 #: For some outputs, a function from the complete gradient to the one that backward goes on with.
@@ -48,6 +50,9 @@ class Regions:
                 observers = graph.placeholder("observers")
             for node in [node for node in _aliases(graph) if completed_output(node) is not None]:
                 node.target, node.args = _observe, (observers, completed_output(node), *node.args)
+        for node in graph.find_nodes(op="call_function", target=in_chunks):
+            loop, *operands = node.args
+            node.target, node.args = LoopRunner(loop, self._build(Variant(loop.region))).run, tuple(operands)
         self.fuser.bind(graph, variant.region.name)
         use_bindings(graph)
         return fx.GraphModule(nn.Module(), graph).forward

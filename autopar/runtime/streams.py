@@ -143,13 +143,16 @@ class DeviceStreams(Streams):
         self._reader = ThreadPoolExecutor(1, "autopar-read")
         multiprocessing.util.Finalize(None, _drain_device, (self._latest.values(),), exitpriority=1)
 
-    def launch(self, stream: str, job: Job, timer: Timer | None = None) -> _Ticket:
+    def launch(self, stream: str, job: Job, timer: Timer | None = None, after: _Ticket | None = None) -> _Ticket:
+        """Queue a job. If it comes `after` another, waiting for it stands for waiting for both."""
         device_stream = compute = self._api.current_stream(self._device.index)
         if stream != COMPUTE:
             if stream not in self._streams:
                 self._streams[stream] = self._api.Stream(self._device, priority=-1)
             device_stream = self._streams[stream]
             device_stream.wait_event(compute.record_event())
+        if after:
+            device_stream.wait_event(after.done)
         started = device_stream.record_event(self._api.Event(enable_timing=True)) if timer else None
         try:
             self._api.set_stream(device_stream)  # the `stream` block would look the current one up twice more
@@ -172,6 +175,8 @@ class DeviceStreams(Streams):
                 return float(started.elapsed_time(done)) / 1000
 
             timer(seconds)
+        if after:
+            after.if_abandoned.detach()
         return _Ticket(done, compute)
 
     def wait(self, event: _Ticket, doing: str) -> None:

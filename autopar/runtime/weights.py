@@ -28,7 +28,7 @@ class Weights:
         self.gradient_keys = {name: Key(Role.GRADIENT, name) for name in parameters}
         self._specs: dict[str, Parameter] = {}
         self._unsharded_copies: dict[str, UnshardedCopy] = {}
-        self._copies: dict[str, Tensor] = {}  # whole, in the compute dtype
+        self._copies: dict[str, Tensor] = {}  # in the compute dtype: whole, or the device's copy of an offloaded part
         self._refreshing: dict[tuple[str, ...], Transfer] = {}
         self.edits = Edits(self._unsharded_copies, comm_context)
 
@@ -49,17 +49,21 @@ class Weights:
         """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`."""
         name, comm_context = spec.name, self._comm_context
         self._specs[name] = spec
-        if spec.state == Placements():
+        if spec.state == Placements() and not spec.state_on_host:
             return
         layout = spec.layout(comm_context.mesh)
         whole, unsharded_copy = whole.contiguous(), UnshardedCopy()
         local = layout.part(whole.view(-1).view(spec.shape or (1,)), comm_context.rank)  # with the usual strides
-        if spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
+        if spec.mirrored and spec.sharded:  # the device keeps the part, and the host updates it
+            self._copies[name] = local.to(spec.compute_dtype, memory_format=torch.contiguous_format, copy=True)
+        elif spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
             self._copies[name] = whole.to(spec.compute_dtype)
         # An unsharded copy spares a collective, so either all ranks have one or none has.
-        if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1:
+        if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1 and not spec.state_on_host:
             unsharded_copy.whole = whole
-        if unsharded_copy.whole is None or layout.dim:
+        if spec.state_on_host:
+            local = comm_context.pinned(local.shape, local.dtype).copy_(local)
+        elif unsharded_copy.whole is None or layout.dim:
             local = local.clone(memory_format=torch.contiguous_format)
         self._unsharded_copies[name] = unsharded_copy
         comm_context.ledger.register(layout)
@@ -70,7 +74,9 @@ class Weights:
         parameter, spec = self.parameters[value.name], self._specs[value.name]
         if not isinstance(parameter, ShardedTensor):
             return parameter.detach()
-        if spec.mirrored and value.placements != spec.state:
+        if spec.mirrored and (value.placements != spec.state or value.on_host != spec.state_on_host):
+            if spec.sharded:
+                self.settle([value.name])
             return self._copies[value.name]
         return parameter.local if parameter.local.shape != (1,) or spec.shape else parameter.local.view(())
 
@@ -79,7 +85,7 @@ class Weights:
         parameter = self.parameters[name]
         if not isinstance(parameter, ShardedTensor):
             return parameter.detach()
-        if name in self._copies and self._comm_context.mesh.pipeline == 1:
+        if name in self._copies and self._comm_context.mesh.pipeline == 1 and not self._specs[name].sharded:
             self.settle([name])
             return self._copies[name]
         return parameter.whole()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..cost.memory import gradient_bytes, resting
-from ..strategy.options import CHOICES, Strategy
+from ..strategy.options import Strategy
 from .spending import promise
-from .trials import Candidate, Trials
+from .trials import POLICIES, Candidate, Trials
 
 #: With more tensors than this a simulation takes seconds, and only the best layout is refined.
 _MANY_PARAMETERS = 400
@@ -25,7 +25,7 @@ def promising_layouts(trials: Trials) -> list[Candidate]:
     misses: list[Candidate] = []
     for layout in _layouts(trials):
         with trials.refusals():
-            for strategy in filter(None, (trials.make(layout, recompute=policy) for policy in CHOICES["recompute"])):
+            for strategy in filter(None, (trials.make(layout, recompute=policy) for policy in POLICIES)):
                 if _may_fit(trials, strategy) and (candidate := trials.cost(strategy)):
                     if trials.fits(candidate):
                         found.append((promise(trials, candidate), candidate))

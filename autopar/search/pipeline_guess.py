@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from .. import schedules
 from ..cost.collectives import traffic
 from ..cost.hardware import Hardware
+from ..cost.layers import LayerCost
 from ..cost.memory import OPTIMIZERS, gradient_bytes, resting
-from ..cost.recomputation import LayerCost
 from ..cost.schedule import StageCost, time_schedule
 from ..ir import Axis, Collective, Kind, Mesh, Plan, Role, Step, Value
 from ..passes.stages.request import default_schedule

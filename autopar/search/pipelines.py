@@ -11,10 +11,10 @@ from ..cost.step import predict
 from ..errors import Error, StrategyError
 from ..passes.graph.split import CannotSplit
 from ..passes.stages.balance import balance
-from ..strategy.options import CHOICES, Strategy
+from ..strategy.options import Strategy
 from ..strategy.units import format_seconds
 from .pipeline_guess import Guess, Shape, guess, shapes
-from .trials import Trials
+from .trials import POLICIES, Trials
 
 _PLANNED = 3
 #: A guess this much slower than the best so far is not worth a plan.
@@ -75,7 +75,7 @@ def mention_pipeline(trials: Trials) -> None:
 def _ranked(trials: Trials) -> list[_Prospect]:
     """For each shape of pipeline, the least sharding and recomputation that fit. Those that fit come first."""
     fixed, ranked = trials.auto.fixed(), []
-    policies = [fixed["recompute"]] if "recompute" in fixed else CHOICES["recompute"]
+    policies = [fixed["recompute"]] if "recompute" in fixed else POLICIES
     balanced = functools.cache(balance)
 
     def estimate(shape: Shape, recompute: str, zero: int) -> Guess:

@@ -11,7 +11,7 @@ from ..driver.compiler import Compiler
 from ..driver.settings import mesh_for, node_size_for
 from ..ir import Plan
 from ..passes.stages.places import blocks_of
-from ..strategy.options import Strategy
+from ..strategy.options import Strategy, recomputes_layers
 
 
 class CandidatePlanner:
@@ -32,11 +32,18 @@ class CandidatePlanner:
         mesh = mesh_for(strategy, world_size)
         node_size = node_size_for(strategy, mesh, self._hardware.node_size)
         # What shapes the regions. Their gradients' placements matter to a plugin, but not to a cost.
-        shape = strategy.recompute, strategy.recompute_layers, world_size > 1, strategy.overlap and mesh.shard > 1
-        by_layer = bool(self._capture.trace.opaque_layers) and strategy.zero == 3 and mesh.shard > 1
+        shape = (
+            recomputes_layers(strategy) and strategy.recompute,
+            strategy.recompute_layers,
+            world_size > 1,
+            strategy.overlap and mesh.shard > 1,
+        )
+        by_layer = bool(self._capture.trace.opaque_layers) and Plan(strategy, mesh, {}).gathers
         key = shape, by_layer, strategy.passes and (mesh.replica > 1, mesh.shard > 1)
         if key not in self._fronts:
-            unlimited = replace(strategy, memory_limit=None)
+            # Under a limit that suffices, "auto" recomputes nothing.
+            policy = strategy.recompute if recomputes_layers(strategy) else "none"
+            unlimited = replace(strategy, memory_limit=None, recompute=policy)
             self._compiler = Compiler(self._captures, unlimited, mesh, node_size, self._hardware)
             front = self._fronts[key] = self._compiler.outline(self._capture)
             used = [name for group in front.order.forward for name in group]
@@ -46,6 +53,15 @@ class CandidatePlanner:
     def finish(self, front: Plan) -> Plan:
         assert self._compiler
         return self._compiler.dry_run(front)
+
+    def fitted(self, strategy: Strategy, world_size: int) -> Plan:
+        """Return the whole plan, with what it must recompute to fit its `memory_limit`."""
+        mesh = mesh_for(strategy, world_size)
+        node_size = node_size_for(strategy, mesh, self._hardware.node_size)
+        compiler = Compiler(self._captures, strategy, mesh, node_size, self._hardware)
+        if strategy.partition != "rows":
+            compiler.assign_owners_in(list(self.front(strategy, world_size).parameters))
+        return compiler.dry_run(compiler.outline(self._capture))
 
     def pipelined(self, strategy: Strategy, world_size: int) -> Plan:
         """Return a pipeline's whole plan, whether it fits or not. Its strategy names the cuts that were chosen."""

@@ -1,10 +1,15 @@
-"""The search's third stage: spare memory goes to recomputing fewer layers, or to keeping gathered weights."""
+"""The search's third stage: spare memory goes to recomputing less, or to keeping gathered weights."""
 
 from __future__ import annotations
 
-from ..cost.recomputation import LayerCost, cheapest_layers
+import contextlib
+
+from ..cost.layers import LayerCost
+from ..cost.step import predict_with
 from ..driver.budget import spend
+from ..errors import StrategyError
 from ..strategy import Strategy
+from ..strategy.options import recomputes_layers
 from .trials import WORTHWHILE, Candidate, Trials
 
 
@@ -19,16 +24,15 @@ def promise(trials: Trials, candidate: Candidate) -> float:
 
 
 def spend_memory(trials: Trials, candidate: Candidate) -> None:
-    for strategy in filter(None, (_recompute_less(trials, candidate), candidate.strategy)):
-        best = trials.best() or candidate
-        hopeful = strategy is not candidate.strategy or candidate.seconds - candidate.exposed < best.seconds
-        if strategy.zero == 3 and hopeful:
-            trials.record(strategy, spend(trials.front(strategy), trials.predict)[1])
+    _recompute_less(trials, candidate)
+    strategy, best = candidate.strategy, trials.best() or candidate
+    if strategy.zero == 3 and candidate.seconds - candidate.exposed < best.seconds:
+        trials.record(strategy, spend(trials.front(strategy), trials.predict)[1])
 
 
 def _savings(trials: Trials, strategy: Strategy) -> dict[str, LayerCost]:
     """For each layer, the time that this recomputation adds and the bytes that it saves."""
-    if strategy.recompute == "none" or "recompute_layers" in trials.auto.pinned or "recompute" in trials.auto.pinned:
+    if not recomputes_layers(strategy) or "recompute_layers" in trials.auto.pinned or "recompute" in trials.auto.pinned:
         return {}
     kept, dropped = trials.layers("none"), trials.layers(strategy.recompute)
     return {
@@ -47,26 +51,13 @@ def _gain(savings: dict[str, LayerCost], room: float) -> float:
     return gain
 
 
-def _recompute_less(trials: Trials, candidate: Candidate) -> Strategy | None:
+def _recompute_less(trials: Trials, candidate: Candidate) -> None:
+    """Try the candidate with recomputation chosen op by op, if that may pay."""
     savings = _savings(trials, candidate.strategy)
     # One layer may be kept for nothing: backward would hold its activations anyway, once it had recomputed them.
     room = trials.limit - candidate.peak + max((saving.saved for saving in savings.values()), default=0)
-    if _gain(savings, room) < WORTHWHILE * candidate.seconds:
-        return None
-    without = trials.cost(trials.make(candidate.strategy, recompute="none"))
-    if without is None or trials.fits(without):
-        return without.strategy if without else None
-    needed = without.peak - trials.limit
-    for _ in range(3):
-        try:
-            layers = cheapest_layers(savings, needed)
-        except ImportError:
-            trials.notes.append("Recomputing only some layers needs scipy, from autopar's `auto` extra.")
-            return None
-        if len(layers) == len(savings):
-            return None
-        trial = trials.cost(trials.make(candidate.strategy, recompute_layers=layers))
-        if trial is None or trials.fits(trial):
-            return trial.strategy if trial else None
-        needed = sum(savings[name].saved for name in layers) + trial.peak - trials.limit
-    return None
+    if _gain(savings, room) >= WORTHWHILE * candidate.seconds:
+        with contextlib.suppress(StrategyError):
+            if strategy := trials.make(candidate.strategy, recompute="auto"):
+                plan = trials.planner.fitted(strategy, trials.world_size)
+                trials.record(strategy, predict_with(plan, trials.costs, trials.optimizer))

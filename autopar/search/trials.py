@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..cost.layers import LayerCost, layer_costs
 from ..cost.memory import OPTIMIZERS
-from ..cost.recomputation import LayerCost, layer_costs
 from ..cost.regions import RegionCosts
 from ..cost.step import Prediction, predict_with
 from ..driver.settings import mesh_for
@@ -20,6 +20,8 @@ from .planner import CandidatePlanner
 
 #: A smaller gain is within the model's error, and no reason to leave a default.
 WORTHWHILE = 0.005
+#: The values of `recompute` to try, the fastest first.
+POLICIES = ("auto", "selective", "full")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ _OF_DEEPSPEED = {
 }
 _OF_ACCELERATE = {"distributed_type", "compute_environment"}
 
-_NO_OFFLOAD = "autopar does not offload; set recompute or memory_limit if memory is short"
+_OPTIMIZER, _WEIGHTS = (f"set offload=[{what!r}], which uses host memory" for what in ("optimizer", "weights"))
 _BATCH = "set it in the data loader, or as per_device_train_batch_size"
 #: What to do for a setting that changes training, and that a strategy has no field for.
 _INSTEAD = {
@@ -31,13 +31,8 @@ _INSTEAD = {
     "torch_autocast": "call the model under torch.autocast, or set compute_dtype",
     "fp16": "pass fp16 to the Accelerator or trainer, or use autocast",
     "fsdp_ignored_modules": "autopar shards and averages every parameter; compile only the other modules",
-    "fsdp_cpu_offload": _NO_OFFLOAD,
-    "offload_optimizer": _NO_OFFLOAD,
-    "offload_param": _NO_OFFLOAD,
-    "offload_optimizer_device": _NO_OFFLOAD,
-    "offload_param_device": _NO_OFFLOAD,
-    "cpu_offload": _NO_OFFLOAD,
-    "fsdp_offload_params": _NO_OFFLOAD,
+    **dict.fromkeys(("offload_optimizer", "offload_optimizer_device", "cpu_offload"), _OPTIMIZER),
+    **dict.fromkeys(("offload_param", "offload_param_device", "fsdp_cpu_offload", "fsdp_offload_params"), _WEIGHTS),
 }
 #: These tune how another library does what autopar does by itself, or are for its launcher.
 _NEEDLESS = (

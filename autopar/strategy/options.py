@@ -21,9 +21,10 @@ MAX_MICROBATCHES = 4096
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
-    "recompute": ("none", "selective", "full"),
+    "recompute": ("auto", "none", "selective", "full"),
     "backend": ("eager", "inductor"),
 }
+OFFLOADS = ("optimizer", "weights", "activations")
 DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,
@@ -66,9 +67,10 @@ class Strategy:
     hierarchical: bool | int = False
     compute_dtype: torch.dtype | str | None = None
     reduce_dtype: torch.dtype | str | None = None
-    recompute: str = "none"
+    recompute: str = "auto"
     recompute_layers: Sequence[str] = ()
     memory_limit: int | str | None = None
+    offload: Sequence[str] = ()
     pipeline: int = 1
     schedule: str | os.PathLike[str] | None = None
     microbatches: int | None = None
@@ -94,10 +96,13 @@ class Strategy:
         return from_fields({"auto": True, **fixed})
 
     def _refuse_idle_options(self) -> None:
+        for what, least, stages in (("weights", 3, "3"), ("optimizer", 1, "1, 2 or 3")):
+            if what in self.offload and self.zero < least:
+                raise StrategyError(f"To offload the {what}, set zero={stages}. It works on one rank too.")
         needs = (
             (self.zero >= 1, "zero=1, 2 or 3", ("shard_degree", "partition", "param_bucket_mb", "param_streams")),
             (self.zero == 3, "zero=3", ("prefetch",)),
-            (self.recompute != "none", "recompute='selective' or 'full'", ("recompute_layers",)),
+            (recomputes_layers(self), "recompute='selective' or 'full'", ("recompute_layers",)),
             (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
             (self.pipeline > 1, "pipeline=2 or more", ("schedule", "microbatches", "stages_per_rank", "cuts")),
         )
@@ -143,6 +148,16 @@ class AutoStrategy(Strategy):
         return f"Strategy.auto({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items() if k != 'auto')})"
 
 
+def recomputes_layers(strategy: Strategy) -> bool:
+    """Whether backward runs layers again from their inputs, whatever that costs."""
+    return strategy.recompute in ("selective", "full")
+
+
+def offloads_state(strategy: Strategy) -> bool:
+    """Whether updates run in host memory. They run where the weights are, so offloading those implies it."""
+    return "optimizer" in strategy.offload or "weights" in strategy.offload
+
+
 def from_fields(fields: Mapping[str, Any]) -> Strategy:
     """Make a strategy from its fields.
 
@@ -159,6 +174,8 @@ def from_fields(fields: Mapping[str, Any]) -> Strategy:
         return Strategy(**fields)
     if any_pipeline := str(fields.get("pipeline")).strip().lower() == "auto":
         del fields["pipeline"]
+    if str(fields.get("recompute")).strip().lower() == "auto":
+        del fields["recompute"]
     return AutoStrategy(**fields, pinned=frozenset(fields), any_pipeline=any_pipeline)
 
 
@@ -216,6 +233,13 @@ def _normalise(name: str, value: Any) -> Any:
         if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
             refuse("a schedule's name or the path of a CSV file.")
         return os.fspath(value)
+    elif name == "offload":
+        words = [str(item).strip().lower() for item in value] if isinstance(value, list | tuple) else [value]
+        if not isinstance(value, list | tuple) or not set(words) <= set(OFFLOADS):
+            unknown = next((word for word in words if word not in OFFLOADS), value)
+            hint = f" Write [{value!r}]." if word in OFFLOADS else suggest(unknown, OFFLOADS)
+            refuse(f"a list of any of {', '.join(map(repr, OFFLOADS))}.{hint}")
+        return tuple(what for what in OFFLOADS if what in words)
     else:
         if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
             refuse("a list of names.")

@@ -61,3 +61,8 @@ def hook_results(module: nn.Module) -> list[str]:
 def caches_parametrizations() -> bool:
     """Whether a block of `parametrize.cached` is open, in which a parametrized tensor is computed only once."""
     return bool(parametrize._cache_enabled)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees what a call of this module returns."""
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)

@@ -224,3 +224,20 @@ def test_a_pipeline_refuses_on_all_ranks_a_hook_that_one_has(rank):
         handle.remove()
     model(**_batch(0, rank)).backward()
     assert model.layers[2].bias.grad.any()
+
+
+@on_ranks(2)
+def test_a_hook_after_accumulation_does_not_run_for_an_unused_parameter(rank):
+    def make():
+        model = Net()
+        model.spare = torch.nn.Parameter(torch.ones(3))
+        return model
+
+    def script(model, module, rank):
+        seen = []
+        for parameter in (module.spare, module.layers[0].bias):
+            parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+        model(**_batch(0, rank)).backward()
+        return seen
+
+    assert_equals_ddp(rank, make, script, [dict(zero=0), dict(zero=3)])

@@ -43,7 +43,7 @@ def _larger_batches(rank, world_size, fields):
 
 def _every_layout(rank, world_size):
     for fields in ({"pipeline": 2, "schedule": "1F1B", "microbatches": 4}, {"zero": 1}, {"zero": 3, **SMALL_BUCKETS}):
-        _larger_batches(rank, world_size, fields)
+        _larger_batches(rank, world_size, fields | {"recompute": "none"})
 
 
 @pytest.mark.slow
@@ -53,7 +53,9 @@ def test_a_later_larger_batch_trains_within_the_limit_or_is_refused():
 
 def _accumulate(rank, world_size):
     limit = _bound({}, 64)
-    tight, roomy = (autopar.compile(Stack(), {"memory_limit": size}) for size in (limit, 2 * limit))
+    tight, roomy = (
+        autopar.compile(Stack(), {"memory_limit": size, "recompute": "none"}) for size in (limit, 2 * limit)
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for model in (tight, roomy, roomy):

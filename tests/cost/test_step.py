@@ -84,7 +84,7 @@ def test_without_overlap_every_byte_s_time_is_exposed(zero):
 
 def test_spare_memory_keeps_weights_gathered_and_too_little_is_refused():
     def plan(limit):
-        fields = {"zero": 3, "memory_limit": limit, "grad_bucket_mb": 0, "param_bucket_mb": 0}
+        fields = {"zero": 3, "memory_limit": limit, "recompute": "none", "grad_bucket_mb": 0, "param_bucket_mb": 0}
         return autopar.plan(meta_stack(12), fields, rows(512), 4)
 
     def gathered_again(plan):

@@ -10,8 +10,10 @@ import torch
 
 import autopar
 from autopar.ir.aten import arguments
+from autopar.ir.loops import ADD_PRODUCT
 from tests import models
 from tests.cuda.machines import on_devices
+from tests.memory import heads
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
 from tests.runtime.stack import Stack, batches
 
@@ -72,6 +74,23 @@ def test_recomputation_replays_dropout(place):
         return train(model, place.batches(batches), place.rank, steps=2), whole_state(model)
 
     assert_close(trained("full"), trained("none"))
+
+
+@on_devices(1, 2)
+def test_offload_and_a_chunked_head_equal_one_process(place):
+    everything = dict(zero=3, offload=["optimizer", "weights", "activations"], outputs=["loss"])
+    with heads.small_chunks():
+        model = assert_trains(
+            place, heads.Tagger, heads.batches, [dict(offload=["optimizer"]), everything], optimizer=adamw
+        )
+    assert engine_of(model).latest.trace.chunked
+
+
+@on_devices(1)
+def test_products_of_bfloat16_are_summed_in_float32(place):
+    left, right = torch.randn(2, 64, 64, device=place.device).bfloat16()
+    total = ADD_PRODUCT(torch.ones(64, 64, device=place.device), left, right)
+    assert_close(total.double(), 1 + left.double() @ right.double())
 
 
 @on_devices(2)

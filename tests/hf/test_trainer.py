@@ -181,3 +181,21 @@ def test_options_that_cannot_work_are_refused(rank, tmp_path):
     if not torch.cuda.is_available():
         with pytest.raises(autopar.LaunchError, match="use_cpu=True"):
             trainer_for(tmp_path, dict(zero=3), use_cpu=False)
+
+
+@ranks.on_ranks(1)
+def test_logits_are_left_out_only_of_the_calls_whose_loss_alone_is_read(rank, tmp_path):
+    def withheld(trainer):
+        trainer.train()
+        return bool(oracle.engine_of(trainer.model).latest.trace.withheld)
+
+    def make(**arguments):
+        return trainer_for(
+            tmp_path, dict(validate=False), lambda: models.llama(num_hidden_layers=1), max_steps=1, **arguments
+        )
+
+    trainer, watched = make(), make()
+    assert withheld(trainer)
+    assert trainer.model(**models.tokens(0, 0)).logits.isfinite().all()
+    watched.model.register_forward_hook(lambda module, args, output: output.logits.sum() and None)
+    assert not withheld(watched) and not withheld(make(label_smoothing_factor=0.1))

@@ -66,9 +66,9 @@ def grow_under_a_cap(rank):
         model = models.llama(**WIDE)
     autopar.compile(model, dict(zero=3, **BF16), example=on_device(models.tokens(0, rank, length=2048)))
     optimizer = torch.optim.AdamW(model.parameters())
-    for length in range(1280, 2049, 128):
-        if length == 1536:  # lengths have become a symbol
-            prediction = autopar.explain(model, sizes={"length": 2048}).prediction
+    for length in range(1280, 8193, 256):
+        if length == 1792:  # lengths have become a symbol
+            prediction = autopar.explain(model, sizes={"length": 8192}).prediction
             allowed = prediction.peak_bound - prediction.reserve.communicators
             torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
         model(**on_device(models.tokens(0, rank, length=length))).loss.backward()

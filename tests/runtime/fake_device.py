@@ -3,9 +3,11 @@
 The compute stream runs at once; each other stream runs late, on a thread. Freed memory is filled with NaN. Timing
 could still hide a fault, and the compute stream is never late, so every access is also checked against the order
 that events promise: two streams may touch the same bytes only if both read, or one has waited for the other.
+The host counts as one more stream. It runs every op on pinned memory but copies, and follows what it synchronises with.
 """
 
 import contextlib
+import threading
 import time
 import weakref
 from collections import Counter, deque
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import autopar
 from autopar.distributed.transport import nccl
 from autopar.runtime import comm_context
 from autopar.runtime.streams import DeviceStreams
@@ -37,6 +40,8 @@ class Event:
 
     def synchronize(self):
         self.reached.result()
+        if threading.current_thread() is threading.main_thread():
+            self.stream.device.host.clock |= self.clock
 
     def elapsed_time(self, end):
         assert self.timed and end.timed
@@ -48,7 +53,7 @@ class Stream:
         self.device, self.name, self.priority = device, name, priority
         self.clock = Counter()  # for each stream, how many of its ops this one's next op follows
         self.last_op = 0  # its own count at its latest op; the reuse of freed memory counts too, but is no op
-        self.thread = None if name == "compute" else ThreadPoolExecutor(1)
+        self.thread = None if name in ("compute", "the host") else ThreadPoolExecutor(1)
 
     def enqueue(self, work):
         if self.thread is None:
@@ -75,13 +80,14 @@ class Stream:
         self.device.reclaim()
         if not self.device.skips(self, event):
             self.clock |= event.clock
-            self.enqueue(event.synchronize)
+            self.enqueue(event.reached.result)
 
 
 @dataclass
 class _Block:
     memory: torch.UntypedStorage | None = None  # if it was allocated here; it outlives the tensors that use it
     owner: Stream | None = None
+    pinned: bool = False
     accesses: dict = field(default_factory=dict)
 
 
@@ -100,6 +106,7 @@ class FakeDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.compute = self.current = Stream(self, "compute")
+        self.host = Stream(self, "the host")
         self.side_streams, self.faults, self.host_reads = [], [], []
         #: The collectives in the order of issue, with their groups' members.
         self.issued = []
@@ -147,7 +154,7 @@ class FakeDevice(TorchDispatchMode):
         given = dict(zip((argument.name for argument in func._schema.arguments), args)) | kwargs
         writes = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         if self.current is self.compute:
-            self._access(func, (args, kwargs), writes)
+            self._access(func, (args, kwargs), writes, self._runner(func, args, kwargs))
             result = func(*args, **kwargs)
             return result if writes else tree_map_only(torch.Tensor, self._allocate, result)
         if writes:
@@ -156,6 +163,22 @@ class FakeDevice(TorchDispatchMode):
         result = self._allocate(func(*args, **kwargs).clone().fill_(float("nan") if _is_float(args) else 0))
         self._launch(func, lambda out, *a, **k: out.copy_(func(*a, **k)), (result, *args), kwargs, result)
         return result
+
+    def pinned(self, shape, dtype):
+        tensor = torch.empty(shape, dtype=dtype)
+        self._block(tensor.untyped_storage()).pinned = True
+        self._block(tensor.untyped_storage()).accesses.clear()
+        return tensor
+
+    def _runner(self, func, args, kwargs):
+        """Who runs an op that the compute stream is given. The host waits for a copy, unless it is told not to."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.numel()]
+        pinned = [self._block(tensor.untyped_storage()).pinned for tensor in tensors]
+        if func is not aten.copy_.default or all(pinned) or not any(pinned):
+            return self.host if any(pinned) else self.compute
+        if not (args[2:] or [False])[0]:
+            self.host.clock |= self.compute.clock + Counter([self.compute])
+        return self.compute
 
     def _allocate(self, tensor):
         """The same memory under a second storage, whose end is seen while queued work can still reach the first."""
@@ -178,23 +201,25 @@ class FakeDevice(TorchDispatchMode):
         """As in CUDA's allocator, freed memory goes to the next op of the stream that allocated it."""
         with _disable_current_modes():
             while self._freed:
-                if (block := self._freed.popleft()).owner:
+                if (block := self._freed.popleft()).owner and not block.pinned:  # its allocator waits for copies
                     block.owner.clock[block.owner] += 1
                     self._check("the reuse of freed memory", block.owner, block, 0, block.memory.nbytes(), True)
                     block.owner.enqueue(lambda memory=block.memory: _as_bytes(memory).fill_(255))
 
-    def _access(self, what, reads, writes):
+    def _access(self, what, reads, writes, stream=None):
         if self._freed:
             self.reclaim()
-        self.current.clock[self.current] += 1
-        self.current.last_op = self.current.clock[self.current]
+        stream = stream or self.current
+        stream.clock[stream] += 1
+        stream.clock[self.host], stream.last_op = self.host.clock[self.host], stream.clock[stream]
         for writing, tree in ((False, reads), (True, writes)):
             for tensor in tree_leaves(tree):
                 if isinstance(tensor, torch.Tensor) and tensor.numel():
                     first = tensor.storage_offset()
                     end = first + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
                     block = self._block(tensor.untyped_storage())
-                    self._check(what, self.current, block, first * tensor.itemsize, end * tensor.itemsize, writing)
+                    if block.pinned or stream is not self.host:  # it may be host memory that is not pinned
+                        self._check(what, stream, block, first * tensor.itemsize, end * tensor.itemsize, writing)
 
     def _check(self, what, stream, block, first, end, writing):
         for (other, start, stop, wrote), (tick, earlier) in block.accesses.items():
@@ -263,6 +288,8 @@ def fake_device():
     grouped = {name: device.collective(getattr(nccl, name)) for name in _GROUPED}
     with (
         native_transport(device),
+        patch.object(comm_context.CommContext, "pinned", lambda _, shape, dtype: device.pinned(shape, dtype)),
+        patch.object(autopar.api, "refuse_offload", lambda *_: None),
         patch.multiple(nccl, dist=backend, **grouped),
         device,
     ):

@@ -38,6 +38,8 @@ def run_placed(world_size, *checks):
 
 
 class WorldShardGroup:
+    device = torch.device("cpu")
+
     def __init__(self):
         self.rank, self.ranks, self.collectives = dist.get_rank(), tuple(range(dist.get_world_size())), 0
         self.ledger = Ledger(torch.device("cpu"), is_shared=True)

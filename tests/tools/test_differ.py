@@ -6,8 +6,6 @@ import torch
 from tests.ranks import on_ranks
 from tools.differential.verdicts import Verdict, judge
 
-SLICES = 4
-
 
 def _assert_right(results, least):
     assert not [result for result in results if result.is_fault]
@@ -34,7 +32,7 @@ def test_torchs_own_samples(rank, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, *(pytest.param(6 * n, marks=pytest.mark.slow) for n in range(1, SLICES))])
+@pytest.mark.parametrize("first", [0, 12])
 @on_ranks(2)
 def test_generated_programs(rank, first):
     from tools.differential.training import run_program

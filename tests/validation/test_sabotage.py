@@ -244,7 +244,7 @@ def test_a_pipelines_wrong_proofs_about_backward_are_caught(rank):
     prove = split._Splitter.prove
 
     def prove_forward_only(self):
-        self.trace.custom_backward = False
+        self.trace.custom_blocks = frozenset()
         return prove(self)
 
     with mock.patch.object(split._Splitter, "prove", prove_forward_only):

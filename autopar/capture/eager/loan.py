@@ -20,7 +20,7 @@ from ...torch_compat.autograd import (
     in_custom_forward,
     pack_hook,
 )
-from ...torch_compat.tensors import has_storage, version_of
+from ...torch_compat.tensors import Wrapper, has_storage, version_of
 from ...torch_compat.tracing import outside_tracing
 from ..state import Slot, lend_attributes, substituted
 from .frame import Frame
@@ -269,7 +269,7 @@ class Loan:
 
 def address_of(tensor: Tensor) -> int | None:
     """Where a tensor's storage lies, if it has any."""
-    has_memory = has_storage(tensor) and tensor.numel() and not isinstance(tensor, LazyWeight)
+    has_memory = has_storage(tensor) and tensor.numel() and not isinstance(tensor, Wrapper)
     return tensor.untyped_storage().data_ptr() if has_memory else None
 
 

@@ -33,10 +33,14 @@ def find_loss(tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]]) -> li
     return ([index for index in scalars if "loss" in names[index]] or scalars)[:1]
 
 
-def find_withheld(tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]], settings: Settings) -> frozenset[int]:
+def find_withheld(
+    tensors: Sequence[Tensor], names: Sequence[tuple[str, ...]], settings: Settings, only_loss: bool
+) -> frozenset[int]:
     """The positions of the tensors that a call in grad mode leaves out: all but scalars and the fields asked for."""
     if settings.pipelined:
         prunes = bool(find_loss(tensors, names))
+    elif only_loss and not settings.outputs:
+        prunes = any("loss" in names[index] or index == 0 for index in find_loss(tensors, names))
     else:
         prunes = bool(settings.outputs) and any(tensor.requires_grad for tensor in tensors)
     large = [index for index, tensor in enumerate(tensors) if not is_scalar(list(map(size_of, tensor.shape)))]

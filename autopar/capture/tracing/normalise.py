@@ -16,7 +16,7 @@ from ..aliases import StorageView
 from ..untraceable import Untraceable
 from .fakes import Fakes
 from .functional import NotFunctional, functionalise, sibling_arguments, written_memory
-from .sizes import compute_from_symbols, exact_rounding, first_uncomputable
+from .sizes import compute_from_symbols, equate_gathered, exact_rounding, first_uncomputable
 from .subject import Subject, within
 
 
@@ -57,6 +57,7 @@ def normalise(
     if siblings and fakes.symbols:
         fakes.assumptions.append(functools.partial(_overlapping, list(siblings)))
     with fakes.active():
+        equate_gathered(graph)
         if fakes.symbols and (uncomputable := first_uncomputable(graph)):
             raise _blame(uncomputable, "computes a size in a way that has no formula", subject)
         try:

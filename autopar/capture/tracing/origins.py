@@ -35,7 +35,7 @@ class Origins:
         self._graph, self._layers, self._fused = graph, layers, fused
         self.current = Origin("", 0, "inputs", fused="" in fused)
         #: Whether backward runs a custom function or a hook that forward registered.
-        self.custom_backward = False
+        self.custom_blocks: set[int] = set()
         self._checkpoints, self._hooks = 0, hooks_so_far()
         self._parts: set[str] = set()
         self._sequence_numbers, self._history = [0], [self.current]
@@ -85,10 +85,12 @@ class Origins:
         that tracing itself applies have the attribute `is_autopars`.
         """
         self.switch(replace(self.current, backward=True))
-        self.custom_backward = hooks_so_far() != self._hooks
+        if hooks_so_far() != self._hooks:  # a hook may be anywhere
+            self.custom_blocks.update(origin.block for origin in self._history)
         for function in nodes_behind(roots):
-            self.custom_backward |= is_custom(function) and not hasattr(function, "is_autopars")
             origin = self._history[bisect.bisect_right(self._sequence_numbers, sequence_number(function)) - 1]
+            if is_custom(function) and not hasattr(function, "is_autopars"):
+                self.custom_blocks.add(origin.block)
             function.register_prehook(lambda _, origin=origin: self.switch(replace(origin, backward=True)))
 
     def mark_complete(self, output: int, gradient: Tensor | None) -> Tensor | None:

@@ -9,10 +9,27 @@ import torch
 from torch import Tensor, fx
 
 from ...ir import aten as graphs
+from ...ir.aten import aten
 from ...ir.region import is_computable, size_node
 from ...ir.values import Sizes, evaluate, size_of
+from ...torch_compat.symbols import example_of
 from ...torch_compat.tensors import pytree
 from .fakes import Assumption
+
+
+def equate_gathered(graph: fx.Graph) -> None:
+    """Assume that an index which is as large as its table in the example always is, outside the indexed dimension.
+
+    `gather` and `scatter` allow a smaller one, and would so hide that labels have the tokens of their logits.
+    """
+    ops: tuple[Any, ...] = (aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+    ops += (aten.scatter_.src, aten.scatter_.value, aten.scatter_add_.default)
+    for node in (node for op in ops for node in graph.find_nodes(op="call_function", target=op)):
+        table, index = (node.args[position].meta["val"].shape for position in (0, 2))
+        for dim, sizes in enumerate(zip(table, index)):
+            both = all(isinstance(size_of(size), sympy.Symbol) for size in sizes)
+            if both and dim != node.args[1] % len(table) and len(set(map(example_of, sizes))) == 1:
+                bool(sizes[0] == sizes[1])  # it leaves a guard
 
 
 def first_uncomputable(graph: fx.Graph) -> fx.Node | None:

@@ -73,7 +73,7 @@ class Tracer:
         self.marks = Marks(subject, fakes, volatile)
         self.output: Structure | None = None
         self.differentiable: list[bool] = []
-        self.kinship, self.custom_backward = Kinship(), False
+        self.kinship, self.custom_blocks = Kinship(), frozenset[int]()
         self.keys: list[Key] = []
         self.fields: list[tuple[str, ...]] = []
         self.withheld: frozenset[int] = frozenset()
@@ -177,7 +177,7 @@ class Tracer:
             self._check_root(args, kwargs, numbers, memory)
             outputs = tracker.reentrant.detach_strays(outputs)
             if self.call.mode.grad:
-                self.withheld = find_withheld(outputs, self.fields, subject.settings)
+                self.withheld = find_withheld(outputs, self.fields, subject.settings, self.call.mode.only_loss)
                 self.withheld_with_gradient = frozenset(i for i in self.withheld if outputs[i].requires_grad)
             outputs = [tensor.detach() if index in self.withheld else tensor for index, tensor in enumerate(outputs)]
 
@@ -195,7 +195,7 @@ class Tracer:
         if self.call.mode.grad and inputs and starts:
             of_templates = self.templates.start_backward(starts)
             tracker.origins.start_backward([*starts, *of_templates])
-            self.custom_backward = tracker.origins.custom_backward
+            self.custom_blocks = frozenset(tracker.origins.custom_blocks)
             tracker.reentrant.stop_strays(starts)
             mark_sources(outputs, self.kinship, tracker.origins)
             tangents = [_tangent(graph, name, root) for name, root in roots.items()]

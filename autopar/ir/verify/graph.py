@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import fx
@@ -133,6 +134,8 @@ class _GraphCheck:
             differ("dtypes agree", value.dtype, expected.dtype)
         if value.placements != expected.placements:
             differ("placements agree", value.placements, expected.placements)
+        if value.on_host != expected.on_host:
+            differ("placements agree", *(f"{'host' if v.on_host else 'device'} memory" for v in (value, expected)))
 
     def read_all(self, node: fx.Node, expected: tuple[Value, ...]) -> None:
         operands = ops.operands_of(node)
@@ -149,12 +152,17 @@ class _GraphCheck:
 
     def start(self, node: fx.Node) -> None:
         collective = node.args[0] if node.args else None
-        if not isinstance(collective, Collective) or not collective.steps or not collective.operands:
+        if (
+            not isinstance(collective, Collective)
+            or not collective.operands
+            or not (collective.steps or collective.direction)
+        ):
             raise Broken(node, "only known ops", "it starts no collective")
         for operand in ops.operands_of(node):
             if collective.reduces and isinstance(operand, fx.Node) and operand in self.values:
                 value = self.values[operand]
-                if operand in self.lent or (value.placements and Partial() not in value.placements):
+                is_reduced = bool(collective.steps and value.placements and Partial() not in value.placements)
+                if operand in self.lent or is_reduced:
                     raise Broken(node, "each gradient is reduced once", f"{value.key} is reduced a second time")
         self.read_all(node, collective.operands)
         _check_steps(node, collective)
@@ -228,6 +236,15 @@ def _check_steps(node: fx.Node, collective: Collective) -> None:
         raise Broken(node, "shapes agree", "its results are not its operands")
     if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:
         raise Broken(node, "dtypes agree", f"gradients cannot travel as {collective.dtype}")
+    spaces = {(operand.on_host, result.on_host) for operand, result in zip(collective.operands, collective.results)}
+    if len(spaces) > 1 or (True, True) in spaces:
+        raise Broken(node, "placements agree", "its tensors do not all go one way between the host and the device")
+    if collective.operands[0].role is Role.ACTIVATION:
+        if collective.steps or [replace(v, on_host=not v.on_host) for v in collective.operands] != [
+            *collective.results
+        ]:
+            raise Broken(node, "placements agree", "activations are only copied between the host and the device")
+        return
     for step in collective.steps:
         carries_bundle = step.kind in (Kind.ALL_TO_ALL, Kind.SEND, Kind.RECEIVE)
         if carries_bundle != (collective.operands[0].role is Role.BUNDLE):

@@ -76,7 +76,8 @@ def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
                     yield node, "operands agree", f"nothing hands {value_of(node).key} to {name} as it reads it"
             for node in calls(graph, ops.start):  # a rank joins these even if its microbatch is empty
                 collective = collective_of(node)
-                if collective.purpose is not Purpose.WEIGHT or any(s.axis is Axis.PIPELINE for s in collective.steps):
+                is_own = collective.purpose is Purpose.WEIGHT or collective.operands[0].role is Role.ACTIVATION
+                if not is_own or any(step.axis is Axis.PIPELINE for step in collective.steps):
                     yield node, "only known ops", f"{name} may only gather weights; other transfers are the schedule's"
             for value in owed:
                 if value.key not in results or value_of(results[value.key]) != value:
@@ -138,8 +139,8 @@ def _ends(plan: Plan, staging: Staging, pp_rank: int, graph: fx.Graph) -> Faults
         yield "output", "results are delivered", f"pipeline rank {pp_rank} does not return its batch's outputs"
     for node in calls(graph, ops.start):
         collective = collective_of(node)
-        step, bundle = collective.steps[0], collective.operands[0]
-        if step.kind in (Kind.SEND, Kind.RECEIVE) and isinstance(bundle, Bundle):
+        bundle = collective.operands[0]
+        if isinstance(bundle, Bundle) and (step := collective.steps[0]).kind in (Kind.SEND, Kind.RECEIVE):
             ends = staging.placement[bundle.stage], staging.placement[bundle.reader]
             if step.members != tuple(sorted(ends)) or ends[step.kind is Kind.RECEIVE] != pp_rank:
                 yield node, "transfers match", f"{bundle.name} goes from pipeline rank {ends[0]} to {ends[1]}"

@@ -61,12 +61,13 @@ def check_program(plan: Plan, program: Program) -> None:
     for graph in entries.values():
         for key, node in placeholders(graph, Role.WEIGHT).items():
             parameter, value = plan.parameters[key.name], value_of(node)
-            held = [(parameter.state, parameter.dtype), (parameter.weight, parameter.compute_dtype)]
-            if (value.placements, value.dtype) not in held[: 1 + parameter.mirrored] and not node.meta.get("kept"):
+            held = [(each.placements, each.dtype, each.on_host) for each in (parameter.updated(), parameter.resting())]
+            if (value.placements, value.dtype, value.on_host) not in held and not node.meta.get("kept"):
                 raise Broken(node, "placements agree", f"a rank does not hold {key} as {value.placements}")
     for body in program.bodies.values():
         for key, node in placeholders(body, Role.WEIGHT).items():
-            if plan.parameters[key.name].mirrored and not node.meta.get("kept"):
+            parameter = plan.parameters[key.name]  # reading a part that is to be gathered waits for its refresh
+            if parameter.mirrored and not parameter.sharded and not node.meta.get("kept"):
                 raise Broken(node, "weights are never stale", f"a body reads {key} without waiting for its refresh")
     started = [collective_of(node) for node in calls(program.refresh, ops.start)] if program.refresh else []
     if program.forward:
@@ -115,6 +116,10 @@ def _check_gradients(plan: Plan, graph: fx.Graph) -> None:
         if plan.reduces and value.placements != parameter.state:
             rule = "each gradient is reduced once" if Partial() in (value.placements or ()) else "placements agree"
             raise Broken(results[key], rule, f"{key} is delivered as {value.placements}, not {parameter.state}")
+        if plan.reduces and value.on_host != parameter.state_on_host:
+            raise Broken(
+                results[key], "placements agree", f"{key} is not delivered in the memory that its update is in"
+            )
         if value.dtype != parameter.dtype:
             raise Broken(results[key], "dtypes agree", f"{key} is delivered as {value.dtype}, not {parameter.dtype}")
     for node in placeholders(graph, Role.PENDING).values():

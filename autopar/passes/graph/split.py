@@ -33,6 +33,7 @@ from ...torch_compat.symbols import symbols_of
 from ...torch_compat.tracing import faking, is_fake, mode_of
 from ..registry import register_pass
 from ..stages.request import microbatches_for
+from .sums import cast, sum_dtype, total_weight
 from .writes import write_back_early
 
 
@@ -217,17 +218,9 @@ class _Splitter:
     def count_targets(self, node: fx.Node, given: dict[str, Any]) -> None:
         """Sum the terms, and divide by the whole batch's weight. Backward reads that weight too."""
 
-        def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-            return add_node(self.graph, target, *args, like=node, **kwargs)
-
-        targets = self.whole(given["target"], node)
-        weights = counted = add(aten.ne.Scalar, targets, given["ignore_index"])
-        if given["weight"] is not None:
-            classes = add(aten.mul.Tensor, targets, counted)
-            weights = add(
-                aten.mul.Tensor, add(aten.index.Tensor, self.whole(given["weight"], node), [classes]), counted
-            )
-        total = add(aten._to_copy.default, add(aten.sum.default, weights), dtype=given["self"].meta["val"].dtype)
+        classes = given["weight"] and self.whole(given["weight"], node)
+        targets, dtype = self.whole(given["target"], node), given["self"].meta["val"].dtype
+        total = cast(total_weight(targets, classes, given["ignore_index"], sum_dtype(dtype), node), dtype)
         _update(node, 3, "reduction", einsums.SUM)
         for part in list(node.users):
             if part.args[1] == 0:

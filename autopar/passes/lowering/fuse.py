@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from ...ir import Plan, Role
 from ...ir.aten import addresses_storage, aten, has_effect, is_fused, is_mutation, is_number, viewed
+from ...ir.loops import in_chunks
 from ...ir.values import size_of
 from ...ir.variants import Stretch, fused
 from ...torch_compat.operators import run_and_save_rng_state, run_with_rng_state
@@ -81,8 +82,8 @@ def _stays_eager(node: fx.Node) -> bool:
         return True  # a kernel counts from its operand's first element
     if getattr(node.target, "namespace", None) == "autopar":
         return True  # its tensors have attributes and strides that Inductor does not expect
-    replayed = node.target in (run_and_save_rng_state, run_with_rng_state)
-    return node.op != "call_function" or replayed or is_mutation(node)
+    wrapped = node.target in (run_and_save_rng_state, run_with_rng_state, in_chunks)
+    return node.op != "call_function" or wrapped or is_mutation(node)
 
 
 def _is_free(node: fx.Node) -> bool:

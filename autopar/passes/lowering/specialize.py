@@ -10,6 +10,7 @@ from torch import fx
 from ...cost.walk import present_tangents
 from ...ir import Plan, Role, calls, ops
 from ...ir.aten import aten, completed_output, is_mutation
+from ...ir.loops import loops_in
 from ...ir.plan import Progress, copy_graph
 from ...ir.rewrite import placeholders
 from ...ir.variants import Variant
@@ -24,7 +25,7 @@ def specialize_regions(plan: Plan) -> None:
     Leaves: a functional graph of its own for each. It reshapes where the trace viewed.
     """
     for variant in plan.variants:
-        body: Any = variant.region.without(variant.absent).body
+        body: Any = variant.region.without(variant.absent, variant.observed).body
         graph = plan.variants[variant] = copy_graph(body)
         for node in list(graph.nodes):
             # Real kernels may give other strides than fake ones. In a functional graph a copy is as good as a view.
@@ -63,3 +64,4 @@ def _variants(graph: fx.Graph, none: Collection[fx.Node]) -> Iterator[Variant]:
             results = region.without(absent).body.output_node().args[0]
             missing.update(user for user in node.users if results[user.args[1]] is None)
             yield Variant(region, absent)
+            yield from (Variant(loop.region) for loop in loops_in(region.body))

@@ -8,10 +8,11 @@ from collections import deque
 from torch import fx
 
 from ...ir import Axis, Plan, arrange, calls, change_collective, collective_of, gathers, ops, reductions
+from ...strategy.options import offloads_state
 from ..registry import register_pass
 
 #: How many regions' worth of whole gradients may be in flight before backward waits for the oldest.
-REDUCTIONS_IN_FLIGHT = 2
+REDUCTIONS_IN_FLIGHT = 1.5
 #: The stream for the gradients of weights that pipeline ranks share. Those ranks run different programs, so their
 #: other reductions would not queue alike.
 TIED = "tied"
@@ -38,17 +39,19 @@ def overlap(plan: Plan) -> None:
                 ahead, behind = 0, sum(collective_of(node).nbytes for node in reductions(graph)) + 1
                 _pack_late(graph)
             # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
-            frees = strategy.zero >= 2 and plan.mesh.shard > 1
+            frees = (strategy.zero >= 2 and plan.mesh.shard > 1) or offloads_state(strategy)
             sequence = _hoist_gathers(calls(graph, ops.start), ahead)
             arrange(graph, sequence, ahead=ahead, behind=behind if frees else math.inf)
 
 
 def _assign_streams(plan: Plan, graph: fx.Graph) -> None:
     for index, node in enumerate(gathers(graph)):
-        change_collective(plan, node, stream=f"param{index % plan.strategy.param_streams}")
+        stream = f"param{index % plan.strategy.param_streams}"
+        change_collective(plan, node, stream=stream if collective_of(node).steps else ops.TO_DEVICE)
     for index, node in enumerate(reductions(graph)):
-        shared = collective_of(node).steps[-1].axis is Axis.PIPELINE
-        change_collective(plan, node, stream=TIED if shared else f"grad{index % plan.strategy.grad_streams}")
+        steps, stream = collective_of(node).steps, f"grad{index % plan.strategy.grad_streams}"
+        stream = TIED if steps and steps[-1].axis is Axis.PIPELINE else stream
+        change_collective(plan, node, stream=stream if steps else ops.TO_HOST)
 
 
 def _pack_late(graph: fx.Graph) -> None:

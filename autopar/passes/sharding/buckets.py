@@ -82,7 +82,14 @@ def fill(
         collective = collective_of(node)
         name = collective.names[0]
         trained = collective.in_place and plan.parameters[name].trainable
-        kind = (collective.steps, collective.dtype, collective.stream, collective.in_place, trained)
+        kind = (
+            collective.steps,
+            collective.direction,
+            collective.dtype,
+            collective.stream,
+            collective.in_place,
+            trained,
+        )
         bucket, size, group = filling.get(kind, ([], 0, None))
         ends_region = group != group_of.get(name)
         if plan.on_host:

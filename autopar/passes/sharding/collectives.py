@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program, Replicate, Role, ops, value_of
+from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program, Replicate, Role, Value, ops, value_of
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
 from ...ir.order import Names
@@ -49,18 +49,25 @@ def insert_collectives(plan: Plan) -> None:
     plan.progress |= Progress.COLLECTIVES
 
 
+def _refresh_of(plan: Plan, parameter: Parameter) -> Collective:
+    return replace(_moving(plan, parameter, parameter.updated(), parameter.resting()), in_place=True)
+
+
 def _gather_of(plan: Plan, parameter: Parameter) -> Collective:
-    part, whole = parameter.value(Role.WEIGHT, parameter.dtype, parameter.state), parameter.whole
-    assert whole.placements
-    steps = steps_between(plan.mesh, parameter.state, whole.placements)
-    return Collective(steps, (part,), (whole,), parameter.compute_dtype, in_place=parameter.mirrored)
+    return _moving(plan, parameter, parameter.resting(), parameter.whole)
+
+
+def _moving(plan: Plan, parameter: Parameter, source: Value, target: Value) -> Collective:
+    assert source.placements and target.placements
+    steps = steps_between(plan.mesh, source.placements, target.placements)
+    return Collective(steps, (source,), (target,), parameter.compute_dtype)
 
 
 def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
     """The collective that averages a gradient over the data axes, and sums it over the pipeline ranks that share it."""
     mesh, value = plan.mesh, value_of(gradient)
     assert value.placements
-    result = parameter.value(Role.GRADIENT, parameter.dtype, parameter.state)
+    result = parameter.updated(Role.GRADIENT)
     stays_whole = parameter.state.shard == Replicate() or parameter.gradient != parameter.state
     in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(mesh).dim
     # The search costs one set of regions on many meshes, so the data axes are the plan's and not the value's.
@@ -78,7 +85,7 @@ def _refresh_weights(plan: Plan, program: Program) -> None:
     for parameter in _in_order(plan):
         if parameter.mirrored:
             graph = program.refresh = program.refresh or new_graph()
-            collective = _gather_of(plan, parameter)
+            collective = _refresh_of(plan, parameter)
             with graph.inserting_before(graph.output_node()):
                 start = add_start(graph, collective, [add_placeholder(graph, collective.operands[0])])
             add_results(graph, {collective.handle.key: start})
@@ -135,8 +142,9 @@ class _Inserter:
         self.cast_whole_weights()
         if graph is self.program.forward:
             with graph.inserting_before(graph.output_node()):
-                refreshes = [_gather_of(self.plan, p) for p in _in_order(self.plan) if p.mirrored]
-                self.provide({each.names[0]: add_wait(graph, add_handle(graph, each))[0] for each in refreshes})
+                refreshes = [_refresh_of(self.plan, p) for p in _in_order(self.plan) if p.mirrored]
+                self.parts = {each.names[0]: add_wait(graph, add_handle(graph, each))[0] for each in refreshes}
+                self.provide({name: node for name, node in self.parts.items() if not parameters[name].sharded})
         accesses = list(self.scheduled() if self.program.bodies and graph is self.program.forward else self.agreed())
         for before, reads, completes, pack in accesses:
             with graph.inserting_before(before):
@@ -207,7 +215,7 @@ class _Inserter:
             collective = _reduction_of(plan, parameter, node)
             if not plan.reduces:
                 results[Key(Role.PENDING, name)] = node
-            elif collective.steps:
+            elif collective.steps or collective.direction:
                 (results[local.key],) = add_wait(graph, add_start(graph, collective, [node]))
             elif value_of(node).dtype == parameter.dtype:
                 results[local.key] = node

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ...ir import Axis, Owned, Parameter, Partial, Plan, Shard
 from ...ir.placement import Placement
+from ..offload.parameters import offload_optimizer_states, offload_parameters
 from ..registry import register_pass
 
 #: Rows are cut unless another dimension spares the fullest rank this share of its part, and this many elements. Cutting
@@ -62,9 +63,15 @@ def shard_parameters(plan: Plan) -> None:
 
 
 def with_placements(plan: Plan) -> Plan:
-    """Return a view of a plan that is yet to be sharded, with its parameters placed as the three passes will."""
+    """Return a view of a plan that is yet to be sharded, with its parameters placed as the passes will."""
     placed = replace(plan, parameters=dict(plan.parameters))
-    for rewrite in (shard_optimizer_states, shard_gradients, shard_parameters):
+    for rewrite in (
+        shard_optimizer_states,
+        shard_gradients,
+        shard_parameters,
+        offload_optimizer_states,
+        offload_parameters,
+    ):
         rewrite(placed)
     return placed
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ...ir import Plan, Region, Role
 from ...ir.aten import OpaqueLayer
 from ...ir.region import LayerBody, OpaqueBody, StartBody
+from ...strategy.options import offloads_state
 
 
 def by_layer(plan: Plan, region: Region, layers: Sequence[OpaqueLayer], phase: str) -> list[Region]:
@@ -20,8 +21,9 @@ def by_layer(plan: Plan, region: Region, layers: Sequence[OpaqueLayer], phase: s
     It also stays whole for a plugin: what strays from the order of the layers travels outside the graph, where a
     plugin's rewrites would not reach it.
     """
-    gathers = plan.strategy.zero == 3 and plan.mesh.shard > 1
-    if not layers or plan.strategy.passes or not (gathers or (phase == "backward" and plan.mesh.world_size > 1)):
+    gathers = plan.gathers
+    reduces = phase == "backward" and (plan.mesh.world_size > 1 or offloads_state(plan.strategy))
+    if not layers or plan.strategy.passes or not (gathers or reduces):
         return [region]
     body = region.body
     assert isinstance(body, OpaqueBody)

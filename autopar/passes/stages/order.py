@@ -62,7 +62,7 @@ def _settle(plan: Plan, staging: Staging) -> Staging:
     chunks = len(staging.placement) // ranks
     most = max(len(staging.stages_at(pp_rank)) for pp_rank in range(ranks))
     options = [most]
-    if strategy.zero == 3 and plan.mesh.shard > 1:
+    if plan.gathers:
         options += [0] if staging.schedule and staging.schedule.lowered else range(most - 1, -1, -1)
     for resident in options:
         schedule = staging.schedule

@@ -21,6 +21,7 @@ from ...ir.aten import Trace, origin_of
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Block, Staging
 from ...ir.values import evaluate
+from ...strategy.options import recomputes_layers
 from .balance import balance_parts
 from .request import microbatches_for, placement_for
 
@@ -77,7 +78,8 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
     else:
         outliner = Outliner(trace, plan.unreduced, shares=True)
         # Backward recomputes a layer as a whole, so such a layer stays on one stage.
-        whole = set().union(*spans.values()) if plan.strategy.recompute == "none" else set(blocks)
+        by_layer = recomputes_layers(plan.strategy) or plan.thrift.recomputed or plan.thrift.whole_layers
+        whole = set(blocks) if by_layer else set().union(*spans.values())
         places = sorted([*layers, *_cut_points(outliner, whole)])
         firsts = [index for index, place in enumerate(places) if not place.part]
         chosen = balance_parts(_seconds(plan, outliner, places), firsts, placement, microbatches)

@@ -131,6 +131,7 @@ class ScheduledInvocation:
         scale = engine.loss_scale.agree(tangents[self._loss], self._linear)
         scale = scale if self._averaged else scale / plan.mesh.pipeline
         with engine.collectively():
+            engine.comm_context.finish_copies()
             if keeps_graph():
                 given = {key: None if tensor is None else tensor.clone() for key, tensor in given.items()}
             else:

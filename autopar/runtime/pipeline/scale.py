@@ -52,8 +52,9 @@ class LossScale:
 
 
 def rescale(gradients: Sequence[Tensor], scale: float | Tensor) -> None:
-    if gradients and (isinstance(scale, Tensor) or scale != 1):
-        foreach_mul_(list(gradients), scale)
+    for device in {gradient.device for gradient in gradients} if isinstance(scale, Tensor) or scale != 1 else ():
+        own = [gradient for gradient in gradients if gradient.device == device]  # offloaded ones lie on the host
+        foreach_mul_(own, scale.to(device) if isinstance(scale, Tensor) else scale)
 
 
 def _check_extremes(extremes: Sequence[int], linear: bool) -> None:

@@ -32,6 +32,8 @@ def foreach(call: OperatorCall) -> Any:
         these = [t.placed if type(t) is ShardedTensor else None for t in value]
         if layouts is None:
             layouts, models = these, value
+            if len({bool(layout and layout.on_host) for layout in these}) > 1:
+                return NotImplemented
         elif these != layouts:
             return NotImplemented
         unsharded_copies[position] = [
@@ -48,13 +50,28 @@ def foreach(call: OperatorCall) -> Any:
         }
         written = [t for position in op.written for t in lists.get(position, ())]
         sharded[0].shard_group.ledger.enter(op, [*lists.values(), *others], written)
-    results = op.func(*args, **call.kwargs)
+    kwargs = call.kwargs
+    if sharded and sharded[0].placed.on_host:
+        args, kwargs = _for_host(sharded[0], args), dict(zip(kwargs, _for_host(sharded[0], list(kwargs.values()))))
+    results = op.func(*args, **kwargs)
     for position in op.written:
         for unsharded_copy in unsharded_copies.get(position, ()):
             unsharded_copy.record(zeroed=op.zeroes)
     if results is None:
         return None
     return [model.like(part) if type(model) is ShardedTensor else part for model, part in zip(models, results)]
+
+
+def _for_host(model: ShardedTensor, values: list[Any]) -> list[Any]:
+    """Bring to the host what a list operator on offloaded parts reads from the device: rates, scales and counts."""
+    model.shard_group.finish_copies()
+
+    def moved(value: Any) -> Any:
+        if type(value) is list and value and isinstance(value[0], Tensor) and not value[0].is_cpu:
+            return list(torch.stack(value).cpu().unbind())  # one wait for all the counts of steps
+        return value.cpu() if isinstance(value, Tensor) else value
+
+    return list(map(moved, values))
 
 
 def uniform(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,6 +139,8 @@ def product(call: OperatorCall) -> Any:
     if not all(isinstance(t, ShardedBase) and not t.requires_grad and t.source.unsharded_copy is None for t in tensors):
         return NotImplemented
     model, (left, right) = tensors[0].source, tensors[-2:]
+    if model.placed.on_host:  # the device multiplies far faster
+        return NotImplemented
     if not all(_owned_with(model, t) and t.dim() == 2 for t in tensors) or left.shape[1] != right.shape[0]:
         return NotImplemented
     layout = dataclasses.replace(model.placed, shape=(left.shape[0], right.shape[1]))
@@ -178,7 +197,7 @@ def _part(model: ShardedTensor, tensor: Any) -> Tensor:
             tensor = tensor.within(tensor.source.settled().view(tensor.source.shape))
         else:
             tensor = model.local.new_empty((), dtype=tensor.dtype).expand(tensor.shape)
-    return model.part_of(tensor) if tensor.dim() else tensor
+    return model.beside(model.part_of(tensor) if tensor.dim() else tensor)
 
 
 def _same_on_all_ranks(plain: list[Tensor], sharded: list[ShardedTensor]) -> bool:

@@ -107,4 +107,4 @@ class ShardGradient:
         whole = whole.to_dense().clone(memory_format=torch.contiguous_format)
         self.shard_group.average(whole, self.shard_group.ledger.identify(self.placed, whole))
         part = self.placed.part(whole, self.shard_group.rank).clone(memory_format=torch.contiguous_format)
-        return ShardedTensor(part, self.placed, self.shard_group)
+        return ShardedTensor(part.cpu() if self.placed.on_host else part, self.placed, self.shard_group)

@@ -81,7 +81,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _from_each(mine: Tensor, shard_group: ShardGroup) -> Tensor:
     """Every peer's tensor, stacked. Unlike a backend's "max", reducing this keeps a NaN, on all ranks alike."""
-    stacked = mine.new_zeros(len(shard_group.ranks), *mine.shape)
+    stacked = mine.new_zeros(len(shard_group.ranks), *mine.shape, device=shard_group.device)
     stacked[shard_group.ranks.index(shard_group.rank)] = mine
     shard_group.all_reduce(stacked, "sum")
     return stacked
@@ -126,7 +126,11 @@ def _unscale(call: OperatorCall) -> Any:
         return NotImplemented
     sharded = [g for g in gradients if isinstance(g, ShardedTensor)]
     sharded[0].shard_group.ledger.enter(call.op, [sharded, inverse_scale])
-    call.op.func([g.settled() if isinstance(g, ShardedTensor) else g for g in gradients], found_inf, inverse_scale)
+    parts = [g.settled() if isinstance(g, ShardedTensor) else g for g in gradients]
+    for device in {part.device for part in parts}:  # offloaded ones lie on the host
+        found = found_inf.to(device)
+        call.op.func([part for part in parts if part.device == device], found, inverse_scale.to(device))
+        found_inf.copy_(found)
     for gradient in sharded:
         if gradient.unsharded_copy is not None:
             gradient.unsharded_copy.record()

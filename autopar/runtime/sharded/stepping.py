@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from ...torch_compat.tensors import pytree
 from .calls import describe
 from .ledger import Ledger
 from .tensor import ShardedTensor
@@ -71,12 +72,20 @@ def _aliases(optimizer: optim.Optimizer, group: dict[str, Any], states: _State) 
     """A group's parameters, with an alias in place of each that can have one. Those count as written."""
     if group.get("fused") or group.get("differentiable"):
         return list(group["params"])
+    # These bring tensors of the device into the step, which offloaded parts can meet only as sharded tensors.
+    uses_device = group.get("capturable") or any(
+        isinstance(x, Tensor) and not x.is_cpu for x in pytree.tree_leaves({**group, "params": None})
+    )
     first_state = ("momentum_buffer" if group["momentum"] else None) if type(optimizer) is optim.SGD else "step"
     found: list[Tensor] = []
     operands: dict[Ledger, list[Any]] = {}
     for parameter in group["params"]:
         state = optimizer.state.get(parameter, {})
-        if (first_state and first_state not in state) or not _is_laid_out_alike(parameter, state):
+        if (
+            (first_state and first_state not in state)
+            or not _is_laid_out_alike(parameter, state)
+            or (uses_device and parameter.placed.on_host)
+        ):
             found.append(parameter)
             continue
         alias = parameter.settled().detach()

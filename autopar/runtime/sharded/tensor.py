@@ -32,6 +32,7 @@ class ShardGroup(Protocol):
 
     ledger: Ledger
     recent: RecentGathers
+    device: torch.device
 
     @property
     def rank(self) -> int:
@@ -52,6 +53,9 @@ class ShardGroup(Protocol):
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
         """A new whole tensor, from each rank's part."""
+
+    def finish_copies(self) -> None:
+        """Wait until the device no longer reads or writes offloaded parts."""
 
 
 @dataclass(eq=False)
@@ -133,7 +137,10 @@ class ShardedBase(Wrapper):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if (whole := self.at_hand()) is None:
+        source, whole = self.source, self.at_hand()
+        if whole is None and len(source.shard_group.ranks) == 1:  # offloaded, and all of it is this rank's
+            whole = self.within(source.settled().view(source.shape))
+        if whole is None:
             self._refuse("be pickled")
         plain = self.source.as_parameter(whole) if isinstance(self, torch.nn.Parameter) else whole
         return plain.__reduce_ex__(protocol)
@@ -167,6 +174,8 @@ class ShardedBase(Wrapper):
 class ShardedTensor(ShardedBase):
     """A contiguous tensor, whole in shape, of which this rank holds the part in `local`.
 
+    An offloaded one reports the accelerator as its device, while `local` lies in host memory.
+
     It has no slots, or an existing `Parameter` could not become one.
     """
 
@@ -179,7 +188,7 @@ class ShardedTensor(ShardedBase):
     def __new__(
         cls: Any, local: Tensor, layout: Layout, shard_group: ShardGroup, unsharded_copy: UnshardedCopy | None = None
     ) -> Any:
-        self = cls.typed(layout.shape, dtype=local.dtype, device=local.device)
+        self = cls.typed(layout.shape, dtype=local.dtype, device=shard_group.device if layout.on_host else local.device)
         self.__dict__.update(local=local, placed=layout, shard_group=shard_group, unsharded_copy=unsharded_copy)
         return self
 
@@ -195,6 +204,8 @@ class ShardedTensor(ShardedBase):
         """The local part, once no transfer is in flight."""
         if self.unsharded_copy is not None and self.unsharded_copy.settle is not None:
             self.unsharded_copy.settle()
+        if self.placed.on_host:
+            self.shard_group.finish_copies()
         return self.local
 
     def to_overwrite(self) -> Tensor:
@@ -231,8 +242,12 @@ class ShardedTensor(ShardedBase):
         """This rank's part of a plain tensor that broadcasts to this one's shape."""
         return self.placed.part(whole, self.shard_group.rank)
 
+    def beside(self, tensor: Tensor) -> Tensor:
+        """A plain tensor, in the memory where this one's part lies."""
+        return tensor.cpu() if self.placed.on_host else tensor
+
     def like(self, local: Tensor) -> ShardedTensor:
-        return ShardedTensor(local.contiguous(), self.placed, self.shard_group)
+        return ShardedTensor(self.beside(local).contiguous(), self.placed, self.shard_group)
 
     def alias(self) -> ShardedTensor:
         alias = ShardedTensor(self.local, self.placed, self.shard_group, self.unsharded_copy)
@@ -262,7 +277,7 @@ class ShardedTensor(ShardedBase):
         # `kept = p.data; p.data = other; p.data = kept` relies on earlier aliases keeping the old values.
         if self.unsharded_copy is not None and self.unsharded_copy._aliases:
             part = self.settled() if self.lent is None else self.part_of(self.lent)
-            old = part.clone(memory_format=torch.contiguous_format)
+            old = self.beside(part).clone(memory_format=torch.contiguous_format)
             for alias in list(self.unsharded_copy._aliases.values()):
                 if alias is not self:
                     alias.local, alias.unsharded_copy = old, None

@@ -16,11 +16,13 @@ from ...capture.structure import unflatten
 from ...errors import Error, RankError
 from ...ir import Plan, Role
 from ...ir.values import Key
+from ...strategy.options import recomputes_layers
 from ..meeting import Batch
 from ..pipeline.batches import take_rows
 from ..regions import Regions
 from .compiled import run_compiled
-from .eager import run_eagerly
+from .deferred import Deferring
+from .eager import Frugality, run_eagerly
 from .shadow import Differs, Fetch, Shadow
 from .sketches import Quantity, Sketches, noise, unobserved
 
@@ -60,19 +62,25 @@ class Comparison:
         self._tolerance: float = 4 * eps if eps > 1e-4 else 2 * eps ** (2 / 3)
         self._spread = eps if eps > 1e-4 else 32 * eps
 
-    def judge(self) -> Judgement:
-        strategy, autocast = self._plan.strategy, self._batch.call.mode.autocast
+    def judge(self, deferring: Deferring | None) -> Judgement:
+        """`deferring` is for a plan that runs products in chunks."""
+        strategy, trace, autocast = self._plan.strategy, self._plan.trace, self._batch.call.mode.autocast
+        assert trace
         # In these cases a compiled step holds far less than eager code would.
-        frugal = strategy.recompute != "none" or strategy.pipeline > 1 or bool(autocast and strategy.zero == 3)
-        judgement = self._compare(checkpoints=frugal)
-        if judgement.differs and frugal:  # not every layer can run twice
-            plain = self._compare(checkpoints=False)
+        drops = (
+            recomputes_layers(strategy) or bool(trace.recomputed and trace.recomputed.nbytes) or bool(strategy.offload)
+        )
+        checkpoints = drops or any(self._plan.thrift) or strategy.pipeline > 1
+        frugality = Frugality(checkpoints or bool(autocast and strategy.zero == 3), deferring)
+        judgement = self._compare(frugality)
+        if judgement.differs and any(frugality):  # not every layer can run twice, nor every op be put off
+            plain = self._compare(Frugality())
             return plain if plain.compared else judgement
         return judgement
 
-    def _compare(self, checkpoints: bool) -> Judgement:
+    def _compare(self, frugality: Frugality) -> Judgement:
         shadow = Shadow(self._batch, self._plan, self._fetch, set(self._roots))
-        expected = _attempt(functools.partial(run_eagerly, shadow, self._fetch, checkpoints))
+        expected = _attempt(functools.partial(run_eagerly, shadow, self._fetch, frugality))
         if isinstance(expected, Judgement) and (self._batch.capture.opaque or not expected.differs):
             # Without the results of its opaque modules, a plan cannot run.
             return replace(expected, differs=expected.compared, text=_of_eager_code(expected))
@@ -88,7 +96,7 @@ class Comparison:
         suspects = {q: distance for q, distance in distances.items() if distance > self._tolerance * (q not in exact)}
 
         def rerun(fetch: Fetch) -> Distances:
-            again = _attempt(functools.partial(run_eagerly, shadow, fetch, checkpoints))
+            again = _attempt(functools.partial(run_eagerly, shadow, fetch, frugality))
             return {} if isinstance(again, Judgement) else again.distances(expected)
 
         faults = suspects if suspects.keys() - (expected.keys() & found.keys()) else self._unexplained(suspects, rerun)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ...capture import Frame
 from ...capture.eager.frame import Position
-from ...ir import Plan, Region, Role, Value
+from ...ir import Plan, Region, Role, Value, calls, collective_of, ops
 from ...ir.bundles import Phase
 from ...ir.pipeline import body_name
 from ...ir.region import StartBody
@@ -19,6 +20,7 @@ from ...ir.rewrite import regions_of
 from ...ir.values import Key, Sizes, evaluate
 from ..pipeline.batches import join_pieces, microbatch_sizes, take_rows
 from ..regions import Regions
+from ..stash import Stashed, is_stashable
 from .shadow import Shadow, Stationary
 from .sketches import Quantity, Sketches, tangent_for
 
@@ -81,6 +83,7 @@ def _results(
     """Run all regions, and yield each output and gradient as it is made. Other values go after their last use."""
     order, held, position = _in_order(shadow.plan), dict(operands), Stationary(shadow.fetch)
     last_use = {value.key: index for index, region in enumerate(order) for value in region.operands}
+    offloaded = _offloaded(shadow.plan, order)
     frame = Frame(shadow.batch.call, sizes, cursor=cast(Position, position), doubles=shadow.doubles)
 
     def operands_of(region: Region) -> list[Any]:
@@ -95,6 +98,8 @@ def _results(
             assert value.dtype
             shape = [evaluate(size, sizes) for size in value.shape]
             return tangent_for(int(value.name), shape, value.dtype, shadow.device).div_(_divisor(shadow.plan))
+        if isinstance(stashed := held.get(value.key), Stashed):
+            return stashed.within(stashed.memory.to(shadow.device))
         return None if value.role in (Role.TANGENT, Role.PENDING) else held[value.key]
 
     for index, region in enumerate(order):
@@ -104,11 +109,28 @@ def _results(
             if last_use[value.key] == index:
                 held.pop(value.key, None)
         held |= {value.key: tensor for value, tensor in results.items() if last_use.get(value.key, 0) > index}
+        held |= {
+            key: Stashed.of(held[key], Tensor.cpu) for key in offloaded[index] if is_stashable(held[key], shadow.device)
+        }
         returned = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT)
         yield from (
             (value, tensor) for value, tensor in results.items() if value.role in returned and tensor is not None
         )
         del results
+
+
+def _offloaded(plan: Plan, order: Sequence[Region]) -> dict[int, list[Key]]:
+    """The activations that a plan offloads, by the position of the last region of forward that makes or reads them."""
+    copies = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
+    keys = {value.key for each in copies for value in each.results if value.on_host and value.role is Role.ACTIVATION}
+    last: dict[Key, int] = {}
+    for index, region in enumerate(itertools.takewhile(lambda region: not region.tangents, order)):
+        last |= {value.key: index for value in (*region.operands, *region.results) if value.key in keys}
+    later = {value.key: index for index, region in enumerate(order) for value in region.operands}
+    found: dict[int, list[Key]] = defaultdict(list)
+    for key, index in last.items():
+        found[index] += [key] * (later[key] > index)
+    return found
 
 
 def _in_order(plan: Plan) -> list[Region]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ...analysis.rules import is_foreign
 from ...capture import Frame
 from ...capture.eager.dry_run import leaving_no_trace
 from ...capture.eager.frame import Position
@@ -23,18 +24,28 @@ from ...capture.structure import leaves as leaves_of
 from ...capture.tracing.marks import weights_of
 from ...capture.tracing.subject import within
 from ...ir import Role
+from ...ir.aten import OPAQUE
 from ...torch_compat import interception
 from ...torch_compat.autograd import nodes_behind
 from ...torch_compat.dynamo import ignoring_dynamo
 from ...torch_compat.tensors import base_of
+from .deferred import Deferring, computed
 from .shadow import Differs, Fetch, Shadow, Stationary
 from .sketches import Quantity, Sketches, tangent_for
 
 
-def run_eagerly(shadow: Shadow, fetch: Fetch, checkpoints: bool) -> Sketches:
-    """Run forward and backward. With `checkpoints`, only one layer's activations exist at a time."""
-    with shadow.run() as sketches, torch.autograd.set_multithreading_enabled(False), ignoring_dynamo():
-        _EagerRun(shadow, fetch, sketches).run(checkpoints)
+class Frugality(NamedTuple):
+    """How an eager run does with about as little memory as the plan."""
+
+    checkpoints: bool = False  # only one layer's activations exist at a time
+    deferring: Deferring | None = None
+
+
+def run_eagerly(shadow: Shadow, fetch: Fetch, frugality: Frugality) -> Sketches:
+    """Run forward and backward."""
+    deferring = frugality.deferring or contextlib.nullcontext()
+    with shadow.run() as sketches, torch.autograd.set_multithreading_enabled(False), ignoring_dynamo(), deferring:
+        _EagerRun(shadow, fetch, sketches).run(frugality.checkpoints)
     return sketches
 
 
@@ -111,7 +122,7 @@ class _EagerRun:
         ]  # graphs return these too
         for index, tensor in enumerate(tensors):
             if index not in capture.trace.withheld:
-                self.sketches.add(self.shadow.output(index), tensor)
+                self.sketches.add(self.shadow.output(index), computed(tensor))
                 if tensor.requires_grad and not capture.differentiable[index]:
                     raise Differs(f"{self.shadow.output(index).description} has a gradient only in eager code")
         traced = (int(value.name) for value in capture.trace.operands if value.role is Role.TANGENT)
@@ -121,7 +132,7 @@ class _EagerRun:
 
     def backward(self, roots: dict[int, Tensor], leaves: dict[Quantity, Tensor]) -> None:
         def take(quantity: Quantity, leaf: Tensor) -> None:
-            self.sketches.add(quantity, leaf.grad)
+            self.sketches.add(quantity, computed(leaf.grad))
             leaf.grad = None
 
         leaves = {quantity: leaf for quantity, leaf in leaves.items() if leaf.requires_grad}
@@ -160,9 +171,18 @@ class _EagerRun:
                     return forward(*args, **kwargs)
 
             # From a tensor on the device, `checkpoint` learns which generator to rewind.
-            return checkpoint(run, torch.empty(0, device=self.shadow.device), use_reentrant=False)
+            return checkpoint(run, torch.empty(0, device=self.shadow.device), use_reentrant=False, **self.keeping)
 
         return wrapped
+
+    @functools.cached_property
+    def keeping(self) -> dict[str, Any]:
+        """The options with which a checkpoint keeps the results of custom ops, as the model would.
+
+        A plan may run one twice, and only this shows if it then gives another result.
+        """
+        ops = list({node.target for node in self.capture.trace.graph.nodes if is_foreign(node.target)} - {OPAQUE})
+        return {"context_fn": functools.partial(create_selective_checkpoint_contexts, ops)} if ops else {}
 
     @functools.cached_property
     def opaque_paths(self) -> dict[int, str]:

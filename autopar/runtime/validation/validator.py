@@ -25,6 +25,7 @@ from ..regions import Regions
 from ..rendezvous import Rendezvous
 from .blame import culprits
 from .comparison import Comparison, Judgement
+from .deferred import Deferring
 from .sketches import unobserved
 
 #: Captures are validated again from these calls of the model on, and from each multiple of the last. All ranks
@@ -159,7 +160,9 @@ class Validator:
         # Inductor's kernels draw other random numbers than eager code.
         fuses = self._strategy.backend == "inductor" or batch.capture.fuses
         regions = self._unfused if batch.capture.draws and fuses else self._regions
-        return Comparison(batch, plan, self._fetch, regions, roots, patience).judge()
+        chunked = plan.trace.chunked if plan.trace else ()
+        deferring = Deferring(chunked, self._planner.run_in_chunks, self._unfused) if chunked else None
+        return Comparison(batch, plan, self._fetch, regions, roots, patience).judge(deferring)
 
     def _late(self, judgement: Judgement, record: _Record) -> str:
         since = record.passed[-1] + 1 if record.passed and record.needed <= record.roots else record.first

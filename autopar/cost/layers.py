@@ -1,8 +1,7 @@
-"""Which layers to recompute: a knapsack problem."""
+"""The time and the memory of each layer of a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -12,7 +11,7 @@ from ..ir.rewrite import placeholders
 from ..ir.values import evaluate
 from .regions import RegionCosts
 
-__all__ = ["LayerCost", "cheapest_layers", "layer_costs"]
+__all__ = ["LayerCost", "layer_costs"]
 
 
 class LayerCost(NamedTuple):
@@ -45,24 +44,3 @@ def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
                 passed = max((evaluate(value_of(result).nbytes, costs.sizes) for result in onward), default=0)
             layers[name] = LayerCost(seconds + cost.seconds, saved, passed, weights, count + cost.ops)
     return layers
-
-
-def cheapest_layers(savings: Mapping[str, LayerCost], needed: int) -> list[str]:
-    """The layers that save `needed` bytes between them in the least time, or all if they cannot."""
-    from scipy.optimize import Bounds, LinearConstraint, milp
-
-    # Equal layers are one variable. The earliest of them are taken, since their memory is held for longest.
-    kinds: dict[LayerCost, list[str]] = {}
-    for name, saving in savings.items():
-        kinds.setdefault(saving._replace(seconds=round(saving.seconds, 12)), []).append(name)
-    slowest = max(kind.seconds for kind in kinds) or 1
-    solution = milp(
-        [kind.seconds / slowest + 1e-3 for kind in kinds],
-        integrality=1,
-        bounds=Bounds(0, [len(names) for names in kinds.values()]),
-        constraints=LinearConstraint([[kind.saved / needed for kind in kinds]], lb=1),
-    )
-    if not solution.success:
-        return list(savings)
-    chosen = {name for names, count in zip(kinds.values(), solution.x) for name in names[: round(count)]}
-    return [name for name in savings if name in chosen]

@@ -1,0 +1,1 @@
+"""Passes that make optimizer state, weights and saved activations wait in host memory."""
