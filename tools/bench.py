@@ -2,6 +2,7 @@
 
   tools/bench.py                           the sharding suite, on both links (the shaped one needs root)
   tools/bench.py --suite pipeline --link loopback
+  tools/bench.py --suite memory --workload vocabulary --link loopback
   tools/bench.py --only fsdp2 autopar:zero=3 autopar:zero=3,grad_bucket_mb=8
   tools/bench.py --device cuda
   tools/bench.py --device null             the host's time for a GPU's step; needs a CUDA build of torch, and no GPU

@@ -213,7 +213,7 @@ def main() -> int:
     args = parser.parse_args()
     if min(args.heats, args.rounds, args.steps) < 1:
         parser.error("--heats, --rounds and --steps must be 1 or more")
-    preload(["autopar", "scipy.optimize", *(workload.module for workload in MODELS.values())])
+    preload(["autopar", "networkx", *(workload.module for workload in MODELS.values())])
     races = []
     for model, link in itertools.product(args.model or MODELS, args.link or LINKS):
         try:

@@ -1,6 +1,7 @@
 """Who takes part. A contender is written `kind` or `kind:option=value,...`."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ PEERS: Mapping[str, Mapping[str, Any]] = {
     "alone": {"compile": False},
     "ddp": {"compile": False, "bucket_mb": 8, "reads_back": True},
     "zero-redundancy": {"compile": False, "bucket_mb": 8},
-    "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True},
+    "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True, "chunk": 0, "offload": False},
     "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "leaves": True, "reuse": True},
     "pipelining": {"compile": False, "schedule": "1F1B", "microbatches": 8},
 }
@@ -32,7 +33,7 @@ class Contender:
         if kind != "autopar" and kind not in PEERS:
             raise BenchmarkError(f"No contender is called {kind!r}. Choose from autopar, {', '.join(PEERS)}.")
         options = dict(PEERS.get(kind, {}))
-        for item in written.split(",") if written else ():
+        for item in re.split(r",(?![^[]*])", written) if written else ():  # a list has commas of its own
             key, _, value = item.partition("=")
             if not value:
                 raise BenchmarkError(f"In {name!r}, write {item!r} as option=value.")
@@ -63,7 +64,7 @@ class Contender:
     def modules(self, device: str) -> list[str]:
         """What it imports on first use: preloaded, so that imports count in neither time nor memory."""
         own = {
-            "autopar": ["autopar"],
+            "autopar": ["autopar", "networkx"],
             "zero-redundancy": ["torch.distributed.optim"],
             "fsdp2": ["torch.distributed.fsdp", "torch.distributed.tensor"],
             "pipelining": ["benchmark.pipelining"],
@@ -96,6 +97,10 @@ SUITES = {
         "autopar:pipeline=2,microbatches=2",
         "fsdp2:compile=true",
         "autopar:zero=3,backend=inductor",
+    ),
+    "memory": (
+        *("fsdp2", "fsdp2:chunk=-1", "fsdp2:chunk=192"),
+        *("autopar:zero=3", 'autopar:zero=3,outputs=["loss"]'),
     ),
     "small": ("ddp", "fsdp2", *_OURS),
     "gpu": ("fsdp2", "autopar:zero=3", "fsdp2:compile=true", "autopar:zero=3,backend=inductor"),

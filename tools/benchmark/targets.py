@@ -15,6 +15,8 @@ SPEED_TARGETS = (
     (3, (3,), {"1gbit": 2.0, "loopback": 1.3}),
 )
 MEMORY_TARGETS = {"1gbit": 0.7, "loopback": 0.6}
+#: Where the logits fill memory: against plain FSDP2 with the logits returned and without, and against a chunked loss.
+LOGITS_TARGET, NO_LOGITS_TARGET, CHUNKED_TARGET = 0.6, 0.33, 1.0
 INDUCTOR_TARGETS = {"loopback": 1.08}
 BEST_PIPELINE_TARGET = 1.15
 BUBBLE_POINTS = 5
@@ -91,6 +93,8 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
         rivals = [peer for peer in peers if _class(peer) == _class(result)]
         if result.contender.pipelined:
             yield from _pipeline(result, rivals, [other for other in ours if _class(other) == _class(result)])
+        elif contest.setting.workload.name == "vocabulary":
+            yield from _chunked(result, rivals)
         else:
             yield from _sharded(contest.setting, result, rivals, ours)
 
@@ -123,6 +127,21 @@ def _sharded(setting: Setting, result: Result, rivals: list[Result], ours: list[
         yield from _speed(result, eager, INDUCTOR_TARGETS.get(link))
     if setting.workload.name == "reference":
         yield Verdict(contender.name, "first step, s", "", result.first_step_seconds, FIRST_STEP_SECONDS, at_most=True)
+
+
+def _chunked(result: Result, rivals: list[Result]) -> Iterator[Verdict]:
+    plain, rewritten = (
+        [each for each in rivals if bool(each.contender.options.get("chunk")) == flag] for flag in (0, 1)
+    )
+    only_loss = "outputs" in result.contender.options
+    for peers, target in (
+        [(plain, NO_LOGITS_TARGET), (rewritten, CHUNKED_TARGET)] if only_loss else [(plain, LOGITS_TARGET)]
+    ):
+        if peers:
+            least = min(peers, key=attrgetter("peak_bytes"))
+            ratio = result.peak_bytes / least.peak_bytes
+            yield Verdict(result.contender.name, "memory", least.contender.name, ratio, target, at_most=True)
+        yield from _speed(result, peers, 1.0)
 
 
 def _pipeline(result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from .chunked import WithChunkedLoss
 from .contenders import Contender
 from .launch import Rank
 from .workloads import ADAMW, Workload, blocks
@@ -89,12 +90,17 @@ class ZeroRedundancy(Ddp):
 
 
 class Fsdp2(CastingTrainer):
-    def distribute(self, model: torch.nn.Module, reshard: bool, prefetch: int, wrap_ends: bool) -> torch.nn.Module:
+    def distribute(
+        self, model: torch.nn.Module, reshard: bool, prefetch: int, wrap_ends: bool, chunk: int, offload: bool
+    ) -> torch.nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(torch.device(self.rank.device).type, (self.rank.world_size,))
         settings = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(param_dtype=self.dtype)}
+        settings |= {"offload_policy": CPUOffloadPolicy()} if offload else {}
+        if chunk:
+            model = WithChunkedLoss(model, chunk)
         units, embedding, head = blocks(model), model.get_input_embeddings(), model.get_output_embeddings()
         if wrap_ends and embedding.weight is not head.weight:
             units = [embedding, *units, head]

@@ -79,6 +79,7 @@ def _llama(layers: int, hidden: int, ffn: int, heads: int, vocabulary: int, **ot
 _GPT2 = dict(n_layer=10, n_embd=384, n_head=6, vocab_size=16384, n_positions=256, bos_token_id=0, eos_token_id=0)
 _NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 _LLAMA_1B = _llama(22, 2048, 5632, 32, 32000, num_key_value_heads=4)
+_OFFLOADED = _LLAMA_1B | {"num_hidden_layers": 16}
 _LLAMA_8B = _llama(32, 4096, 14336, 32, 128256, num_key_value_heads=8, max_position_embeddings=8192)
 _NARROW = _llama(48, 64, 176, 4, 512)
 _LINEARS = dict(vocab_size=64, width=32, blocks=150, depth=10)
@@ -89,8 +90,10 @@ WORKLOADS = {
         Workload("reference", "llama", _llama(6, 512, 1408, 8, 8192), 4, 128, rank_gib=0.85),
         Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 256, rank_gib=0.9),
         Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1, steps=1),
+        Workload("vocabulary", "llama", _llama(2, 256, 704, 8, 32768, num_key_value_heads=2), 2, 1024, rank_gib=1.6),
         Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2, steps=4),
         Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
+        Workload("offload", "llama", _OFFLOADED, 1, 2048, rank_gib=10, rounds=1, steps=1, compute_dtype="bfloat16"),
         Workload("llama-8b", "llama", _LLAMA_8B, 1, 8192, rank_gib=190, steps=3, compute_dtype="bfloat16", clips=True),
         Workload("narrow", "llama", _NARROW, 2, 16, rank_gib=0.3, steps=5),
         Workload("narrow-unfused", "llama", _NARROW, 2, 16, rank_gib=0.3, steps=5, fused=False),
