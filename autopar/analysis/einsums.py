@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from ..ir.values import Size, size_of
-from .factors import Factor, Factors, Labels, OperandKey, Signature
+from .factors import Dims, Factor, Factors, Labels, OperandKey, Signature
 
 Einsum = Callable[[Signature], Factors | None]
 
@@ -305,6 +305,18 @@ def product(equation: str) -> Einsum:
     return einsum
 
 
+def grouped_product(call: Signature) -> Factors | None:
+    """Each run of rows meets a matrix of its own, as in a layer of experts. The runs' ends keep the rows whole."""
+    rows, matrices, *_ = call.shapes
+    if [len(call.shapes[key]) for key in (rows, matrices)] != [2, 3]:
+        return None
+    operands: dict[OperandKey, Labels] = {rows: [None, "k"], matrices: [None, "k", "j"]}
+    if "grad_output" in call.given:
+        gradients = [operands[rows], operands[matrices]]
+        return call.einsum(operands | {OperandKey("grad_output"): [None, "j"]}, gradients, summed=["j"])
+    return call.einsum(operands, [[None, "j"]], summed=["k"])
+
+
 def _per_sample(call: Signature, count: int, weight_gradients: bool) -> Factors:
     """The first `count` dimensions are a batch. With `weight_gradients`, later results are sums over it."""
     operands = {
@@ -351,4 +363,38 @@ def attention(call: Signature) -> Factors | None:
     for key in call.shapes.keys() & {OperandKey("attn_mask"), OperandKey("attn_bias")}:
         operands[key] = _trailing(_leading(2, 4), len(call.shapes[key]))
     results = [_leading(2, len(shape)) if shape and len(shape) > 2 else None for shape in call.results]
-    return call.einsum(operands, results, broadcasts=True)
+    factors = call.einsum(operands, results, broadcasts=True)
+    heads, key_heads = (call.shapes[OperandKey(name)][1] for name in ("query", "key"))
+    if not isinstance(heads, int) or not isinstance(key_heads, int) or heads <= key_heads or heads % key_heads:
+        return factors
+    return _with_grouped_heads(call, factors, heads, key_heads)
+
+
+def _with_grouped_heads(call: Signature, factors: Factors, heads: int, key_heads: int) -> Factors:
+    """Each key head serves a run of query heads, so its gradient is a sum over that run."""
+    head = (1,)  # as `attention` has labelled that dimension
+    by_size = {heads: ("key head", "in group"), key_heads: ("key head",)}
+    tensors = [*zip(factors.operands.values(), call.shapes.values()), *zip(factors.results, call.results)]
+    if any(
+        held == head and size not in by_size for dims, shape in tensors for held, size in zip(dims or (), shape or ())
+    ):
+        return factors
+
+    def regrouped(dims: Dims, shape: Sequence[Size]) -> Dims:
+        return tuple(by_size[size] if held == head else held for held, size in zip(dims, shape))
+
+    sizes = {factor: size for factor, size in factors.sizes.items() if (factor,) != head}
+    return Factors(
+        sizes | {"key head": key_heads, "in group": heads // key_heads},
+        {key: regrouped(dims, call.shapes[key]) for key, dims in factors.operands.items()},
+        tuple(dims and regrouped(dims, shape or ()) for dims, shape in zip(factors.results, call.results)),
+        factors.whole.difference(head),
+        summed=frozenset({"in group"}),
+    )
+
+
+def block_attention(call: Signature) -> Factors:
+    """Attention by the blocks of a mask is alike for each head. The blocks name rows of the batch."""
+    by_head: Labels = [None, "head", None, None]
+    operands = {key: by_head for key, shape in call.shapes.items() if len(shape) == 4 and key.argument != "mask"}
+    return call.einsum(operands, [by_head if shape and len(shape) == 4 else None for shape in call.results])

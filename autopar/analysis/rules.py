@@ -73,6 +73,7 @@ _COPY = Rule(einsums.elementwise, Linear.FIRST, layout=True)
 _VIEW = Rule(linear=Linear.FIRST, layout=True, whole_view=True)
 _PRODUCT = Rule(linear=Linear.EITHER, product=True)
 _ATTENTION = Rule(einsums.attention, product=True)
+_EXPERTS = Rule(einsums.grouped_product, product=True)
 _TANH = 3  # exponentials: what torch's CPU kernel costs
 
 _KERNELS = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention fused_attention_overrideable"
@@ -173,13 +174,14 @@ _ROWS: list[tuple[str, Rule]] = [
     ("autopar::add_product_", Rule(product=True, flops=flops.added_product)),
     ("_scaled_mm", Rule(product=True)),
     ("_grouped_mm", replace(_PRODUCT, flops=flops.grouped_product)),
-    ("_scaled_grouped_mm transformers::grouped_mm_fallback", Rule(product=True, flops=flops.grouped_product)),
-    ("transformers::grouped_mm_fallback_backward", Rule(product=True, flops=flops.grouped_product_backward)),
+    ("_scaled_grouped_mm", Rule(product=True, flops=flops.grouped_product)),
+    ("transformers::grouped_mm_fallback", replace(_EXPERTS, flops=flops.grouped_product)),
+    ("transformers::grouped_mm_fallback_backward", replace(_EXPERTS, flops=flops.grouped_product_backward)),
     (_ATTENTIONS, replace(_ATTENTION, flops=flops.attention)),
     (_backward(_ATTENTIONS), replace(_ATTENTION, flops=flops.attention_backward)),
     ("autopar::mask_blocks", Rule(waits=True)),
-    ("autopar::block_attention", Rule(product=True, flops=flops.attention)),
-    ("autopar::block_attention_backward", Rule(product=True, flops=flops.attention_backward)),
+    ("autopar::block_attention", Rule(einsums.block_attention, product=True, flops=flops.attention)),
+    ("autopar::block_attention_backward", Rule(einsums.block_attention, product=True, flops=flops.attention_backward)),
     # Layers
     ("convolution", Rule(einsums.batched, product=True)),
     ("convolution_backward native_group_norm_backward", Rule(einsums.batched_backward)),

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers.integrations.moe  # noqa: F401 (it registers its ops)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
 from autopar.analysis import einsums, rules
+from autopar.capture.tracing.block_attention import block_attention, mask_blocks
 from autopar.cost.regions import region_work
 from tests import models
 
@@ -107,6 +109,10 @@ def _more_samples():
     yield _calls(functional.pixel_shuffle, normal(3, 4, 2, 2), 2)
     yield _calls(functional.pixel_unshuffle, normal(3, 1, 4, 4), 2)
     yield _calls(functional.channel_shuffle, normal(3, 4, 2, 2), 2)
+    blocks = mask_blocks(torch.ones(2, 1, 6, 6, dtype=torch.bool).tril())
+    yield _calls(block_attention, normal(2, 3, 6, 4), normal(2, 3, 6, 4), normal(2, 3, 6, 4), *blocks, None, True)
+    ends = torch.tensor([2, 2, 5], dtype=torch.int32)
+    yield _calls(torch.ops.transformers.grouped_mm_fallback, normal(5, 4), normal(3, 4, 6), ends)
     yield _calls(torch.native_dropout, normal(3, 4), 0.5, True)
     for op in (torch.empty_like, torch.rand_like):
         yield _calls(op, normal(3, 4))
@@ -142,12 +148,21 @@ def test_parts_of_torchs_operator_samples_recombine_to_the_whole():
         for nodes in itertools.chain(_more_samples(), _samples()):
             for node in nodes:
                 try:
-                    cuts[node.target.overloadpacket.__name__] += check_cuts(node)
+                    cuts[node.target.name().removeprefix("aten::").partition(".")[0]] += check_cuts(node)
                 except Exception as error:
                     operands = torch.fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"].shape)
                     faults.setdefault(str(node.target), f"{operands}: {error!r}"[:400])
     assert not faults, "\n".join(f"{op} {fault}" for op, fault in faults.items())
     assert {name for name, rule in rules.RULES.items() if rule.einsum and not cuts[name]} <= UNREACHED
+
+
+@pytest.mark.parametrize(("key_heads", "cuts"), [(1, 2), (2, 3), (6, 2)])
+def test_attention_can_be_cut_by_rows_by_key_heads_and_within_their_groups(key_heads, cuts):
+    query, key, value = (torch.randn(2, heads, 5, 4) for heads in (6, key_heads, key_heads))
+    forward = _node(aten._scaled_dot_product_flash_attention_for_cpu.default, query, key, value)
+    given = torch.randn_like(query), query, key, value, *forward.meta["val"], 0.0, False
+    backward = _node(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, *given)
+    assert check_cuts(forward) == check_cuts(backward) == cuts
 
 
 def test_a_wrong_rule_is_caught():
