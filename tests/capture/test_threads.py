@@ -51,3 +51,18 @@ def test_an_object_that_both_use_keeps_the_loader_s_changes():
         return data.position
 
     assert loaded_while_tracing(advance, lambda x: x / data.scale) == ([1, 2], set())
+
+
+@torch.library.custom_op("autopar_tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+noisy.register_fake(torch.empty_like)
+
+
+def test_trying_an_opaque_module_takes_back_the_draws_of_its_custom_op():
+    model = Around(lambda _, x: x + noisy(x.detach()) if x.sum() > -1e9 else x)
+    x, before = torch.ones(2, 4), torch.get_rng_state()
+    assert set(captured(model, x).opaque) == {"middle"}
+    assert torch.get_rng_state().equal(before)

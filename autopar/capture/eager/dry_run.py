@@ -79,7 +79,8 @@ class _Trial(OperatorMode):
         if func.namespace == "higher_order" and func.name() == "flex_attention":
             # Without its kernel it holds all scores. Any values will do here, so it attends to one key.
             args = (args[0], args[1][..., :1, :], args[2][..., :1, :], *args[3:])
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        # A custom op need not say that it draws, and the ops inside it are not seen here.
+        if func.namespace != "aten" or torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             self.keep_generators()
         if (schema := schema_of(func)) and schema.is_mutable:
             written = set(map(address_of, written_tensors(func, args, kwargs or {}))) - {None}
