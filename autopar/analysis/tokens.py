@@ -15,7 +15,7 @@ import sympy
 from torch import Tensor, fx
 
 from ..ir.aten import arguments, aten, has_effect, is_number, viewed
-from ..ir.loops import Tokens, Window
+from ..ir.loops import Tokens, Window, in_chunks
 from ..ir.values import Size, size_of
 from . import einsums
 from .einsums import ratio
@@ -149,7 +149,8 @@ def _key_of(operand: fx.Node, call: fx.Node) -> OperandKey:
 
 def _require_plain(call: fx.Node) -> None:
     if getattr(call.target, "namespace", None) != "aten" or has_effect(call) or is_number(call):
-        raise Unchunkable(f"{call.target} must run once, on all tokens")
+        name = "the loop of another product" if call.target is in_chunks else call.target
+        raise Unchunkable(f"{name} must run once, on all tokens")
 
 
 def cut_of(call: fx.Node, slot: Slot, tokens: Tokens) -> TokenCut:

@@ -98,9 +98,10 @@ def largest_allocation(work):
 def test_the_logits_never_exist_not_even_in_a_validation(rank):
     batch = batches(200, 0)
     logits = batch["tokens"].numel() * CLASSES * 4
-    for name in ("smoothed and capped", "for each sequence"):
+    capped, for_each_sequence = LOSSES["smoothed and capped"][0], LOSSES["for each sequence"][0]
+    for loss in (capped, lambda z, y: for_each_sequence((z - z.mean(-1, keepdim=True)).tanh(), y)):
         with small_chunks(200):
-            model = autopar.compile(Tagger(LOSSES[name][0]), ONLY_LOSS)
+            model = autopar.compile(Tagger(loss), ONLY_LOSS)
             assert largest_allocation(lambda: model(**batch)["loss"].backward()) < logits / 3  # noqa: B023
         assert "equal to eager code" in autopar.explain(model).validations[0]
     assert largest_allocation(lambda: Tagger()(**batch)) >= logits
@@ -200,6 +201,20 @@ def test_explain_says_what_runs_in_chunks_and_why_a_head_does_not():
 
     assert "head runs in chunks of 4 tokens by 23." in savings("plain")
     assert "head does not run in chunks: aten.sub.Tensor" in savings("across tokens")
+
+
+class AllButTheLast(nn.Module):
+    def forward(self, hidden):
+        return hidden[:, :-1]
+
+
+def test_explain_names_a_head_that_torch_runs_as_a_batch_of_products():
+    model = Tagger(lambda z, y: z.square().mean())
+    model.head.requires_grad_(False)
+    model.layers[1].append(AllButTheLast())
+    with small_chunks(), mock.patch.object(chunks, "_HEAD_RATIO", 3):
+        report = autopar.explain(autopar.plan(model, {}, batches(0, 0), 2))
+    assert "head does not run in chunks: torch runs it as aten.bmm" in str(report)
 
 
 class Gated(nn.Module):

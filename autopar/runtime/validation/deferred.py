@@ -90,7 +90,10 @@ class Deferring(OperatorMode):
         if func in PRODUCTS:
             (*_, rows, inner), width = args[-2].shape, args[-1].shape[1]
             return bool(inner < width and rows > self._steps.get(width, rows))
-        shape = torch.Size(args[isinstance(args[0], Tensor)] if func in FILLS else ())
+        if func is torch.ops.aten.div.Scalar and args[0].stride()[-1:] == (0,):  # the backward of a mean
+            shape = args[0].shape
+        else:
+            shape = torch.Size(args[isinstance(args[0], Tensor)] if func in FILLS else ())
         return bool(shape) and shape[-1] in self._steps and shape[:-1].numel() > self._steps[shape[-1]]
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -116,9 +116,12 @@ def noise(seed: str, shape: Sequence[int], dtype: torch.dtype, device: torch.dev
 
 
 def tangent_for(output: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The gradient that both runs give an output. Its norm is about one, as a loss's is."""
+    """The gradient that both runs give an output. Its norm is about one, as a loss's is.
+
+    It is never exactly one, which would hide a gradient that is not in proportion to it.
+    """
     values = noise(f"output {output}", shape, dtype, device)
-    return values.div_(math.sqrt(values.numel())) if values.numel() > 1 else values.fill_(1 + output / 8)
+    return values.div_(math.sqrt(values.numel())) if values.numel() > 1 else values.fill_(1 + (1 + output) / 8)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ from torch import fx
 from ....analysis.rules import rule_for
 from ....analysis.tokens import PRODUCTS, TokenAnalysis, Unchunkable, shape_of, tensors_of
 from ....ir import Plan
-from ....ir.aten import Chunked, Trace, origin_of, remove_dead
+from ....ir.aten import Chunked, Trace, aten, origin_of, remove_dead
+from ....ir.outline import weights_shown
 from ....ir.plan import copy_graph
 from ....ir.values import Size, evaluate
 from ...registry import register_pass
@@ -39,7 +40,11 @@ def chunk_products(plan: Plan) -> None:
     Needs: the trace.
     Leaves: a loop in place of each such product and the ops on its result. Results differ by rounding alone.
     """
-    if plan.trace is None or plan.trace.is_layer or not any(_candidates(plan, plan.trace.graph)):
+    if plan.trace is None or plan.trace.is_layer:
+        return
+    if batched := _batched_heads(plan.trace.graph):
+        plan.trace = replace(plan.trace, unchunked=batched)
+    if not any(_candidates(plan, plan.trace.graph)):
         return
     trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))
     rewriter, seen = Rewriter(trace), set[fx.Node]()
@@ -70,6 +75,27 @@ def run_in_chunks(graph: fx.Graph, step: int) -> None:
 
 def _products(graph: fx.Graph) -> list[fx.Node]:
     return sorted(node for op in PRODUCTS for node in graph.find_nodes(op="call_function", target=op))
+
+
+def _batched_heads(graph: fx.Graph) -> tuple[str, ...]:
+    """A note on each head that torch runs as a batch of products, which stays whole."""
+    notes = []
+    for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        weight = product.all_input_nodes[-1]
+        _, narrow, width = shape_of(weight)
+        if origin_of(product).backward or not weights_shown(weight):
+            continue
+        if (
+            isinstance(narrow, int)
+            and isinstance(width, int)
+            and width >= ALWAYS_WIDTH
+            and width > _HEAD_RATIO * narrow
+        ):
+            notes.append(
+                f"{origin_of(product).path or 'model'} does not run in chunks: torch runs it as {product.target}. "
+                "A linear layer on a contiguous input would."
+            )
+    return tuple(notes)
 
 
 def _candidates(plan: Plan, graph: fx.Graph) -> Iterator[fx.Node]:

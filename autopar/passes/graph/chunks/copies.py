@@ -9,7 +9,18 @@ from torch import fx
 
 from ....analysis.rules import reads_values, rule_for
 from ....analysis.tokens import TokenAnalysis, Unchunkable, maker_of, shape_of, tensors_of
-from ....ir.aten import Origin, aten, completed_output, has_effect, is_number, origin_of, owner
+from ....ir.aten import (
+    OPAQUE,
+    Origin,
+    aten,
+    completed_output,
+    has_effect,
+    is_number,
+    nodes_after,
+    origin_of,
+    owner,
+    written,
+)
 from ....ir.outline import weights_shown
 from ....torch_compat.graphs import call_node
 from ..snapshots import snapshot
@@ -27,8 +38,10 @@ class Copier:
         self.analysis, self.end, self.origin = analysis, end, origin
         self.copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
+        self._writers = [node for node in nodes_after(end.prev) if node.target is OPAQUE or written(node)]
 
     def add(self, node: fx.Node, origin: Origin | None = None) -> None:
+        self._require_unwritten(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.source)
         with node.graph.inserting_before(self.end):
             copy = self.copies[node] = call_node(node.graph, node.target, args, kwargs)
@@ -36,6 +49,13 @@ class Copier:
         self.added.append(copy)
         if node in self.analysis.cuts:
             self.analysis.cuts[copy] = self.analysis.cuts[node]
+
+    def _require_unwritten(self, node: fx.Node) -> None:
+        """Refuse to run a node before an op that writes what it reads. Eager code may write anything."""
+        read = {owner(source) for source in reads_values(node) if not is_number(source)}
+        for writer in (writer for writer in self._writers if writer < node):
+            if writer.target is OPAQUE or not read.isdisjoint(map(owner, written(writer))):
+                raise Unchunkable(f"{node} cannot be computed before {writer}")
 
     def source(self, node: fx.Node) -> fx.Node:
         """What a copy reads for this node. One that comes after the copies is computed again."""

@@ -25,6 +25,7 @@ from ....ir.aten import (
     Origin,
     Trace,
     add_node,
+    ancestors,
     aten,
     carrying_gradient,
     completed_output,
@@ -43,6 +44,7 @@ from ..sums import cast
 from .body import Draft, LoopBuilder
 from .copies import Copier, scalar_sources, with_results
 from .reductions import simplify_reductions
+from .scaling import factor_for, require_linear, require_no_dropping
 
 
 class Rewriter:
@@ -97,12 +99,27 @@ class _Product:
             raise Unchunkable("the script gives its result a gradient")
         if not outputs.issuperset(index for node in self.backward if (index := completed_output(node)) is not None):
             raise Unchunkable("a narrow output's gradient is completed among its ops")
+        if outputs:
+            self.require_recomputable()
+        if self.trace.custom_backward:
+            require_linear([node for node in self.backward if node.target is aten.add.Tensor], self.flowing)
         # A loop's results are None all together or not at all, and a gradient of zeros is not None.
         fed: dict[fx.Node, frozenset[fx.Node]] = {node: frozenset([owner(node)]) for node in self.entries}
         for node in self.backward:
             fed[node] = frozenset().union(*(fed.get(source, ()) for source in node.all_input_nodes))
         if len({fed[node] for node in self.gradients}) != 1 or not fed[self.gradients[0]]:
             raise Unchunkable("its gradients come from different outputs")
+
+    def require_recomputable(self) -> None:
+        """Refuse to compute a wide tensor twice if it is compared with one made of it, as in the backward of `amax`.
+
+        Another kernel may round otherwise, and then no element would equal the maximum that forward has kept.
+        """
+        for call in self.analysis.cuts:
+            if getattr(call.meta["val"], "dtype", None) is torch.bool:
+                floats = [node for node in call.all_input_nodes if _holds_floats(node)]
+                if sum(self.analysis.product in ancestors([node]) for node in floats) > 1:
+                    raise Unchunkable(f"{call.target} needs the very bits that forward computed")
 
     def draft_forward(self, others: Sequence[fx.Node], gradients: Sequence[fx.Node]) -> Draft:
         """Draft forward's loop, with other calls in it, and their results after its own."""
@@ -119,7 +136,10 @@ class _Product:
             raise Unchunkable("a custom backward must run when backward does, and need not be linear")
         if any(getattr(node.meta["val"], "dtype", None) is torch.float16 for node in nodes):
             raise Unchunkable("float16 would lose small gradients without the loss's scale")
-        with self.copier(self.forward[-1].next, self.origin) as early:
+        if self.trace.custom_backward:
+            require_linear(nodes, self.flowing)
+        require_no_dropping(self.backward, self.entries, self.flowing)
+        with self.copier(self.forward[-1].next, self.origin) as early, self.general_gradients(end) as general:
             fake = scalar.meta["val"]
             with self.graph.inserting_before(early.end), faking(mode_of(fake)):
                 options = {"dtype": fake.dtype, "device": fake.device, "like": self.analysis.product}
@@ -127,22 +147,21 @@ class _Product:
             early.added.append(early.copies[scalar])
             early.add_without(nodes, self.wide_tangents, self.flowing)
             draft = self.draft_forward(early.calls(), [early.copies[node] for node in self.gradients])
-        general = self.general_gradients(end)
         units = self.insert(draft, self.origin, "units")[-len(self.gradients) :]
-        scaled = []
+        factor, scaled = factor_for(scalar, self.backward, self.entries, end), []
         with self.graph.inserting_before(end):
             for unit, node in zip(units, self.gradients):
-                scaled.append(self.typed(SCALE, (unit, scalar, node.meta["val"].dtype), node.meta["val"]))
+                scaled.append(self.typed(SCALE, (unit, factor, node.meta["val"].dtype), node.meta["val"]))
         self.deliver(general, scaled, end)
 
     def with_loop_in_backward(self, end: fx.Node) -> None:
-        forward = self.draft_forward([], [])
-        with self.copier(end, replace(self.origin, backward=True)) as late:
+        self.require_recomputable()
+        with self.copier(end, replace(self.origin, backward=True)) as late, self.general_gradients(end) as general:
             late.add_wide_sources(self.backward, exposed_memory(self.trace))
             late.add_without(self.backward, self.wide_tangents, self.flowing)
             results = [late.copies[node] for node in self.gradients]
             backward = self.builder.draft(self.analysis, late.calls(), results, self.step)
-        general = self.general_gradients(end)
+            forward = self.draft_forward([], [])  # only now is it known what the copies read of forward
         made = self.insert(backward, late.origin, "gradients")
         with self.graph.inserting_before(end):
             quick = [cast(node, old.meta["val"].dtype) for node, old in zip(made, self.gradients)]
@@ -158,15 +177,17 @@ class _Product:
             copier.undo()
             raise
 
-    def general_gradients(self, end: fx.Node) -> list[fx.Node]:
+    @contextlib.contextmanager
+    def general_gradients(self, end: fx.Node) -> Iterator[list[fx.Node]]:
         """Add the backward for any tangents, if it is needed. It computes the wide tensors again, whole."""
         if not self.wide_tangents:
-            return []
-        copier = Copier(self.analysis, end, replace(self.origin, backward=True, checkpoint=None))
-        copier.add_wide_sources(self.backward, exposed_memory(self.trace))
-        for node in self.backward:
-            copier.add(node, replace(copier.origin, completes=completed_output(node)))
-        return [copier.copies[node] for node in self.gradients]
+            yield []
+            return
+        with self.copier(end, replace(self.origin, backward=True, checkpoint=None)) as copier:
+            copier.add_wide_sources(self.backward, exposed_memory(self.trace))
+            for node in self.backward:
+                copier.add(node, replace(copier.origin, completes=completed_output(node)))
+            yield [copier.copies[node] for node in self.gradients]
 
     def typed(self, target: Any, args: tuple[Any, ...], fake: Any) -> fx.Node:
         """Add an op of backward, whose type is known."""
@@ -207,6 +228,10 @@ class _Product:
         _substitute(replaced, end)
         self.trace.reread |= {name for node in draft.operands for name in weights_shown(node) if self.backward}
         return results
+
+
+def _holds_floats(node: fx.Node) -> bool:
+    return isinstance(node.meta["val"], torch.Tensor) and node.meta["val"].is_floating_point()
 
 
 def _exits(nodes: Sequence[fx.Node], inside: Collection[fx.Node]) -> list[fx.Node]:
