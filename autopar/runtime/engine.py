@@ -60,7 +60,7 @@ class Engine:
         self.always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
         self.validator = validating(planner, "", weights.whole, self.always_meets)
-        self.layers = Layers(planner, self.executor.regions, validating)
+        self.layers = Layers(planner, self.executor.regions, comm_context.streams, validating)
         is_due = self.validator.is_due
         self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
 

@@ -54,7 +54,7 @@ class Invocation:
         self._outputs: list[Tensor] = []
         self._replay: Replay | None = None
         self._weight_versions: list[int] = []  # of all weights, since a replay reads them all
-        self._recomputed, self._shortcuts = RecomputedWeights(0, {}), frozenset[int]()
+        self._recomputed, self._shortcuts = RecomputedWeights({}), frozenset[int]()
 
     def forward(self, meeting: Meeting) -> None:
         """Run the forward graph."""
@@ -81,7 +81,7 @@ class Invocation:
             assert executable.plan.trace
             self._shortcuts, reread = executable.plan.trace.shortcuts, sorted(executable.plan.trace.reread)
             if plain := [name for name in reread if type(parameters[name]) is nn.Parameter]:
-                self._recomputed = RecomputedWeights(self._engine.validator.calls, {n: parameters[n] for n in plain})
+                self._recomputed = RecomputedWeights({name: parameters[name] for name in plain})
 
     def output(self) -> Any:
         """Return what the script gets, joined to autograd."""
@@ -128,7 +128,7 @@ class Invocation:
                 "A weight, buffer, input or output that backward needs was modified in place after forward. "
                 "Run backward before the optimizer's step, and edit copies of outputs."
             )
-        self._recomputed.refuse_edits(self._engine.weights.parameters)
+        self._recomputed.refuse_edits(self._engine.weights.parameters, self._engine.comm_context.streams)
 
     def _backward(self, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
         engine, frame = self._engine, self._frame

@@ -34,6 +34,7 @@ from .meeting import Batch
 from .recomputed import RecomputedWeights
 from .regions import Regions
 from .replay import Replay
+from .streams import Streams
 from .validation import Validator
 
 #: Makes a layer's validator from its planner, its path, and a function that returns its weights.
@@ -43,8 +44,8 @@ Validating = Callable[[Planner, str, Callable[[str], Tensor]], Validator]
 class Layers:
     """The compiled layers of one model, by path."""
 
-    def __init__(self, planner: Planner, regions: Regions, validating: Validating) -> None:
-        self._planner, self._regions, self._validating = planner, regions, validating
+    def __init__(self, planner: Planner, regions: Regions, streams: Streams, validating: Validating) -> None:
+        self._planner, self._regions, self._streams, self._validating = planner, regions, streams, validating
         self._modules = dict(planner.captures.settings.model.named_modules())
         #: Each module's own parameters. While eager code runs, the modules hold stand-ins.
         self._parameters = {id(module): dict(parameters_of(module)) for module in self._modules.values()}
@@ -83,7 +84,7 @@ class Layers:
             self._eager.add(type(unwrapped(module)))
             return None
         (_, capture, sizes), plan = prepared
-        return functools.partial(_LayerCall(layer, capture, plan, self._regions).output, call, sizes)
+        return functools.partial(_LayerCall(layer, capture, plan, self._regions, self._streams).output, call, sizes)
 
     def _is_worth_compiling(self, path: str) -> bool:
         """False of a module without parts, and of one in or around a module that is meant to run eagerly."""
@@ -200,10 +201,10 @@ def _is_self_contained(capture: Capture) -> bool:
 class _LayerCall:
     """One call of a compiled layer."""
 
-    def __init__(self, layer: _Layer, capture: Capture, plan: Plan, regions: Regions) -> None:
-        self._layer, self._capture, self._regions = layer, capture, regions
+    def __init__(self, layer: _Layer, capture: Capture, plan: Plan, regions: Regions, streams: Streams) -> None:
+        self._layer, self._capture, self._regions, self._streams = layer, capture, regions, streams
         self._replay: Replay | None = None  # it holds the inputs, so backward drops it
-        self._recomputes, self._recomputed = recomputes_layers(plan.strategy), RecomputedWeights(0, {})
+        self._recomputes, self._recomputed = recomputes_layers(plan.strategy), RecomputedWeights({})
         self._forward, self._backward = regions_of(plan.programs[0].forward), regions_of(plan.programs[0].backward)
 
     def output(self, call: Call, sizes: Sizes) -> Any:
@@ -233,7 +234,7 @@ class _LayerCall:
             if self._recomputes and self._layer.copies_inputs is not False:
                 saved |= {key: t.clone() for key, t in saved.items() if key.role is Role.INPUT and t.requires_grad}
             if self._recomputes:
-                self._recomputed = RecomputedWeights(self._layer.validator.calls, _weights_among(saved))
+                self._recomputed = RecomputedWeights(_weights_among(saved))
             ctx.saved_keys, ctx.others = list(saved), {key: needed[key] for key in needed.keys() - saved.keys()}
             ctx.save_for_backward(*saved.values())
         return outputs
@@ -248,7 +249,7 @@ class _LayerCall:
         ]
         self._layer.validator.note_tangents(self._capture, [i for i, each in enumerate(tangents) if each is not None])
         self._layer.copies_inputs = self._layer.copies_inputs or replay.is_edited()
-        self._recomputed.refuse_edits(_weights_among(values))
+        self._recomputed.refuse_edits(_weights_among(values), self._streams)
         if torch.is_grad_enabled() or any(each is not None and is_batched(each) for each in tangents):
             needed = [key for key, flag in zip(wanted, ctx.needs_input_grad[3:]) if flag]
             creates_graph = torch.is_grad_enabled()

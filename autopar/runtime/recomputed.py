@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from ..capture.checksums import checksums
 from ..errors import UsageError
+from .streams import DeviceStreams, Streams
 
 
 class RecomputedWeights:
-    """The checksums of plain weights after a forward. No version counts such an edit, so only the values show it.
+    """The checksums of plain weights after a forward. No version counts such an edit, so only the values show it."""
 
-    Reading them costs time, and makes the host wait for a device. So only calls 1, 2, 4, 8 and so on are checked.
-    """
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._names = list(weights)
+        self._sums = checksums(weights.values()) if weights else None
 
-    def __init__(self, call: int, weights: Mapping[str, Tensor]) -> None:
-        self._names = list(weights) if call.bit_count() == 1 else []
-        self._sums = checksums(weights.values()) if self._names else None
-
-    def refuse_edits(self, weights: Mapping[str, Tensor]) -> None:
+    def refuse_edits(self, weights: Mapping[str, Tensor], streams: Streams) -> None:
+        """Raise if a weight has changed. The host does not wait for a device: there a call soon after raises."""
         if self._sums is None:
             return
         changed = checksums(weights[name] for name in self._names) != self._sums
-        for name, flag in zip(self._names, changed.tolist()):
+        if isinstance(streams, DeviceStreams):
+            streams.read_later(changed, self._refuse_any)
+        else:
+            self._refuse_any(changed.tolist())
+
+    def _refuse_any(self, changed: Sequence[bool]) -> None:
+        for name, flag in zip(self._names, changed):
             if flag:
                 raise UsageError(
                     f"{name} was edited through `.data` after forward, and recomputation or a chunked product needs it "

@@ -127,14 +127,14 @@ def test_recomputation_reaches_them(rank):
     def saved_bytes(recompute):
         model = autopar.compile(stack(block=functools.partial(Block, 8, 512), depth=3)(), dict(recompute=recompute))
         x = torch.ones(256, 8)
-        for _ in range(2):  # these also keep checksums of the weights
-            model(x).backward()
+        model(x).backward()
         with torch.profiler.profile(profile_memory=True) as profile:
             loss = model(x)
         del loss
         return sum(event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
 
-    assert saved_bytes("none") - saved_bytes("full") >= 3 * 256 * 512 * 4
+    checksum_bytes = 3 * 8 * len(list(Block().parameters()))
+    assert saved_bytes("none") - saved_bytes("full") >= 3 * 256 * 512 * 4 - checksum_bytes
 
 
 @on_ranks(1)

@@ -89,6 +89,8 @@ def test_recomputation_reads_buffers_and_inputs_as_forward_found_them(rank):
 @on_ranks(1)
 def test_recomputation_refuses_a_weight_that_was_edited_through_data(rank, eager):
     model = autopar.compile(stack()() if eager else Stack(in_order, 3), RECOMPUTING[0])
+    for _ in range(2):
+        model(**rows(0, rank)).backward()
     loss = model(**rows(0, rank))
     model.layers[0].up.bias.data.add_(1)
     with pytest.raises(autopar.UsageError, match=r"up.bias was edited through `.data`"):

@@ -157,7 +157,10 @@ def test_an_edit_of_the_head_before_backward_is_refused(rank):
         (lambda w: w.detach().mul_(2), "modified in place"),
     ):
         with small_chunks():
-            loss = (model := autopar.compile(Tagger(), ONLY_LOSS))(**batches(0, 0))["loss"]
+            model = autopar.compile(Tagger(), ONLY_LOSS)
+            for _ in range(2):
+                model(**batches(0, 0))["loss"].backward()
+            loss = model(**batches(0, 0))["loss"]
         edit(model.head.weight)
         with pytest.raises(autopar.UsageError, match=cause):
             loss.backward()

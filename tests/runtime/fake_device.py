@@ -136,7 +136,7 @@ class FakeDevice(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        if not tracing and any(kind is not torch.Tensor for kind in types):
+        if not tracing and any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         if func.namespace == "higher_order" and not tracing:  # dropout that is recorded or replayed
             self._access(func, (args, kwargs), ())

@@ -158,6 +158,25 @@ def test_a_pipeline_compares_an_eager_modules_buffers_on_the_device(rank):
                 engine_of(model).control.check()
 
 
+@on_ranks(2)
+def test_recomputation_compares_weights_on_the_device(rank):
+    with fake_device() as device:
+        model = autopar.compile(Stack(), dict(zero=0, recompute="full"))
+        model(**batches(0, rank))["loss"].backward()
+        device.host_reads.clear()
+        model(**batches(0, rank))["loss"].backward()
+        assert not device.host_reads
+
+        loss = model(**batches(0, rank))["loss"]
+        for parameter in model.parameters():
+            parameter.data.add_(1)
+        with pytest.raises(autopar.Error, match=r"was edited through `\.data` after forward"):
+            loss.backward()
+            for _ in range(1000):
+                time.sleep(0.01)
+                engine_of(model).control.check()
+
+
 def test_streams_have_priority_and_are_timed_by_events():
     with fake_device() as device:
         source, target, timers = torch.ones(4), torch.zeros(4), []
