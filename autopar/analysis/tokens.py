@@ -30,6 +30,7 @@ FILLS: dict[Any, int | None] = {
     **dict.fromkeys((aten.new_full.default, aten.full.default)),
 }
 SLICES = (aten.slice.Tensor, aten.slice_backward.default)
+SUMS = (aten.sum.default, aten.sum.dim_IntList)
 LOOKUPS = (aten.index.Tensor, aten.index_put.default)
 #: These reduce over tokens otherwise than by a sum, and are rewritten before they run in chunks.
 MEANS = (aten.mean.default, aten.mean.dim)

@@ -57,7 +57,7 @@ class Transfers:
 
     def start(self, collective: Collective, *operands: Any) -> InFlight:
         bundle = collective.operands[0]
-        if bundle.role is Role.ACTIVATION:
+        if collective.stashes:
             flight = self._activations(collective, operands)
         elif not isinstance(bundle, Bundle):
             flight = self._tensors(collective, operands)

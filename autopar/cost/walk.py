@@ -197,10 +197,8 @@ class Walk:
         """Walk the optimizer's step, and the host's work for each parameter."""
         hardware = self.hardware
         trained = [(p.state_on_host, updated_bytes(p, self.plan, self.member)) for p in self.parameters if p.trainable]
-        parts, offloaded = (
-            [size for on_host, size in trained if not on_host],
-            sum(size * flag for flag, size in trained),
-        )
+        parts = [size for on_host, size in trained if not on_host]
+        offloaded = sum(size for on_host, size in trained if on_host)
         nbytes = sum(parts)
         # Unless it is fused, AdamW makes temporaries: three for a parameter in a loop, or one for all in list kernels.
         self.ledger.allow(3 * max(parts, default=0) if hardware.device == "cpu" else nbytes)

@@ -100,6 +100,11 @@ class Collective:
         return self.steps[0].kind.reduces if self.steps else self.purpose is Purpose.GRADIENT
 
     @property
+    def stashes(self) -> bool:
+        """Whether it copies saved activations to the host or back, which concerns no other rank."""
+        return self.operands[0].role is Role.ACTIVATION
+
+    @property
     def direction(self) -> str | None:
         """`TO_DEVICE` or `TO_HOST`, if it has such a copy."""
         return TO_DEVICE if self.operands[0].on_host else TO_HOST if self.results[0].on_host else None

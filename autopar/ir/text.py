@@ -140,7 +140,7 @@ def _options(collective: Collective) -> list[str]:
 def _carried(plan: Plan, collective: Collective) -> str:
     """Describe what a collective carries: its bytes, or the types in a bundle that a stage sends."""
     bundle = collective.operands[0]
-    if bundle.role is Role.ACTIVATION:
+    if collective.stashes:
         blocks = {value.storage for value in collective.operands if value.storage}
         nbytes = sum(block.nbytes for block in blocks)
         return format_bytes(nbytes) if isinstance(nbytes, int) else f"{nbytes} bytes"

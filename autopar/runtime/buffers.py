@@ -150,10 +150,7 @@ class Buffers:
         assumed, self._assumed = self._assumed, None
         if assumed is not None and not flags & _AnyRank.DID_NOT_ASSUME:
             sums = self._comm_context.from_each(assumed, "the comparison of buffers")
-            if isinstance(streams := self._comm_context.streams, DeviceStreams):
-                streams.read_later(sums, _check)
-            else:
-                _check(sums.tolist())
+            self._comm_context.streams.read_later(sums, _check)
 
     def after_forward(self, syncs: bool, sends_ahead: bool = False) -> None:
         """Note whether rank 0's values are due before the next forward, and send them ahead if asked to and needed.

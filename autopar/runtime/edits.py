@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..errors import UsageError
 from .sharded import UnshardedCopy
-from .streams import DeviceStreams
 
 if TYPE_CHECKING:
     from .comm_context import CommContext
@@ -72,10 +71,7 @@ class Edits:
         bounds = intervals.clone()
         bounds[:, 1].neg_()
         self._comm_context.all_reduce(bounds, "max")
-        if isinstance(streams := self._comm_context.streams, DeviceStreams):
-            streams.read_later(bounds.sum(1), check)
-        else:
-            check(bounds.sum(1).tolist())
+        self._comm_context.streams.read_later(bounds.sum(1), check)
 
 
 def _refuse(what: str = "a sharded weight, gradient or optimizer state") -> NoReturn:

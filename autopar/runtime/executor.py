@@ -266,9 +266,9 @@ def _on_host(comm_context: CommContext, function: Callable[[Any], Any], tensor: 
 
 
 def _stashes(node: fx.Node) -> bool:
-    """Whether a node starts or waits for a copy of activations, which concerns no other rank."""
+    """Whether a node starts or waits for a copy of saved activations."""
     handle = node.all_input_nodes[0] if node.target is ops.wait else node
-    return handle.target is ops.start and collective_of(handle).operands[0].role is Role.ACTIVATION
+    return handle.target is ops.start and collective_of(handle).stashes
 
 
 def _serves_collectives(node: fx.Node) -> bool:

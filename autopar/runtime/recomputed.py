@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..capture.checksums import checksums
 from ..errors import UsageError
-from .streams import DeviceStreams, Streams
+from .streams import Streams
 
 
 class RecomputedWeights:
@@ -23,10 +23,7 @@ class RecomputedWeights:
         if self._sums is None:
             return
         changed = checksums(weights[name] for name in self._names) != self._sums
-        if isinstance(streams, DeviceStreams):
-            streams.read_later(changed, self._refuse_any)
-        else:
-            self._refuse_any(changed.tolist())
+        streams.read_later(changed, self._refuse_any)
 
     def _refuse_any(self, changed: Sequence[bool]) -> None:
         for name, flag in zip(self._names, changed):

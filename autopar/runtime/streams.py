@@ -39,6 +39,10 @@ class Streams(ABC):
     def wait(self, event: Any, doing: str) -> None:
         """Make later computation follow the job."""
 
+    @abstractmethod
+    def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:
+        """Call `check` with the tensor's values as soon as they exist, without waiting for a device."""
+
 
 class HostStreams(Streams):
     """Streams made of threads, for CPUs.
@@ -66,6 +70,9 @@ class HostStreams(Streams):
 
     def wait(self, event: Future[None], doing: str) -> None:
         self._control.wait(event, doing)
+
+    def read_later(self, tensor: torch.Tensor, check: Callable[[Any], None]) -> None:
+        check(tensor.tolist())
 
 
 class _HostStream:

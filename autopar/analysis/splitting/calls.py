@@ -16,13 +16,12 @@ from ...ir.values import Size
 from .. import einsums
 from ..factors import Dims, Factor, Factors, OperandKey, Signature
 from ..rules import factors_of, reads_values, rule_for
-from ..tokens import MEANS, Slot, maker_of, tensors_of
+from ..tokens import MEANS, SLICES, Slot, maker_of, tensors_of
 
 #: How a group holds a tensor that is not whole on every member.
 Held = Split | Partial
 
 _READ_NO_TENSOR = (operator.getitem, aten.sym_size.int, aten.sym_numel.default)
-_SLICES = (aten.slice.Tensor, aten.slice_backward.default)
 _SPLITS = (
     aten.split.Tensor,
     aten.split_with_sizes.default,
@@ -140,7 +139,7 @@ def _sizes_around(factors: Factors, held: tuple[Factor, ...], factor: Factor) ->
 
 def slicing_of(call: fx.Node) -> Slicing | None:
     """Describe a slice, its backward, a `split` or a `cat`, if the sizes along its dimension are numbers."""
-    if call.target not in (*_SLICES, *_SPLITS, aten.cat.default):
+    if call.target not in (*SLICES, *_SPLITS, aten.cat.default):
         return None
     signature = Signature(call)
     operands: dict[Slot, tuple[Size, ...]] = dict(signature.shapes.items())
@@ -152,7 +151,7 @@ def slicing_of(call: fx.Node) -> Slicing | None:
     sizes = {slot: part[dim] for slot, part in parts.items() if part != (0,)}  # `cat` skips such an operand
     if not all(isinstance(size, int) for size in (shape[dim], *sizes.values())):
         return None
-    if call.target in _SLICES:
+    if call.target in SLICES:
         bounds = [signature.given[name] for name in ("start", "end", "step")]
         if any(isinstance(bound, fx.Node) for bound in bounds):
             return None

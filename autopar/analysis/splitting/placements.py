@@ -17,7 +17,7 @@ from ...ir.placement import Partial
 from ...ir.values import Role
 from ..factors import OperandKey
 from ..rules import rule_for
-from ..tokens import shape_of
+from ..tokens import SUMS, shape_of
 from .calls import (
     Held,
     SplitCall,
@@ -29,8 +29,6 @@ from .calls import (
     results_held,
     slicing_of,
 )
-
-_SUMS = (aten.sum.default, aten.sum.dim_IntList)
 
 
 class GraphPlacements:
@@ -105,7 +103,7 @@ def _passes_on_a_term(call: fx.Node, term: fx.Node) -> bool:
     """Whether a partial sum may as well be completed after this call, so that several terms can travel as one."""
     if readers_of(term) != [call] or not isinstance(result := call.meta.get("val"), Tensor):
         return False
-    if call.target in _SUMS:
+    if call.target in SUMS:
         return result.is_floating_point()
     adds = call.target is aten.add.Tensor and all(isinstance(argument, fx.Node) for argument in call.args)
     adds = adds and len(operands_read(call)) == len(call.args)
@@ -124,6 +122,6 @@ def _leads_to_a_sum(call: fx.Node) -> bool:
     """
     while _moves_elements(call) and call.meta["val"].is_floating_point() and len(readers := readers_of(call)) == 1:
         (call,) = readers
-        if call.target in _SUMS:
+        if call.target in SUMS:
             return True
     return False

@@ -239,10 +239,9 @@ def _check_steps(node: fx.Node, collective: Collective) -> None:
     spaces = {(operand.on_host, result.on_host) for operand, result in zip(collective.operands, collective.results)}
     if len(spaces) > 1 or (True, True) in spaces:
         raise Broken(node, "placements agree", "its tensors do not all go one way between the host and the device")
-    if collective.operands[0].role is Role.ACTIVATION:
-        if collective.steps or [replace(v, on_host=not v.on_host) for v in collective.operands] != [
-            *collective.results
-        ]:
+    if collective.stashes:
+        moved = [replace(value, on_host=not value.on_host) for value in collective.operands]
+        if collective.steps or moved != list(collective.results):
             raise Broken(node, "placements agree", "activations are only copied between the host and the device")
         return
     for step in collective.steps:

@@ -83,7 +83,7 @@ def _results(
     """Run all regions, and yield each output and gradient as it is made. Other values go after their last use."""
     order, held, position = _in_order(shadow.plan), dict(operands), Stationary(shadow.fetch)
     last_use = {value.key: index for index, region in enumerate(order) for value in region.operands}
-    offloaded = _offloaded(shadow.plan, order)
+    offloaded = _offloaded(shadow.plan, order, last_use)
     frame = Frame(shadow.batch.call, sizes, cursor=cast(Position, position), doubles=shadow.doubles)
 
     def operands_of(region: Region) -> list[Any]:
@@ -119,17 +119,16 @@ def _results(
         del results
 
 
-def _offloaded(plan: Plan, order: Sequence[Region]) -> dict[int, list[Key]]:
+def _offloaded(plan: Plan, order: Sequence[Region], last_use: Mapping[Key, int]) -> dict[int, list[Key]]:
     """The activations that a plan offloads, by the position of the last region of forward that makes or reads them."""
     copies = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
     keys = {value.key for each in copies for value in each.results if value.on_host and value.role is Role.ACTIVATION}
     last: dict[Key, int] = {}
     for index, region in enumerate(itertools.takewhile(lambda region: not region.tangents, order)):
         last |= {value.key: index for value in (*region.operands, *region.results) if value.key in keys}
-    later = {value.key: index for index, region in enumerate(order) for value in region.operands}
     found: dict[int, list[Key]] = defaultdict(list)
     for key, index in last.items():
-        found[index] += [key] * (later[key] > index)
+        found[index] += [key] * (last_use[key] > index)
     return found
 
 

@@ -51,16 +51,17 @@ def chunk_products(plan: Plan) -> None:
     for product in list(_candidates(plan, trace.graph)):
         if product in seen:
             continue
+        where = origin_of(product).path or "model"
         try:
             analysis = TokenAnalysis(product)
             seen.update(analysis.cuts)
             if plan.thrift.chunks_layers or _is_head(analysis):
-                rewriter.chunk(analysis, _step(plan, analysis.width))
-                where = origin_of(product).path or "model"
-                trace.chunked += (Chunked(where, analysis.width, _step(plan, analysis.width)),)
+                step = _step(plan, analysis.width)
+                rewriter.chunk(analysis, step)
+                trace.chunked += (Chunked(where, analysis.width, step),)
         except Unchunkable as reason:
             if shape_of(product)[1] > _HEAD_RATIO * shape_of(product.all_input_nodes[-1])[0]:
-                trace.unchunked += (f"{origin_of(product).path or 'model'} does not run in chunks: {reason}.",)
+                trace.unchunked += (f"{where} does not run in chunks: {reason}.",)
     remove_dead(trace.graph)
     plan.trace = trace if trace.chunked else replace(plan.trace, unchunked=trace.unchunked)
 

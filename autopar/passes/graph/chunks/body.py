@@ -16,6 +16,7 @@ from ....analysis.rules import rule_for
 from ....analysis.tokens import (
     FILLS,
     SLICES,
+    SUMS,
     TokenAnalysis,
     Unchunkable,
     looks_up_own_rows,
@@ -267,7 +268,7 @@ class _Body:
         operands = [self.masked(given[key.argument], cut.operands[key], call) for key in Signature(call).operands]
         if call.target is aten.mm.default:
             return ADD_PRODUCT, *operands
-        if call.target not in (aten.sum.default, aten.sum.dim_IntList):
+        if call.target not in SUMS:
             raise Unchunkable(f"{call.target} is no plain sum over tokens")
         dims, dtype = given.get("dim"), sum_dtype(call.meta["val"].dtype)
         return aten.add_.Tensor, self.op(

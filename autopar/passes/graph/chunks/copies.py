@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection, Iterable, Iterator
 
@@ -38,10 +39,14 @@ class Copier:
         self.analysis, self.end, self.origin = analysis, end, origin
         self.copies: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
-        self._writers = [node for node in nodes_after(end.prev) if node.target is OPAQUE or written(node)]
+
+    @functools.cached_property
+    def _writers(self) -> list[fx.Node]:
+        return [node for node in nodes_after(self.end.prev) if node.target is OPAQUE or written(node)]
 
     def add(self, node: fx.Node, origin: Origin | None = None) -> None:
-        self._require_unwritten(node)
+        if node > self.end:
+            self._require_unwritten(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.source)
         with node.graph.inserting_before(self.end):
             copy = self.copies[node] = call_node(node.graph, node.target, args, kwargs)
