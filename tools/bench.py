@@ -2,6 +2,7 @@
 
   tools/bench.py                           the sharding suite, on both links (the shaped one needs root)
   tools/bench.py --suite pipeline --link loopback
+  tools/bench.py --suite tensor
   tools/bench.py --suite memory --workload vocabulary --link loopback
   tools/bench.py --only fsdp2 autopar:zero=3 autopar:zero=3,grad_bucket_mb=8
   tools/bench.py --device cuda
@@ -72,9 +73,9 @@ def choose_contenders(arguments: argparse.Namespace) -> list[Contender]:
     suites = arguments.suite or [usual[arguments.device]]
     names = arguments.only or [name for suite in suites for name in SUITES[suite]]
     contenders = [Contender.parse(name) for name in dict.fromkeys(names)]
-    if any(contender.kind == "deepspeed" for contender in contenders) and not importlib.util.find_spec("deepspeed"):
+    if any(contender.needs_deepspeed for contender in contenders) and not importlib.util.find_spec("deepspeed"):
         print("Skipping DeepSpeed, which is not installed: pip install '.[deepspeed]'", file=sys.stderr)
-        contenders = [contender for contender in contenders if contender.kind != "deepspeed"]
+        contenders = [contender for contender in contenders if not contender.needs_deepspeed]
     if not contenders:
         raise BenchmarkError("No contender is left to run.")
     return contenders

@@ -1,7 +1,8 @@
 """What the benchmarks share.
 
 `links`, `launch`, `workloads`, `contenders`, `rounds`, `targets` and `report` run in the directing process and do not
-import torch, so that the fork server alone pays for it. `trainers`, `pipelining`, `probes` and `session` run on ranks.
+import torch, so that the fork server alone pays for it. `trainers`, `pipelining`, `tensor_parallel`, `probes` and
+`session` run on ranks.
 """
 
 

@@ -17,7 +17,11 @@ PEERS: Mapping[str, Mapping[str, Any]] = {
     "fsdp2": {"compile": False, "reshard": True, "prefetch": 1, "wrap_ends": True, "chunk": 0, "offload": False},
     "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "leaves": True, "reuse": True},
     "pipelining": {"compile": False, "schedule": "1F1B", "microbatches": 8},
+    "torch-tp": {"plan": "shared"},
+    "autotp": {"loss": "vocab", "overlap": True},
 }
+CHOICES = {"plan": ("plain", "shared", "sp"), "loss": ("plain", "vocab", "fused")}
+TENSOR_PEERS = ("torch-tp", "autotp")
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 
 
@@ -44,6 +48,8 @@ class Contender:
                 options[key] = json.loads(value.lower())
             if kind in PEERS and type(options[key]) is not type(PEERS[kind][key]):
                 raise BenchmarkError(f"In {name!r}, {key} takes a value like {json.dumps(PEERS[kind][key])}.")
+            if kind in PEERS and key in CHOICES and value not in CHOICES[key]:
+                raise BenchmarkError(f"In {name!r}, {key} is one of {', '.join(CHOICES[key])}.")
         return cls(name, kind, options)
 
     @property
@@ -53,6 +59,14 @@ class Contender:
     @property
     def pipelined(self) -> bool:
         return self.kind == "pipelining" or self.options.get("pipeline", 1) > 1
+
+    @property
+    def tensor_parallel(self) -> bool:
+        return self.kind in TENSOR_PEERS or self.options.get("tensor", 1) > 1
+
+    @property
+    def needs_deepspeed(self) -> bool:
+        return self.kind in ("deepspeed", "autotp")
 
     @property
     def zero(self) -> int:
@@ -68,9 +82,10 @@ class Contender:
             "zero-redundancy": ["torch.distributed.optim"],
             "fsdp2": ["torch.distributed.fsdp", "torch.distributed.tensor"],
             "pipelining": ["benchmark.pipelining"],
-            # It may start CUDA, which a fork cannot inherit.
-            "deepspeed": ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"] if device == "cpu" else [],
+            "torch-tp": ["benchmark.tensor_parallel"],
         }
+        if self.needs_deepspeed and device == "cpu":  # it may start CUDA, which a fork cannot inherit
+            own[self.kind] = ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"]
         return own.get(self.kind, []) + ["torch._inductor.compile_fx"] * self.compiled
 
 
@@ -88,6 +103,11 @@ SUITES = {
         "alone",
         *(f"pipelining:schedule={schedule}" for schedule in SCHEDULES),
         *(f"autopar:pipeline=2,schedule={schedule},microbatches=8" for schedule in SCHEDULES),
+    ),
+    "tensor": (
+        *("alone", "ddp", "torch-tp:plan=shared", "torch-tp:plan=sp", "autotp:loss=vocab", "autotp:loss=fused"),
+        *('autopar:tensor=2,shared_batch=true,outputs=["loss"]', "autopar:tensor=2,shared_batch=true"),
+        *('autopar:tensor=2,outputs=["loss"]', "autopar:tensor=2"),
     ),
     "host": (
         "fsdp2",

@@ -35,6 +35,7 @@ class Pipelining(Trainer):
         if self.workload.family != "llama":
             raise BenchmarkError("Only Llama is split by hand for torch's pipelines. Choose a Llama workload.")
         kind, rank, ranks = get_schedule_class(schedule), self.rank.index, self.rank.world_size
+        self.sharing = ranks
         single = issubclass(kind, PipelineScheduleSingle)
         indices = [rank] if single else [rank, 2 * ranks - 1 - rank if schedule in V_SHAPED else ranks + rank]
         count, device = ranks * len(indices), torch.device(self.rank.device)
@@ -42,11 +43,6 @@ class Pipelining(Trainer):
         loss = partial(model.loss_function, vocab_size=model.config.vocab_size)
         self.schedule = kind(self.stages[0] if single else self.stages, microbatches, loss_fn=loss)
         return torch.nn.ModuleList(stage.submod for stage in self.stages)
-
-    def batch(self, step: int) -> dict[str, torch.Tensor]:
-        """All ranks' batches, as one."""
-        batches = [self.workload.batch(step, rank, self.rank.device) for rank in range(self.rank.world_size)]
-        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor | None:
         inputs = [batch["input_ids"]] if self.stages[0].is_first else []

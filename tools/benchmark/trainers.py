@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ MIB = 2**20
 class Trainer:
     """The ordinary loop, in two halves so that a run can stop after a forward. As it stands, no communication."""
 
+    sharing = 1  # how many consecutive ranks feed one batch, made of those that they would feed apart
+
     def __init__(self, model: torch.nn.Module, options: Any, workload: Workload, rank: Rank) -> None:
         self.workload, self.rank = workload, rank
         self.dtype = getattr(torch, workload.compute_dtype) if workload.compute_dtype else None
@@ -32,14 +35,18 @@ class Trainer:
     def distribute(self, model: torch.nn.Module) -> torch.nn.Module:
         return model
 
+    def parameter_groups(self) -> list[list[torch.nn.Parameter]]:
+        return [list(self.model.parameters())]
+
     def make_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.model.parameters(), **ADAMW | {"fused": self.workload.fused or None})
+        groups = [{"params": group} for group in self.parameter_groups()]
+        return torch.optim.AdamW(groups, **ADAMW | {"fused": self.workload.fused or None})
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(torch.device(self.rank.device).type, self.dtype, enabled=self.dtype is not None)
 
     def batch(self, step: int) -> dict[str, torch.Tensor]:
-        return self.workload.batch(step, self.rank.index, self.rank.device)
+        return self.workload.group_batch(step, self.rank.index, self.sharing, self.rank.device)
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor | None:
         """Return this rank's loss, if it has one."""
@@ -115,22 +122,24 @@ class Fsdp2(CastingTrainer):
         return model
 
 
+def import_deepspeed() -> ModuleType:
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Its shared-memory collectives would go round the link that everybody else must cross.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    return deepspeed
+
+
 class DeepSpeed(CastingTrainer):
     def distribute(
         self, model: torch.nn.Module, stage: int, bucket_mb: int, leaves: bool, reuse: bool
     ) -> torch.nn.Module:
-        import deepspeed
-
-        deepspeed.utils.logger.setLevel(logging.ERROR)
-        # Its shared-memory collectives would go round the link that everybody else must cross.
-        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+        deepspeed = import_deepspeed()
         if stage == 3 and leaves:
             deepspeed.utils.set_z3_leaf_modules(model, [type(blocks(model)[0])])
         elements = bucket_mb * MIB // (self.dtype or torch.float32).itemsize
-        config = {
-            "train_micro_batch_size_per_gpu": self.workload.rows,
-            "gradient_clipping": float(self.workload.clips),
-            "bf16": {"enabled": self.dtype is torch.bfloat16},
+        config = self.common_config() | {
             "zero_optimization": {
                 "stage": stage,
                 "overlap_comm": self.rank.device != "cpu",  # it overlaps by streams, which its CPU build lacks
@@ -143,6 +152,13 @@ class DeepSpeed(CastingTrainer):
         optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
         return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
+    def common_config(self) -> dict[str, Any]:
+        return {
+            "train_micro_batch_size_per_gpu": self.sharing * self.workload.rows,
+            "gradient_clipping": float(self.workload.clips),
+            "bf16": {"enabled": self.dtype is torch.bfloat16},
+        }
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         return self.model.optimizer
 
@@ -153,6 +169,25 @@ class DeepSpeed(CastingTrainer):
         self.model.step()
 
 
+class AutoTp(DeepSpeed):
+    """DeepSpeed's tensor parallelism, with all ranks in one group."""
+
+    def distribute(self, model: torch.nn.Module, loss: str, overlap: bool) -> torch.nn.Module:
+        self.sharing = self.rank.world_size
+        settings = {
+            "autotp_size": self.rank.world_size,
+            "tp_overlap_comm": overlap,  # of an input's all-reduce with the weight's gradient
+            "vocab_parallel_embedding": loss != "plain",
+            "vocab_parallel_lm_head": loss != "plain",
+            "vocab_parallel_ce_backend": "fused_linear" if loss == "fused" else "torch",
+        }
+        return import_deepspeed().initialize(
+            model=model,
+            optimizer=lambda _: torch.optim.AdamW(model.parameters(), **ADAMW),  # made once the weights are split
+            config=self.common_config() | {"tensor_parallel": settings},
+        )[0]
+
+
 class Autopar(CastingTrainer):
     def distribute(self, model: torch.nn.Module, **fields: Any) -> torch.nn.Module:
         import autopar
@@ -160,8 +195,12 @@ class Autopar(CastingTrainer):
         if self.workload.compute_dtype:
             fields.setdefault("compute_dtype", self.workload.compute_dtype)
         self.pipelined = fields.get("pipeline", 1) > 1
-        example = {"example": self.batch(0)} if self.pipelined else {}
-        return autopar.compile(model, autopar.Strategy(**fields), **example)
+        strategy = autopar.Strategy(**fields)
+        if fields.get("shared_batch"):
+            _, batches = autopar.data_parallel(strategy)
+            self.sharing = self.rank.world_size // batches
+        example = {"example": self.batch(0)} if self.pipelined or fields.get("tensor", 1) > 1 else {}
+        return autopar.compile(model, strategy, **example)
 
     def predicted_bubble(self) -> float | None:
         import autopar
@@ -174,12 +213,17 @@ def make_trainer(contender: Contender, model: torch.nn.Module, workload: Workloa
         from .pipelining import Pipelining
 
         return Pipelining(model, contender.options, workload, rank)
+    if contender.kind == "torch-tp":
+        from .tensor_parallel import TorchTp
+
+        return TorchTp(model, contender.options, workload, rank)
     kinds = {
         "alone": Trainer,
         "ddp": Ddp,
         "zero-redundancy": ZeroRedundancy,
         "fsdp2": Fsdp2,
         "deepspeed": DeepSpeed,
+        "autotp": AutoTp,
         "autopar": Autopar,
     }
     return kinds[contender.kind](model, contender.options, workload, rank)

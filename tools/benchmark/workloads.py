@@ -32,6 +32,14 @@ class Workload:
         return f"transformers.models.{self.family}.modeling_{self.family}"
 
     @property
+    def width(self) -> int:
+        return self.config.get("hidden_size") or self.config.get("n_embd") or self.config["width"]
+
+    @property
+    def layers(self) -> int:
+        return self.config.get("num_hidden_layers") or self.config.get("n_layer") or self.config["blocks"]
+
+    @property
     def loss_tolerance(self) -> float:
         """Relative. Contenders sum in different orders, and in bf16 also round in different places."""
         return 1e-4 if self.compute_dtype is None else 1e-2
@@ -58,6 +66,14 @@ class Workload:
         uniform = torch.rand(self.rows, self.length, generator=torch.Generator().manual_seed(step * 4096 + rank))
         tokens = (self.config["vocab_size"] ** uniform - 1).long().to(device)
         return {"input_ids": tokens, "labels": tokens.clone()}
+
+    def group_batch(self, step: int, rank: int, sharing: int, device: str = "cpu") -> dict[str, "torch.Tensor"]:
+        """Join the batches of the `sharing` consecutive ranks among which `rank` is."""
+        import torch
+
+        first = rank - rank % sharing
+        batches = [self.batch(step, member, device) for member in range(first, first + sharing)]
+        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def blocks(model: "torch.nn.Module") -> list["torch.nn.Module"]:
