@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.util
 import json
 import os
 import subprocess
@@ -6,12 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tools.benchmark import BenchmarkError
 from tools.benchmark.contenders import SUITES, Contender
 from tools.benchmark.links import LINKS, connect
 from tools.benchmark.results import Contest, Result, Setting
-from tools.benchmark.targets import problems, share_of_limit, verdicts
+from tools.benchmark.targets import least_bytes, problems, share_of_limit, verdicts
 from tools.benchmark.workloads import WORKLOADS
 
 BENCH = Path(__file__).parents[2] / "tools" / "bench.py"
@@ -46,6 +48,34 @@ def test_the_race_of_host_time_gives_ratios(tmp_path):
     ddp, ours = json.loads((tmp_path / "out.json").read_text())["2"].values()
     assert 0 < ours["optimizer_ms"] < ours["step_ms"] and not ours["launches"]
     assert f"({ours['step_ms'] / ddp['step_ms']:.2f}x)" in done.stdout and "launches" not in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "plain", "others"),
+    [
+        ("torch", "torch-tp:plan=plain", ("torch-tp:plan=shared", "torch-tp:plan=sp")),
+        ("deepspeed", "autotp:loss=plain", ("autotp:loss=vocab", "autotp:loss=fused")),
+    ],
+)
+def test_tensor_parallel_peers_train_as_ddp_does(tmp_path, library, plain, others):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    options = [*"--workload tiny --link loopback --rounds 1 --steps 1 --only ddp".split(), plain, *others]  # noqa: SIM905
+    command = [sys.executable, BENCH, *options, "--json", tmp_path / "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    [contest] = json.loads((tmp_path / "out.json").read_text())
+    ddp, *peers = contest["results"]
+    assert [peer["losses"] for peer in peers] == [pytest.approx(ddp["losses"], rel=1e-5)] * 3
+
+
+def test_ranks_that_share_a_batch_feed_the_tokens_that_they_would_feed_apart():
+    workload = WORKLOADS["tiny"]
+    for rank, sharing, members in ((3, 1, [3]), (1, 2, [0, 1]), (2, 2, [2, 3]), (3, 2, [2, 3])):
+        batch = workload.group_batch(5, rank, sharing)
+        for key in ("input_ids", "labels"):
+            assert torch.equal(batch[key], torch.cat([workload.batch(5, member)[key] for member in members]))
 
 
 def made_up(name, seconds=1.0, **changes):
@@ -83,6 +113,44 @@ def test_targets_are_judged_against_the_best_peer_of_the_same_class():
     assert (memory.against, memory.value, memory.met) == ("fsdp2", 0.75, False)
 
 
+SHARED, OWN = 'autopar:tensor=2,shared_batch=true,outputs=["loss"]', 'autopar:tensor=2,outputs=["loss"]'
+
+
+def test_tensor_targets_are_judged_against_the_fastest_such_peer_and_ddp():
+    seconds, peaks = {"ddp": 1.5, "torch-tp:plan=shared": 1.25, SHARED: 1.0, OWN: 1.5}, {"torch-tp:plan=shared": 125}
+    contest = contest_of(
+        *(made_up(name, seconds.get(name, 2.0), peak_bytes=peaks.get(name, 100)) for name in SUITES["tensor"])
+    )
+
+    def judged(**setting):
+        changed = dataclasses.replace(contest, setting=dataclasses.replace(contest.setting, **setting))
+        return [(*dataclasses.astuple(verdict)[:5], verdict.met) for verdict in verdicts(changed)]
+
+    memory = (SHARED, "memory", "torch-tp:plan=shared", 0.8, 0.9, True)
+    assert judged() == [
+        (SHARED, "speed", "torch-tp:plan=shared", 1.25, 1.3, False),
+        memory,
+        (SHARED, "speed", "ddp", 1.5, 1.2, True),
+        (OWN, "speed", "ddp", 1.0, 1.2, False),
+    ]
+    assert judged(link=LINKS["loopback"]) == [(SHARED, "speed", "torch-tp:plan=shared", 1.25, 1.05, True), memory]
+    assert judged(world_size=4) == judged(workload=WORKLOADS["vocabulary"]) == []
+
+
+def test_tensor_parallel_peers_are_no_rivals_of_data_parallelism():
+    contest = contest_of(made_up("ddp", 2.0), made_up("torch-tp"), made_up("autotp"), made_up("autopar:zero=0"))
+    assert [verdict.against for verdict in verdicts(contest) if verdict.measure == "speed"] == ["ddp"]
+
+
+@pytest.mark.parametrize("name", ["torch-tp", SHARED, OWN])
+def test_tensor_parallelism_must_send_activations_and_not_weights(name):
+    needed = 48 * 2**20  # 6 layers, each with 4 all-reduces of 8 x 128 x 512 floats
+    assert least_bytes(contest_of().setting, made_up(name), zero=0) == needed
+    assert not list(problems(contest_of(made_up(name, bytes_sent=0.9 * needed))))
+    [problem] = problems(contest_of(made_up(name, bytes_sent=0.4 * needed)))
+    assert "went round" in problem
+
+
 @pytest.mark.parametrize(("sent", "limit"), [(2e8, 1.2), (1.5e8, 1.2), (1.4e8, 1.12), (1e8, 1.0)])
 def test_the_limit_counts_neither_wasted_bytes_nor_bytes_that_were_not_sent(sent, limit):
     ours = made_up("autopar:zero=3", 1.5, bytes_sent=sent)  # the stage's count is 150 MB, at 125 MB/s
@@ -96,6 +164,8 @@ def test_a_mistyped_contender_names_the_cause():
         ("ddp:bucket=1", "bucket_mb"),
         ("autopar:3", "="),
         ("fsdp2:reshard=no", "true"),
+        ("torch-tp:plan=sequence", "plain, shared, sp"),
+        ("autotp:loss=chunked", "plain, vocab, fused"),
     ):
         with pytest.raises(BenchmarkError, match=cause):
             Contender.parse(name)

@@ -19,6 +19,10 @@ MEMORY_TARGETS = {"1gbit": 0.7, "loopback": 0.6}
 LOGITS_TARGET, NO_LOGITS_TARGET, CHUNKED_TARGET = 0.6, 0.33, 1.0
 INDUCTOR_TARGETS = {"loopback": 1.08}
 BEST_PIPELINE_TARGET = 1.15
+#: Tensor parallelism: a shared batch against the fastest such peer, and either kind of batch against DDP.
+TENSOR_TARGETS = {"1gbit": 1.3, "loopback": 1.05}
+TENSOR_MEMORY_TARGET = 0.9
+TENSOR_DDP_TARGETS = {"1gbit": 1.2}
 BUBBLE_POINTS = 5
 FIRST_STEP_SECONDS = 10
 
@@ -45,10 +49,14 @@ def least_bytes(setting: Setting, result: Result, zero: int) -> float:
     itemsize = 4 if workload.compute_dtype is None else 2
     if result.contender.kind == "alone":
         return 0
+    hidden_bytes = workload.rows * workload.length * workload.width * itemsize
     if result.contender.pipelined:  # every token crosses one boundary, each way
-        width = workload.config.get("hidden_size") or workload.config["n_embd"]
-        return ranks * workload.rows * workload.length * width * itemsize
-    return (3 if zero == 3 else 2) * (ranks - 1) / ranks * result.parameters * itemsize
+        return ranks * hidden_bytes
+    group = result.contender.options.get("tensor", ranks) if result.contender.tensor_parallel else 1
+    # A split layer all-reduces its group's hidden states twice in forward and twice in backward.
+    activations = 4 * workload.layers * 2 * (group - 1) * hidden_bytes
+    replicas, weight_bytes = ranks // group, result.parameters * itemsize / group
+    return activations + (3 if zero == 3 else 2) * (replicas - 1) / replicas * weight_bytes
 
 
 def share_of_limit(contest: Contest, result: Result) -> float | None:
@@ -80,7 +88,7 @@ def problems(contest: Contest) -> Iterator[str]:
             if not math.isclose(loss, expected, rel_tol=setting.workload.loss_tolerance):
                 yield f"{name}: loss {loss:.6f} at step {step}, but {oracle.contender.name} has {expected:.6f}."
                 break
-        # Under half of what DDP needs cannot be explained by narrower gradients.
+        # Under half of what it needs without ZeRO cannot be explained by narrower gradients.
         if setting.device == "cpu" and result.bytes_sent < least_bytes(setting, result, zero=0) / 2:
             yield f"{name}: only {result.bytes_sent:.0f} bytes a step crossed the link, so it went round it."
 
@@ -91,7 +99,9 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
     peers = [result for result in contest.results if result.contender.kind not in ("autopar", "alone")]
     for result in ours:
         rivals = [peer for peer in peers if _class(peer) == _class(result)]
-        if result.contender.pipelined:
+        if result.contender.tensor_parallel:
+            yield from _tensor(contest.setting, result, rivals, peers)
+        elif result.contender.pipelined:
             yield from _pipeline(result, rivals, [other for other in ours if _class(other) == _class(result)])
         elif contest.setting.workload.name == "vocabulary":
             yield from _chunked(result, rivals)
@@ -99,8 +109,8 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
             yield from _sharded(contest.setting, result, rivals, ours)
 
 
-def _class(result: Result) -> tuple[bool, bool]:
-    return result.contender.compiled, result.contender.pipelined
+def _class(result: Result) -> tuple[bool, bool, bool]:
+    return result.contender.compiled, result.contender.pipelined, result.contender.tensor_parallel
 
 
 def _speed(result: Result, rivals: list[Result], target: float | None, measure: str = "speed") -> Iterator[Verdict]:
@@ -123,7 +133,7 @@ def _sharded(setting: Setting, result: Result, rivals: list[Result], ours: list[
     if on_gpu:
         return
     if contender.zero == 3 and contender.compiled:
-        eager = [other for other in ours if other.contender.zero == 3 and _class(other) == (False, False)]
+        eager = [other for other in ours if other.contender.zero == 3 and not any(_class(other))]
         yield from _speed(result, eager, INDUCTOR_TARGETS.get(link))
     if setting.workload.name == "reference":
         yield Verdict(contender.name, "first step, s", "", result.first_step_seconds, FIRST_STEP_SECONDS, at_most=True)
@@ -142,6 +152,21 @@ def _chunked(result: Result, rivals: list[Result]) -> Iterator[Verdict]:
             ratio = result.peak_bytes / least.peak_bytes
             yield Verdict(result.contender.name, "memory", least.contender.name, ratio, target, at_most=True)
         yield from _speed(result, peers, 1.0)
+
+
+def _tensor(setting: Setting, result: Result, rivals: list[Result], peers: list[Result]) -> Iterator[Verdict]:
+    contender, link = result.contender, setting.link.name
+    if (setting.workload.name, setting.world_size, setting.device) != ("reference", 2, "cpu"):
+        return
+    if contender.options.get("outputs") != ["loss"]:  # the fast peers never gather the logits
+        return
+    if contender.options.get("shared_batch") and rivals:
+        fastest = min(rivals, key=_step)
+        yield from _speed(result, rivals, TENSOR_TARGETS.get(link))
+        ratio = result.peak_bytes / fastest.peak_bytes
+        yield Verdict(contender.name, "memory", fastest.contender.name, ratio, TENSOR_MEMORY_TARGET, at_most=True)
+    ddp = [peer for peer in peers if peer.contender.kind == "ddp" and peer.contender.compiled == contender.compiled]
+    yield from _speed(result, ddp, TENSOR_DDP_TARGETS.get(link))
 
 
 def _pipeline(result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:
