@@ -1,7 +1,7 @@
 """A static-graph auto-parallel compiler for PyTorch training."""
 
 from . import comm, ir
-from .api import clip_grad_norm_, compile, no_sync, plan, unsharded
+from .api import clip_grad_norm_, compile, data_parallel, no_sync, plan, unsharded
 from .checking import check
 from .checkpoint import Preemption, export, load, save, state_dict
 from .errors import (
@@ -48,6 +48,7 @@ __all__ = [
     "clip_grad_norm_",
     "comm",
     "compile",
+    "data_parallel",
     "explain",
     "export",
     "ir",

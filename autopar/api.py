@@ -19,7 +19,7 @@ from .capture import Call, Captures, Settings, capture
 from .capture.collector import collecting_rarely
 from .capture.quantised import keep_packing, plain_parts
 from .capture.ties import find_ties, release_hook_results
-from .comm.launch import init_distributed, local_device
+from .comm.launch import init_distributed, local_device, rank_and_size
 from .cost.hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .distributed.control.plane import ControlPlane
 from .distributed.members import Members
@@ -38,7 +38,7 @@ from .runtime.comm_context import CommContext
 from .runtime.engine import Engine
 from .runtime.inductor import require_compiler
 from .runtime.initialise import Initialiser, meta_tensors
-from .runtime.pipeline.peers import cut_for
+from .runtime.peers import cut_for
 from .runtime.weights import Weights
 from .search.auto import choose, choose_together, largest_example
 from .strategy import Strategy, StrategyLike, as_strategy
@@ -82,7 +82,7 @@ def compile(
             require_compiler(settings.device)
         mesh = mesh_for(strategy, members.size)
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
-        compiler = Compiler(captures, strategy, mesh, node_size, machine, choice)
+        compiler = Compiler(captures, strategy, mesh, node_size, machine, choice, member=members.rank % mesh.tensor)
         compiler.instruments += dumps_to(dump, members.rank)
         _warn_of_ties(compiler)
         placed, expected = _decide_placement(compiler, strategy, example, control)
@@ -168,14 +168,16 @@ def _decide_placement(compiler: Compiler, strategy: Strategy, example: Any, cont
         call = example_call()
         cut_for(call, compiler, control, largest_example(call, control) if strategy.memory_limit else 0)
     elif not compiler.is_cut and meta_tensors(settings.model):
-        raise UsageError("A model on the meta device is cut into stages before it gets memory. Pass example=.")
+        raise UsageError(
+            "A model on the meta device is cut into stages, or split, before it gets memory. Pass example=."
+        )
     elif example is not None and strategy.partition != "rows":
         first, _ = captures.get(example_call())
         used = [name for group in compiler.own_order(first).forward for name in group]
         compiler.assign_owners_in(control.all_gather_object("compile", None if control.members.rank else used, [0])[0])
     placed = compiler.placement()
     agree_on_placement(placed, control)
-    if example is None or not strategy.memory_limit or compiler.staging:
+    if example is None or not strategy.memory_limit or compiler.mesh.divides_model:
         return placed, placed
     first, _ = captures.get(example_call())  # a step that cannot fit is refused before anything changes
     return placed, compiler.plan(first, compiler.own_order(first))
@@ -219,6 +221,23 @@ def plan(
         if strategy.partition != "rows" and mesh.pipeline == 1:
             compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
         return compiler.plan(captured, compiler.own_order(captured))
+
+
+def data_parallel(model_or_strategy: nn.Module | StrategyLike) -> tuple[int, int]:
+    """Return the index of the batch that this rank is to feed in each step, and the number of batches, for a sampler.
+
+    They are the rank and the number of ranks, unless the ranks of a tensor group share a batch. Given a strategy, it
+    counts the ranks of the default process group, or those that the launcher has announced.
+    """
+    if isinstance(model_or_strategy, nn.Module):
+        engine = compiled.forward_of(model_or_strategy).engine
+        strategy, rank, size = engine.strategy, engine.comm_context.rank, engine.comm_context.mesh.world_size
+    else:
+        strategy, (rank, size) = as_strategy(model_or_strategy), rank_and_size()
+    if not strategy.shared_batch:
+        return rank, size
+    sharers = mesh_for(strategy, size).tensor
+    return rank // sharers, size // sharers
 
 
 def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -162,7 +162,14 @@ def cut_of(call: fx.Node, slot: Slot, tokens: Tokens) -> TokenCut:
     if call.target in SLICES and sliced_dim(call) in tokens.dims:
         return _cut_of_slice(call, slot, tokens)
     factors = _by_own_row(call) if looks_up_own_rows(call) else factors_of(call)
-    if factors is None or (known := factors.results[slot] if type(slot) is int else factors.operands[slot]) is None:  # type: ignore[index]
+    if factors is None:
+        raise Unchunkable(f"no rule says how to cut {call.target}")
+    return locate_tokens(call, factors, slot, tokens)
+
+
+def locate_tokens(call: fx.Node, factors: Factors, slot: Slot, tokens: Tokens) -> TokenCut:
+    """Follow the tokens of one of a call's tensors through its factors."""
+    if (known := factors.results[slot] if type(slot) is int else factors.operands[slot]) is None:  # type: ignore[index]
         raise Unchunkable(f"no rule says how to cut {call.target}")
     followed = [factor for dim in tokens.dims for factor in known[dim]]
     if not all(known[dim] for dim in tokens.dims) or not factors.whole.isdisjoint(followed):

@@ -28,6 +28,14 @@ def get_local_rank() -> int:
     return 0
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, even before the process group exists."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    launch = discover(os.environ)
+    return (launch.rank, launch.world_size) if launch else (0, 1)
+
+
 def local_device() -> torch.device:
     """Return the device on which this rank should compute: its GPU, or the CPU if there is none."""
     if not torch.cuda.is_available():

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from ..distributed.transport.gloo import PACKED_BYTES
 from ..distributed.transport.nccl import JOINED_BYTES
 from ..ir import Axis, Collective, Kind, Mesh, Owned, Placements, Replicate, Step, Value
+from ..ir.cuts import Split
 from ..ir.packing import small_tensors
 from ..ir.placement import Layout
+from ..ir.redistribution import Redistribution
 from .hardware import Hardware, Link
 
-__all__ = ["Leg", "Traffic", "link_along", "local_elements", "traffic"]
+__all__ = ["Leg", "Traffic", "link_along", "local_elements", "redistribution_traffic", "traffic"]
 
 #: Slicing, copying and summing a tensor of a bucket takes about this many ops.
 _OPS_PER_TENSOR = 8
@@ -115,6 +117,26 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
             copied += sum(spans) * group.members  # summing what each peer sent, while it is in the cache
     result.scratch += cast
     result.host_seconds += copied / hardware.update_bandwidth
+    return result
+
+
+def redistribution_traffic(
+    step: Step, moved: Redistribution, nbytes: int, mesh: Mesh, hardware: Hardware, member: int
+) -> Traffic:
+    """Estimate what moving an activation of so many bytes costs one member of a tensor group."""
+    result, group = Traffic(host_seconds=_OPS_PER_TENSOR * hardware.op_seconds), _Group(step, mesh, hardware)
+    span = -(-nbytes // group.members)
+    if step.kind in (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE):
+        group.rows(result, [nbytes], [span], reduces=True, in_place=False)
+    if step.kind in (Kind.ALL_GATHER, Kind.ALL_REDUCE):
+        group.rows(result, [nbytes], [span], reduces=False, in_place=False)
+    if holders := next((each for each in (moved.source, moved.target) if isinstance(each, Owned)), None):
+        (owner,), each = holders.indices, span if step.kind is Kind.GATHER else nbytes
+        group.owners(result, Counter({owner: each}), [each], step.kind is not Kind.BROADCAST, member, in_place=True)
+        result.sent += result.owners_sent[member]
+    if isinstance(moved.source, Split) and (holders is None or member in holders.indices):
+        result.scratch += nbytes  # the parts arrive in a table, from which they are copied into place
+    result.host_seconds += 2 * span / hardware.update_bandwidth
     return result
 
 

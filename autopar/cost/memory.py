@@ -82,7 +82,7 @@ def resting(plan: Plan, parameters: Collection[Parameter], optimizer: Optimizer)
             weights += elements * parameter.compute_dtype.itemsize * parameter.mirrored
             continue
         part = updated_bytes(parameter, plan, member)
-        within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and plan.mesh.pipeline == 1
+        within_copy = parameter.mirrored and parameter.dtype == parameter.compute_dtype and not plan.mesh.divides_model
         within_copy = within_copy and not parameter.layout(plan.mesh).dim
         weights += parameter.nbytes * parameter.mirrored + part * (not within_copy)
         updated += part * parameter.trainable
@@ -104,7 +104,7 @@ def gradient_bytes(plan: Plan, parameters: Collection[Parameter], reduced: bool)
         if reduced and parameter.state_on_host:
             continue
         in_place = parameter.gradient != parameter.state and parameter.dtype == parameter.compute_dtype
-        whole = math.prod(parameter.shape) * parameter.dtype.itemsize
+        whole = math.prod(parameter.member_shape) * parameter.dtype.itemsize
         total += whole if not reduced or in_place else updated_bytes(parameter, plan, member)
     return total
 

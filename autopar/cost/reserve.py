@@ -67,7 +67,7 @@ def communicators(plan: Plan, pp_rank: int) -> int:
     collectives = [ops.collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
     streams = {(each.stream, step.axis, step.members) for each in collectives for step in each.steps}
     # What runs outside a graph involves all ranks, or those of one replica.
-    groups = {(ops.COMPUTE, tuple(range(size))) for size in (mesh.world_size, mesh.pipeline * mesh.shard)}
+    groups = {(ops.COMPUTE, tuple(range(size))) for size in (mesh.world_size, mesh.stride(Axis.REPLICA))}
     for stream, axis, members in streams:
         ranks = mesh.group(rank, axis)
         groups.add((stream, ranks if members is None else tuple(ranks[member] for member in members)))

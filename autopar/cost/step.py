@@ -10,6 +10,7 @@ import torch
 
 from ..errors import UsageError
 from ..ir import Plan
+from ..ir.redistribution import symbol_of_batch
 from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
 from .memory import Memory, Optimizer, optimizer_named
@@ -65,6 +66,8 @@ def predict(
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
     """`predict` with given region costs, so that the plans of a search can share them."""
+    if plan.batches:
+        costs = RegionCosts(_with_other_batches(plan, costs.sizes), costs.hardware)
     walks = [Walk(plan, costs, optimizer, pp_rank) for pp_rank in range(len(plan.programs))]
     for walk in walks:
         walk.step()
@@ -86,6 +89,15 @@ def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Predic
         memory_curve=curve,
         host_bytes=max(walk.ledger.most_on_host for walk in walks),
     )
+
+
+def _with_other_batches(plan: Plan, sizes: Sizes) -> Sizes:
+    """Add the sizes of the other members' batches: these as far as they go, and else those of their examples."""
+    found = dict(sizes)
+    for member, batch in enumerate(plan.batches):
+        own = {**sizes_for(batch), **sizes}
+        found = {**own, **found, **{symbol_of_batch(symbol, member): size for symbol, size in own.items()}}
+    return found
 
 
 def hardware_of(plan: Plan) -> Hardware:

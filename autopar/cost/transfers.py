@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..ir import Axis, Collective, Kind, Plan, Role, Value, ops
+from ..ir import Axis, Collective, Kind, Owned, Plan, Role, Value, ops
 from ..ir.bundles import Bundle, BundleKind
+from ..ir.redistribution import Redistribution, of_batch
 from ..ir.values import Key, evaluate
-from .collectives import link_along, local_elements, traffic
+from .collectives import link_along, local_elements, redistribution_traffic, traffic
 from .memory import Allocation, Use
 from .regions import RegionCosts
 from .reserve import Pool
@@ -31,6 +33,13 @@ class InFlight:
     tidied: Hashable | None = None  # when its scratch memory is let go, if that is before the wait
 
 
+def usual_tangents(plan: Plan) -> set[str]:
+    """The names of the outputs that each member's loss is taken to use: the scalars, or else the first."""
+    tangents = [value for value in plan.trace.operands if value.role is Role.TANGENT] if plan.trace else []
+    names = [value.name for value in tangents if not value.shape] or sorted((v.name for v in tangents), key=int)[:1]
+    return {*names, *(of_batch(name, member) for name in names for member in range(plan.mesh.tensor))}
+
+
 class Transfers:
     """Walks one rank's collectives. `member` is its index on the shard axis."""
 
@@ -43,6 +52,7 @@ class Transfers:
         self._sent, self._owners_sent = 0, Counter[int]()
         self._untidied: list[InFlight] = []
         self._streams: dict[str, Hashable] = {}
+        self.tangents = usual_tangents(plan)
 
     @property
     def wire_bytes(self) -> int:
@@ -57,7 +67,9 @@ class Transfers:
 
     def start(self, collective: Collective, *operands: Any) -> InFlight:
         bundle = collective.operands[0]
-        if collective.stashes:
+        if collective.redistribution:
+            flight = self._redistribution(collective, collective.redistribution, operands[0])
+        elif collective.stashes:
             flight = self._activations(collective, operands)
         elif not isinstance(bundle, Bundle):
             flight = self._tensors(collective, operands)
@@ -152,6 +164,37 @@ class Transfers:
         change(Use.BUFFERS, scratch - cost.scratch)
         self._untidied.append(InFlight([done], results, scratch, held))
         return self._untidied[-1]
+
+    def _redistribution(self, collective: Collective, moved: Redistribution, operand: Allocation | None) -> InFlight:
+        track, member = self.track, self.plan.member
+        if moved.tangents is not None and moved.tangents.isdisjoint(self.tangents):
+            return InFlight([track.ledger.now], [None])
+        nbytes = evaluate(math.prod(moved.shape), self.sizes) * collective.dtype.itemsize
+        cost = redistribution_traffic(collective.steps[0], moved, nbytes, self.plan.mesh, self.hardware, member)
+        self._sent += cost.sent
+        only_sends = moved.source == Owned((member,)) or (
+            isinstance(moved.target, Owned) and member not in moved.target.indices
+        )
+        if only_sends:
+            result = track.share(operand) if moved.source == Owned((member,)) else None
+        else:
+            result = track.new(Use.ACTIVATIONS, evaluate(collective.results[0].nbytes, self.sizes))
+        first = done = track.task(None, 0, [track.ledger.now])
+        for index, leg in enumerate(cost.legs):
+            sending = track.task((leg.link, only_sends) if moved.batch is not None else leg.link, leg.seconds, [done])
+            first, done = first if index else sending, track.task(None, leg.latency, [sending])
+        name = f"{collective!r} of {collective.names[0]}"
+        track.label(
+            name,
+            "communication" if collective.stream == ops.COMPUTE else collective.stream,
+            "communication",
+            first,
+            done,
+        )
+        track.ledger.change(Use.BUFFERS, cost.scratch)
+        track.compute(f"start {name}", cost.host_seconds, "communication")
+        blocks = collective.stream == ops.COMPUTE or not only_sends
+        return InFlight([done if blocks else track.ledger.now], [result], cost.scratch, [track.share(operand)])
 
     def _message(self, kind: Kind, bundle: Bundle, sent: Blocks | None) -> InFlight:
         """Walk a send or a receive. The message leaves once both have been posted."""

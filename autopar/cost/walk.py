@@ -12,6 +12,7 @@ from ..ir import Plan, Region, Role, ops, value_of
 from ..ir.aten import results_of
 from ..ir.bundles import OWN_INPUTS, BodyCall, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
+from ..ir.region import IdleBody
 from ..ir.rewrite import placeholders
 from ..ir.values import Key, Value, evaluate
 from .memory import Allocation, Optimizer, Use, fullest_member, resting, resting_on_host, updated_bytes
@@ -130,6 +131,8 @@ class Walk:
         return {key: self.track.share(block) for key, block in blocks.items()}
 
     def _region(self, region: Region, *operands: Any) -> list[Allocation | None]:
+        if isinstance(region.body, IdleBody):
+            return list(map(self.track.share, region.body(None, *operands)))
         cost = self.costs.of(region, [position for position in region.tangents if operands[position] is None])
         peak = ((Use.GRADIENTS, cost.peak_gradients), (Use.ACTIVATIONS, cost.peak_activations))
         for use, nbytes in peak:

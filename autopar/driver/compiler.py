@@ -16,7 +16,6 @@ from ..capture.quantised import is_packed
 from ..capture.ties import find_ties
 from ..capture.tracing.subject import is_sparse
 from ..cost.hardware import Hardware, default_hardware
-from ..errors import StrategyError
 from ..ir import Mesh, Parameter, Plan, Role
 from ..ir.order import Order
 from ..ir.pipeline import Staging
@@ -27,21 +26,25 @@ from ..passes import Instrument, hold_to_placement, pass_order, run_passes
 from ..passes.graph.chunks import run_in_chunks
 from ..passes.graph.split import CannotSplit
 from ..passes.lowering.specialize import usual_variants
-from ..passes.registry import LOWERING
+from ..passes.registry import LOWERING, find
 from ..passes.stages.request import requested
 from ..strategy import Strategy
 from .budget import Load, check_resting, excess, fit_schedule, refit, sparing, within_limit
-from .refusals import refuse_opaque_root, refuse_unschedulable, refuse_writes_through
+from .joints import JointCaptures
+from .refusals import refuse_opaque_root, refuse_undividable, refuse_unschedulable, refuse_writes_through
 from .thrift import thriftiest_needed
 
 #: The passes before this one look at one graph alone; those from it on follow the order that ranks agree on.
 _FIRST_AGREED = "shard_optimizer_states"
+#: This one looks at the graphs of a whole tensor group, and leaves the order that suits them.
+_INTERLEAVE = "interleave_batches"
 
 
 class Compiler:
     """Makes the plans of one model. It needs no process group and no device.
 
     Unless it `refuses`, a plan may exceed `memory_limit`: a search wants to know by how much.
+    The plans are for one `member` of a tensor group.
     """
 
     def __init__(
@@ -53,21 +56,13 @@ class Compiler:
         hardware: Hardware | None = None,
         choice: Any = None,
         refuses: bool = True,
+        member: int = 0,
     ) -> None:
         settings = captures.settings
         self.captures = captures.variant(pipelined=True, outputs=strategy.outputs) if mesh.pipeline > 1 else captures
         #: The memory that parameters share with other tensors.
         self.ties = find_ties(settings.model)
-        if self.ties and mesh.pipeline > 1:
-            raise StrategyError(
-                f"{self.ties[0]}, and a pipeline's stages would each update their own copy. Keep one Parameter, "
-                f"and transpose or detach it in forward; or leave pipeline out."
-            )
-        if settings.sparse and mesh.pipeline > 1:
-            raise StrategyError(
-                f"{min(settings.sparse)} has sparse gradients, which a pipeline does not reduce. Build it with "
-                f"sparse=False, or leave pipeline out."
-            )
+        refuse_undividable(self.ties, settings, mesh)
         tied = {name for tie in self.ties for name in tie} | settings.sparse
         if strategy.zero < 3:  # their optimizer state, which is all that would be sharded, does not exist
             tied |= {name for name, parameter in settings.parameters.items() if is_packed(parameter)}
@@ -83,7 +78,13 @@ class Compiler:
         self._must_split = bool(self.staging and self.staging.microbatches)
         passes = pass_order(strategy.passes)
         split = [step.name for step in passes].index(_FIRST_AGREED)
-        self._front, self._back = passes[:split], passes[split : -len(LOWERING)]
+        self._interleave = find(_INTERLEAVE)
+        self._front = [step for step in passes[:split] if step is not self._interleave]
+        self._back = [self._interleave, *passes[split : -len(LOWERING)]]
+        # A tensor group's members must cut the same stages and recompute the same, so the first one's plans decide.
+        self._member, self._blank.member = member, 0 if strategy.memory_limit or mesh.pipeline > 1 else member
+        self._own_fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
+        self._joints = JointCaptures(member)
         self._lowering = passes[-len(LOWERING) :]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
@@ -98,8 +99,8 @@ class Compiler:
 
     @property
     def is_cut(self) -> bool:
-        """Whether the stages are known. Without a pipeline there is one."""
-        return self.staging is None or bool(self.staging.placement)
+        """Whether the stages and the splits are known."""
+        return self._blank.is_cut
 
     def capture(self, call: Call) -> tuple[Capture, Sizes]:
         """Return the capture that runs a call, and what its symbols stand for. Refuses a call that cannot run."""
@@ -110,7 +111,7 @@ class Compiler:
         return self._admit(capture, sizes), sizes
 
     def cut(self, call: Call) -> None:
-        """Cut a pipeline's stages for training, even if this call only evaluates."""
+        """Cut a pipeline's stages and split the layers for training, even if this call only evaluates."""
         with torch.inference_mode(False):
             self._keep_stages(self._split_if_possible(replace(call, mode=call.mode._replace(grad=True)))[0])
 
@@ -135,11 +136,12 @@ class Compiler:
         return capture, sizes
 
     def _keep_stages(self, capture: Capture) -> None:
-        """Keep the stages and the schedule that were chosen for this capture, for all later ones."""
-        if self.staging and not self.staging.settled:
+        """Keep the splits, the stages and the schedule that were chosen for this capture, for all later ones."""
+        if not self.is_cut or (self.staging and not self.staging.settled):
             front = self._through_regions(capture)
-            self._blank.staging = front.staging
-            self._fronts = WeakKeyDictionary({capture: front})
+            self._blank.staging, self._blank.splitting = front.staging, front.splitting
+            self._forget_plans()
+            self._fronts[capture] = front
             if self._placed and front.strategy.passes:  # plugins are held to the placement, which the cut has changed
                 self.placement()
 
@@ -147,7 +149,11 @@ class Compiler:
         """Owners are assigned to these parameters first, in this order. Call it before `placement`."""
         blank = self._blank.parameters
         self._blank.parameters = {name: blank[name] for name in (*names, *blank)}
-        self._fronts.clear()
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        for plans in (self._fronts, self._own_fronts, self._joints.plans):
+            plans.clear()
 
     def placement(self) -> Plan:
         """The plan without a call: where the parameters live, and how weights and buffers are kept in line."""
@@ -157,8 +163,9 @@ class Compiler:
         check_resting(plan)
         return plan
 
-    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None) -> Plan:
+    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None, member: int | None = None) -> Plan:
         plan = self._blank.copy()
+        plan.member = plan.member if member is None else member
         plan.trace, plan.staging, plan.thrift = capture.trace, staging, thrift
         refuse_writes_through(self.ties, capture)
         refuse_opaque_root(capture, plan.strategy)
@@ -240,11 +247,38 @@ class Compiler:
                 step.rewrite(plan)
         return plan
 
+    def together(self, captures: Sequence[Capture]) -> Capture:
+        """Return what to plan for the calls of a tensor group's members."""
+        return self._joints.of(captures) if self._blank.own_batches else captures[0]
+
+    def _of_member(self, capture: Capture) -> Plan:
+        """This member's plan for one call, as far as its regions."""
+        first = self._through_regions(capture)
+        if first.member == self._member:
+            return first
+        if capture not in self._own_fronts:
+            self._own_fronts[capture] = self._front_plan(capture, first.thrift, first.staging, self._member)
+        return self._own_fronts[capture]
+
+    def _of_group(self, capture: Capture) -> Plan:
+        """This member's plan for all the calls that a capture stands for, as far as its regions."""
+        if not self._blank.own_batches:
+            return self._of_member(capture)
+        if capture not in self._joints.plans:
+            batches = tuple(map(self._of_member, self._joints.members(capture, self.mesh.tensor)))
+            plan = replace(batches[self._member].copy(), batches=batches)
+            run_passes(plan, [self._interleave])
+            self._joints.plans[capture] = plan
+        return self._joints.plans[capture]
+
     def own_order(self, capture: Capture) -> Order:
-        return self._through_regions(capture).order
+        if self.mesh.tensor == 1:
+            return self._through_regions(capture).order
+        spares = (self._through_regions(each).order.spare for each in self._joints.members(capture, 1))
+        return replace(self._of_group(capture).order, spare=min((s for s in spares if s is not None), default=None))
 
     def plan(self, capture: Capture, order: Order, reduces: bool = True, accumulates: bool = False) -> Plan:
-        plan = self._through_regions(capture).copy()
+        plan = self._of_group(capture).copy()
         plan.order, plan.reduces, plan.accumulates = order, reduces, accumulates
         if self.instruments:
             plan.variants = {variant: fx.Graph() for variant in usual_variants(plan)}
@@ -253,6 +287,23 @@ class Compiler:
         if self._placed and plan.strategy.passes:
             hold_to_placement(plan, self._placed)
         return plan
+
+    def unsplit(self) -> Compiler:
+        """Return the compiler for the same captures with whole layers, whose regions one rank can run alone.
+
+        If that rank has room only for its share of the activations, it recomputes layers.
+        """
+        strategy = self._blank.strategy
+        if self.mesh.tensor == 1:
+            return self
+        changes: dict[str, Any] = {"tensor": 1, "shared_batch": False, "memory_limit": None}
+        if strategy.shared_batch or strategy.memory_limit:
+            changes |= {"recompute": "full", "recompute_layers": ()}
+        whole = Compiler(
+            self.captures, replace(strategy, **changes), self.mesh._replace(tensor=1), hardware=self._blank.hardware
+        )
+        whole.captures = self.captures
+        return whole
 
     def for_layer(
         self, path: str, forward: Callable[..., Any], parameters: dict[str, nn.Parameter], fuses: bool

@@ -9,6 +9,7 @@ import torch
 from ..capture import Capture, Settings
 from ..capture.ties import Tie
 from ..errors import CaptureError, StrategyError, UsageError
+from ..ir import Mesh
 from ..ir.aten import owner, written
 from ..strategy import Strategy
 
@@ -25,12 +26,33 @@ def refuse_writes_through(ties: Sequence[Tie], capture: Capture) -> None:
             raise CaptureError(f"{tie}, and forward writes to {tie.other}. Make that edit in the training loop.")
 
 
+def refuse_undividable(ties: Sequence[Tie], settings: Settings, mesh: Mesh) -> None:
+    """Refuse parameters that must stay plain tensors, if several ranks are to work on each batch."""
+    if not mesh.divides_model:
+        return
+    field, group, parts = (
+        ("pipeline", "pipeline", "stages") if mesh.pipeline > 1 else ("tensor", "tensor group", "members")
+    )
+    if ties:
+        raise StrategyError(
+            f"{ties[0]}, and a {group}'s {parts} would each update their own copy. Keep one Parameter, and transpose "
+            f"or detach it in forward; or leave {field} out."
+        )
+    if settings.sparse:
+        raise StrategyError(
+            f"{min(settings.sparse)} has sparse gradients, which a {group} does not reduce. Build it with "
+            f"sparse=False, or leave {field} out."
+        )
+
+
 def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
     """Refuse a model that runs eagerly as a whole, if the strategy needs its graph."""
     if capture.output is not None:
         return
     if strategy.pipeline > 1:
         need, field = "A pipeline needs a graph to cut into stages", "pipeline"
+    elif strategy.tensor > 1:
+        need, field = "Without a graph, no layer can be split", "tensor"
     elif strategy.outputs and capture.mode.grad and any(capture.trainable):
         need, field = "Without a graph, no output can be left out", "outputs"
     elif "activations" in strategy.offload and capture.mode.grad and any(capture.trainable):

@@ -73,18 +73,23 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
     def divisors(number: int) -> str:
         return ", ".join(str(size) for size in range(2, number + 1) if number % size == 0) or "none"
 
-    if world_size % strategy.pipeline:
+    if world_size % strategy.tensor:
         raise StrategyError(
-            f"pipeline={strategy.pipeline} does not divide the {world_size} ranks. "
-            f"Depths that do: {divisors(world_size)}."
+            f"tensor={strategy.tensor} does not divide the {world_size} ranks. Degrees that do: {divisors(world_size)}."
         )
-    data = world_size // strategy.pipeline
+    groups = world_size // strategy.tensor
+    if groups % strategy.pipeline:
+        what = f"groups of tensor={strategy.tensor} ranks" if strategy.tensor > 1 else "ranks"
+        raise StrategyError(
+            f"pipeline={strategy.pipeline} does not divide the {groups} {what}. Depths that do: {divisors(groups)}."
+        )
+    data = groups // strategy.pipeline
     shard = 1 if strategy.zero == 0 else strategy.shard_degree or data
     if data % shard:
         raise StrategyError(
             f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
         )
-    return Mesh(data // shard, strategy.pipeline, shard)
+    return Mesh(data // shard, strategy.pipeline, shard, strategy.tensor)
 
 
 def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:

@@ -116,6 +116,8 @@ class Trace:
     #: The weights that must keep their values until backward: it recomputes from them, or forward did its work.
     reread: frozenset[str] = frozenset()
     recomputed: Recomputed | None = None
+    #: The outputs whose complete gradient no rank holds, so that a hook cannot be given it.
+    unobservable: frozenset[int] = frozenset()
 
     @property
     def operands(self) -> list[Value]:

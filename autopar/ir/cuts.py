@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
+import torch
 
-from .values import Size
+if TYPE_CHECKING:
+    from .values import Size
 
 
 class Segment(NamedTuple):
@@ -51,12 +53,12 @@ class Cut:
         return sum(segment.size for segment in self.segments)
 
     def local_size(self, member: int) -> Size:
-        return sum(outer * len(self._units_of(member, units)) * inner for outer, units, inner in self.segments)
+        return sum(outer * len(self.units_of(member, units)) * inner for outer, units, inner in self.segments)
 
     def runs(self, member: int) -> Iterator[range]:
         """Yield a member's indices. The sizes must be numbers."""
         for start, (_, units, inner) in self._repetitions():
-            own = self._units_of(member, units)
+            own = self.units_of(member, units)
             yield range(start + own.start * inner, start + own.stop * inner)
 
     def around(self, before: Size, after: Size) -> Cut | None:
@@ -90,7 +92,8 @@ class Cut:
         is_exact = sum(single.size for single in inside) == len(indices)
         return Cut.of(inside, self.members) if inside and is_exact else None
 
-    def _units_of(self, member: int, units: int) -> range:
+    def units_of(self, member: int, units: int) -> range:
+        """Return the units of a segment that a member holds."""
         each, left_over = divmod(units, self.members)
         first = member * each + min(member, left_over)
         return range(first, first + each + (member < left_over))
@@ -106,6 +109,28 @@ class Split(NamedTuple):
 
     dim: int
     cut: Cut
+
+    def local_shape(self, shape: Sequence[Size], member: int) -> tuple[Size, ...]:
+        """Return the shape of a member's part, given the whole tensor's or that of any part."""
+        return *shape[: self.dim], self.cut.local_size(member), *shape[self.dim + 1 :]
+
+
+@dataclass(frozen=True)
+class SplitTokens:
+    """The placement of a tensor of which each member holds a run of the tokens that these dimensions make up.
+
+    A part has its tokens in the last of the dimensions, and the others have size one.
+    """
+
+    dims: tuple[int, ...]
+
+
+def share_of(tokens: Any, members: int, member: int) -> tuple[Any, Any]:
+    """Return where a member's tokens start and end, cut as `torch.chunk` cuts. Their number may be a `SymInt`."""
+    each = (tokens + members - 1) // members
+    start = torch.sym_min(member * each, tokens) if member > 1 else member * each
+    end = tokens if member == members - 1 else torch.sym_min((member + 1) * each, tokens) if member else each
+    return start, end
 
 
 def joined(parts: dict[range, Cut], size: int) -> Cut | None:

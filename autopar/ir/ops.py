@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from .bundles import BodyCall, BundleSignature
 from .placement import Axis
+from .redistribution import Redistribution
 from .region import Region
 from .values import LASTING, Role, Value
 
@@ -30,6 +31,7 @@ class Kind(StrEnum):
     """The operation that one step of a collective performs."""
 
     ALL_GATHER = "all_gather"
+    GATHER = "gather"
     BROADCAST = "broadcast"
     REDUCE_SCATTER = "reduce_scatter"
     REDUCE = "reduce"
@@ -94,6 +96,8 @@ class Collective:
     stream: str = COMPUTE
     #: A reduction leaves its result within its operand; a gather fills the rank's lasting copy of the weights.
     in_place: bool = False
+    #: For an activation that travels within a tensor group. It leaves its operand as it is.
+    redistribution: Redistribution | None = None
 
     @property
     def reduces(self) -> bool:
@@ -102,7 +106,7 @@ class Collective:
     @property
     def stashes(self) -> bool:
         """Whether it copies saved activations to the host or back, which concerns no other rank."""
-        return self.operands[0].role is Role.ACTIVATION
+        return self.operands[0].role is Role.ACTIVATION and not self.redistribution
 
     @property
     def direction(self) -> str | None:
@@ -111,7 +115,7 @@ class Collective:
 
     @property
     def purpose(self) -> Purpose:
-        return _PURPOSES.get(self.operands[0].role, Purpose.ACTIVATION)
+        return _PURPOSES.get(self.results[0].role, Purpose.ACTIVATION)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -126,7 +130,7 @@ class Collective:
 
     @property
     def handle(self) -> Value:
-        return Value(Role.HANDLE, self.names[0])
+        return Value(Role.HANDLE, self.results[0].name)
 
     def __repr__(self) -> str:
         before, after = ([each] * (self.direction == each) for each in (TO_DEVICE, TO_HOST))
@@ -158,7 +162,7 @@ def accumulate(total: Any, term: Any) -> Any:
 
 
 def absent(value: Value) -> None:
-    """Stand for a value that this rank lacks: a gradient, which is reduced as zeros, or a bundle to be received."""
+    """Stand for a value that this rank lacks: a gradient, which counts as zeros, or something to be received."""
 
 
 def call(body: BodyCall, *bundles: Any) -> Any:
@@ -189,15 +193,16 @@ YIELDING = (*ORDERED, wait)
 
 @dataclass(frozen=True)
 class Cast:
-    """The function with which `apply` changes a dtype."""
+    """The function with which `apply` changes a dtype, and averages a gradient that does not travel."""
 
     dtype: torch.dtype
+    divisor: int = 1
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype)
+        return tensor.to(self.dtype) if self.divisor == 1 else tensor.to(self.dtype) / self.divisor
 
     def __repr__(self) -> str:
-        return f"to_{str(self.dtype).removeprefix('torch.')}"
+        return f"to_{str(self.dtype).removeprefix('torch.')}" + f"/{self.divisor}" * (self.divisor > 1)
 
 
 def collective_of(handle: fx.Node) -> Collective:

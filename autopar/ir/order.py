@@ -97,11 +97,12 @@ def _extended(groups: Sequence[Names], others: Iterable[Names]) -> tuple[Names, 
 
 
 def _accesses(graph: fx.Graph) -> list[RegionAccess]:
+    regions = [node.args[0] for node in graph.find_nodes(op="call_function", target=ops.run)]
+    last = {v.name: region for region in regions for v in region.results if v.role is Role.GRADIENT}
     accesses, seen = [], set[str]()
-    for node in graph.find_nodes(op="call_function", target=ops.run):
-        region = node.args[0]
+    for region in regions:
         reads = tuple(v.name for v in region.operands if v.role is Role.WEIGHT and v.name not in seen)
-        completes = tuple(v.name for v in region.results if v.role is Role.GRADIENT)
+        completes = tuple(v.name for v in region.results if v.role is Role.GRADIENT and last[v.name] is region)
         seen.update(reads)
         if reads or completes:
             accesses.append(RegionAccess(reads, completes))

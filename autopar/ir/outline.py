@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,14 @@ import torch
 from torch import fx
 
 from . import aten as graphs
-from .aten import Trace, aten, origin_of
+from .aten import aten, origin_of
 from .bodies import Bodies
-from .placement import Placements
-from .plan import copy_graph
+from .members import owners_nodes, tangents_of
+from .ops import Collective
+from .placement import Axis, Placements
+from .plan import Plan, copy_graph
+from .redistribute import step_between
+from .redistribution import OWNER, placement_of, redistribute
 from .region import OpaqueBody, Region
 from .values import Key, Role, Storage, Value, describe, size_of
 
@@ -27,12 +32,13 @@ class Outliner:
     Numbers, and views and casts of weights, are not among them: each region that reads one computes it anew, so that
     weights enter a region only as themselves, and can be freed between forward and backward.
 
-    If it `shares`, equal regions get one and the same body.
+    Unless the strategy has plugins, equal regions get one and the same body.
     """
 
-    def __init__(self, trace: Trace, gradient_placements: Placements, shares: bool = False) -> None:
-        self.trace, self.graph = trace, trace.graph
-        self._gradient_placements, self._bodies = gradient_placements, Bodies(shares)
+    def __init__(self, plan: Plan) -> None:
+        assert plan.trace
+        self.trace = trace = plan.trace
+        self.graph, self._plan, self._bodies = trace.graph, plan, Bodies(shares=not plan.strategy.passes)
         self._values: dict[fx.Node, Value] = {}
         self._find_cheap()
         if self._borrowed_results() or self._borrowed_operands():
@@ -45,6 +51,8 @@ class Outliner:
         for key, node in graphs.results_of(self.graph).items():
             self._keys.setdefault(node, []).append(key)
         self.flowing = graphs.carrying_gradient(self.graph)
+        #: The nodes that only the member whose batch it is computes.
+        self.owned = owners_nodes(self.graph) if plan.own_batches else set()
         self._names: Counter[str] = Counter()
 
     def _find_cheap(self) -> None:
@@ -102,11 +110,15 @@ class Outliner:
     def _describe(self, node: fx.Node) -> Value:
         if node.op == "placeholder":
             value: Value = node.meta["value"]
-            return replace(value, placements=Placements()) if value.role is Role.WEIGHT else value
+            if value.role is Role.WEIGHT:
+                return replace(value, placements=value.placements or Placements())
+            return replace(value, placements=Placements(tensor=OWNER)) if node in self.owned else value
         memory = graphs.owner(node)
         fake = memory.meta["val"]
         nbytes = math.prod(map(size_of, fake.shape)) * fake.itemsize if isinstance(fake, torch.Tensor) else 0
-        return describe(Role.ACTIVATION, node.name, node.meta["val"], Storage(memory.name, nbytes))
+        value = describe(Role.ACTIVATION, node.name, node.meta["val"], Storage(memory.name, nbytes))
+        placement = OWNER if node in self.owned else placement_of(node)
+        return value if placement is None else replace(value, placements=Placements(tensor=placement))
 
     def sources(self, nodes: Sequence[fx.Node]) -> list[fx.Node]:
         """What these nodes read from outside themselves."""
@@ -128,12 +140,30 @@ class Outliner:
         for key in self._keys.get(node, ()):
             value = replace(self.value(node), role=key.role, name=key.name)
             if key.role is Role.GRADIENT:
-                value = replace(value, placements=self._gradient_placements, storage=None)
+                parameters = self._plan.parameters  # a stage's term is named `parameter@stage`
+                parameter = parameters.get(key.name) or parameters[key.name.rpartition("@")[0]]
+                placements = self._plan.unreduced_of(parameter)
+                value = replace(value, shape=parameter.member_shape, placements=placements, storage=None)
             values.append(value)
         return values
 
+    @functools.cached_property
+    def _tangents(self) -> dict[fx.Node, frozenset[str] | None]:
+        return tangents_of(self.graph)
+
+    def transfer(self, node: fx.Node) -> Collective:
+        """The collective for a `redistribute` node."""
+        args: Any = node.args
+        moved = replace(args[0], tangents=self._tangents.get(node))
+        step = replace(step_between(self._plan.mesh, Axis.TENSOR, moved.source, moved.target), divisor=moved.divisor)
+        operands, results = (self.value(args[1]),), (self.value(node),)
+        return Collective((step,), operands, results, node.meta["val"].dtype, redistribution=moved)
+
     def region(self, name: str, nodes: Sequence[fx.Node]) -> Region:
-        """The region for nodes in graph order: ATen ops, or one opaque call. A `getitem` stays with its source."""
+        """The region for nodes in graph order: ATen ops, or one opaque call. A `getitem` stays with its source.
+
+        Its pending sums count as tangents: each is None until something has been added to it.
+        """
         self._names[name] += 1
         name += f"_{self._names[name]}" if self._names[name] > 1 else ""
         inside = set(nodes)
@@ -147,7 +177,9 @@ class Outliner:
             body = OpaqueBody(self.trace.opaque[nodes[0].args[2]], tuple(node.args[1] for node, _ in results))  # type: ignore[index, misc]
         else:
             body = self._bodies.get(list(zip(operands, given)), nodes, results, tangents)
-        return Region(name, given, tuple(value for _, value in results), body, tangents, origin_of(nodes[-1]).label)
+        tangents |= {position for position, value in enumerate(given) if value.role is Role.PENDING}
+        made, layer = tuple(value for _, value in results), origin_of(nodes[-1]).label
+        return Region(name, given, made, body, tangents, layer, for_owner=nodes[0] in self.owned)
 
 
 def weights_shown(node: fx.Node) -> list[str]:
@@ -161,19 +193,27 @@ def _role(node: fx.Node) -> Role | None:
     return node.meta["value"].role if node.op == "placeholder" else None
 
 
-def runs(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
-    """Split nodes wherever the block or the phase changes. An opaque call stands alone."""
+def runs(nodes: Iterable[fx.Node], owned: Collection[fx.Node] = ()) -> list[list[fx.Node]]:
+    """Split nodes wherever the block or the phase changes, and between those that are `owned` and the others.
+
+    An opaque call stands alone. So does a transfer, and its first reader starts a new run.
+    """
     found: list[list[fx.Node]] = []
     run_of: dict[object, list[fx.Node]] = {}
-    previous = None
+    previous, travelling = None, set[fx.Node]()
     for node in nodes:
         if node.target is operator.getitem:
             run = run_of[node.args[0]]
         else:
-            label = node if node.target is graphs.OPAQUE else (origin_of(node).backward, origin_of(node).block)
-            if label != previous:
+            origin, alone = origin_of(node), node.target is graphs.OPAQUE or node.target is redistribute
+            label = node if alone else (origin.backward, origin.block, node in owned)
+            arrived = travelling and travelling.intersection(node.all_input_nodes)
+            if label != previous or arrived:
                 found.append([])
             run, previous = found[-1], label
+            travelling.difference_update(arrived)
+            if node.target is redistribute:
+                travelling.add(node)
         run.append(node)
         run_of[node] = run
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from .cuts import Split
 from .ops import Collective, Kind
 from .placement import Layout, Mesh, Placements, Shard
 
@@ -26,6 +27,8 @@ def small_tensors(collective: Collective, mesh: Mesh) -> list[int]:
         shape = tuple(map(int, operand.shape))
         members = mesh.shard if isinstance(placements.shard, Shard) else 1
         is_small = 0 < math.prod(shape) * collective.dtype.itemsize <= SMALL_BYTES
+        if isinstance(placements.tensor, Split):  # members' parts may differ in shape
+            continue
         if is_small and shape and not shape[0] % members and not Layout(mesh, placements, shape).dim:
             alike.setdefault((operand.dtype, result.dtype, placements), []).append(place)
     places = max(alike.values(), key=len, default=[])

@@ -3,30 +3,65 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
-from .boxes import Box, shape_of, whole_box
+from .boxes import Box, intersection, shape_of, slices, whole_box
+from .cuts import Split, SplitTokens
 
 
 class Axis(StrEnum):
-    """The mesh's axes, outermost first: a shard group is a run of consecutive ranks."""
+    """The mesh's axes, outermost first. A group along the innermost axis is a run of consecutive ranks."""
 
     REPLICA = "replica"
     PIPELINE = "pipeline"
     SHARD = "shard"
+    TENSOR = "tensor"
 
 
-class Mesh(NamedTuple):
+class _ByAxis(tuple[Any, ...]):
+    """A named tuple with an entry for each axis. It has one for the tensor axis only if that axis is in use."""
+
+    __slots__ = ()
+
+    def _asdict(self) -> dict[str, Any]:
+        return {axis.value: entry for axis, entry in zip(Axis, self)}
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | changes)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{axis}={entry!r}' for axis, entry in self._asdict().items())})"
+
+
+class _Sizes(NamedTuple):
+    replica: int
+    pipeline: int
+    shard: int
+
+
+class Mesh(_ByAxis, _Sizes):
     """How many ranks lie along each axis."""
 
-    replica: int = 1
-    pipeline: int = 1
-    shard: int = 1
+    __slots__ = ()
+
+    def __new__(cls, replica: int = 1, pipeline: int = 1, shard: int = 1, tensor: int = 1) -> Self:
+        return tuple.__new__(cls, (replica, pipeline, shard) + (tensor,) * (tensor > 1))
+
+    @property
+    def tensor(self) -> int:
+        return math.prod(self[3:])
+
+    @property
+    def divides_model(self) -> bool:
+        """Whether several ranks work on each batch, so that none has a gradient of its own batch alone."""
+        return self.pipeline > 1 or self.tensor > 1
 
     @property
     def world_size(self) -> int:
@@ -41,7 +76,7 @@ class Mesh(NamedTuple):
         return int(getattr(self, axis))
 
     def stride(self, axis: Axis) -> int:
-        return math.prod(self[self._fields.index(axis) + 1 :])
+        return math.prod(self[list(Axis).index(axis) + 1 :])
 
     def coordinate(self, rank: int, axis: Axis) -> int:
         return rank // self.stride(axis) % self.size(axis)
@@ -80,15 +115,35 @@ class Owned:
     indices: tuple[int, ...]
 
 
-Placement = Replicate | Shard | Partial | Owned
+#: Only the tensor axis has the last two. Along it, `Shard` is not used.
+Placement = Replicate | Shard | Partial | Owned | Split | SplitTokens
+_REPLICATED = Replicate()
 
 
-class Placements(NamedTuple):
+class _Entries(NamedTuple):
+    replica: Placement
+    pipeline: Placement
+    shard: Placement
+
+
+class Placements(_ByAxis, _Entries):
     """One placement for each axis of the mesh."""
 
-    replica: Placement = Replicate()
-    pipeline: Placement = Replicate()
-    shard: Placement = Replicate()
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        replica: Placement = _REPLICATED,
+        pipeline: Placement = _REPLICATED,
+        shard: Placement = _REPLICATED,
+        tensor: Placement = _REPLICATED,
+    ) -> Self:
+        return tuple.__new__(cls, (replica, pipeline, shard) + (tensor,) * (tensor != _REPLICATED))
+
+    @property
+    def tensor(self) -> Placement:
+        (placement,) = self[3:] or (_REPLICATED,)
+        return placement
 
     def on(self, axis: Axis) -> Placement:
         placement: Placement = getattr(self, axis)
@@ -104,12 +159,26 @@ class Layout:
 
     A tensor travels *packed*: flattened with the cut dimension first, so that each rank's part is one run of elements.
     If rows are cut, that is its own order.
+
+    If the tensor axis splits it, the other axes cut a member's part. A `box` then counts within that part, only
+    `boxes` say where it lies in the whole, and only the layout `of_member` can be packed.
     """
 
     mesh: Mesh
     placements: Placements
     shape: tuple[int, ...]
     on_host: bool = False  # the parts lie in host memory, though the tensor is the accelerator's
+
+    @property
+    def split(self) -> Split | None:
+        return split if isinstance(split := self.placements.tensor, Split) else None
+
+    def of_member(self, rank: int) -> Layout:
+        """The layout of what this rank's member of the tensor group holds, as a tensor of its own."""
+        if not self.split:
+            return self
+        shape = self.split.local_shape(self.shape, self.mesh.coordinate(rank, Axis.TENSOR))
+        return replace(self, placements=self.placements.having(Axis.TENSOR, Replicate()), shape=shape)
 
     def _dim_of(self, placement: Shard) -> int:
         rank = len(self.shape)
@@ -139,7 +208,7 @@ class Layout:
 
     def box(self, rank: int) -> Box:
         """This rank's part. Each axis cuts what the axes outside it have left. A scalar's box has one dimension."""
-        box = list(whole_box(self.shape or (1,)))
+        box = list(whole_box(self.of_member(rank).shape or (1,)))
         for axis, dim in self._cuts:
             chunk = -(-len(box[dim]) // self.mesh.size(axis))
             first = self.mesh.coordinate(rank, axis) * chunk
@@ -148,16 +217,40 @@ class Layout:
             box[self.dim] = range(0)
         return tuple(box)
 
+    def boxes(self, rank: int) -> Iterator[tuple[Box, tuple[slice, ...]]]:
+        """Yield each box of the whole tensor that this rank holds, with the index that picks it from its part."""
+        own = self.box(rank)
+        if not self.split:
+            yield own, slices(own, own)
+            return
+        (dim, cut), first = self.split, 0
+        for run in cut.runs(self.mesh.coordinate(rank, Axis.TENSOR)):
+            held = intersection(own, (*own[:dim], range(first, first + len(run)), *own[dim + 1 :]))
+            if held[dim]:
+                indices = run[held[dim].start - first : held[dim].stop - first]
+                yield (*held[:dim], indices, *held[dim + 1 :]), slices(held, own)
+            first += len(run)
+
     def local_shape(self, rank: int) -> tuple[int, ...]:
         return shape_of(self.box(rank))
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
-        """Return this rank's part, as a view of a tensor that broadcasts to the whole shape."""
+        """Return this rank's part of a tensor that broadcasts to the whole shape. Of one box, it is a view."""
         part = whole.expand(self.shape or (1,))
+        if self.split:
+            pieces = [part[slices(box, whole_box(self.shape))] for box, _ in self.boxes(rank)]
+            pieces = pieces or [part.new_empty(self.local_shape(rank))]
+            return torch.cat(pieces, self.split.dim) if pieces[1:] else pieces[0]
         for dim in {self.dim, *(dim for _, dim in self._cuts)}:
             indices = self.box(rank)[dim]
             part = part.narrow(dim, indices.start, len(indices))
         return part
+
+    def put(self, whole: Tensor, rank: int, part: Tensor) -> None:
+        """Copy a rank's part into its place in a whole tensor."""
+        whole = whole.view(self.shape or (1,))
+        for box, index in self.boxes(rank):
+            whole[slices(box, whole_box(whole.shape))].copy_(part[index])
 
     def elements(self, rank: int) -> slice:
         """This rank's part, as a slice of the packed tensor. Only one dimension may be cut."""
@@ -176,9 +269,9 @@ class Layout:
 
     def is_primary(self, rank: int) -> bool:
         """Whether this rank is the first, in its replica, of those that hold the same part."""
-        for axis in (Axis.PIPELINE, Axis.SHARD):
+        for axis in (Axis.PIPELINE, Axis.SHARD, Axis.TENSOR):
             placement = self.placements.on(axis)
             first = placement.indices[0] if isinstance(placement, Owned) else 0
-            if not isinstance(placement, Shard) and self.mesh.coordinate(rank, axis) != first:
+            if not isinstance(placement, Shard | Split) and self.mesh.coordinate(rank, axis) != first:
                 return False
         return True

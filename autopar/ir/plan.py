@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cached_property
@@ -15,6 +15,7 @@ from torch import fx
 from ..strategy import Strategy
 from ..torch_compat.graphs import copy_node
 from .aten import Trace
+from .cuts import Split
 from .order import Order
 from .pipeline import Stage, Staging
 from .placement import Axis, Layout, Mesh, Owned, Partial, Placements, Replicate
@@ -46,7 +47,12 @@ class Parameter:
     weight_on_host: bool = False
 
     def value(self, role: Role, dtype: torch.dtype, placements: Placements) -> Value:
-        return Value(role, self.name, self.shape, dtype, placements)
+        return Value(role, self.name, self.member_shape, dtype, placements)
+
+    @property
+    def member_shape(self) -> tuple[int, ...]:
+        """The shape of what the fullest member of a tensor group holds."""
+        return split.local_shape(self.shape, 0) if isinstance(split := self.state.tensor, Split) else self.shape
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +79,9 @@ class Parameter:
     @property
     def whole(self) -> Value:
         """The weight as regions read it, on the pipeline ranks that hold it."""
-        return self.value(Role.WEIGHT, self.compute_dtype, Placements(pipeline=self.state.pipeline))
+        return self.value(
+            Role.WEIGHT, self.compute_dtype, Placements(pipeline=self.state.pipeline, tensor=self.state.tensor)
+        )
 
     @cached_property
     def mirrored(self) -> bool:
@@ -88,6 +96,7 @@ class Progress(Flag):
     COLLECTIVES = auto()
     FREES = auto()
     LOWERED = auto()
+    BATCHES = auto()  # those of a tensor group's members are interleaved
 
 
 class Thrift(NamedTuple):
@@ -97,6 +106,13 @@ class Thrift(NamedTuple):
     recomputed: int | None = None
     chunks_layers: bool = False  # MLPs run in chunks of tokens
     whole_layers: bool = False  # they are recomputed as under "full", in place of ops chosen by cost
+
+
+class WeightSplits(NamedTuple):
+    """The split of each weight that has one, and for each other matrix why it has none. Both by name."""
+
+    splits: Mapping[str, Split]
+    reasons: Mapping[str, str]
 
 
 @dataclass
@@ -152,6 +168,11 @@ class Plan:
     #: The graphs that the lowering passes rewrite. The runtime asks for each as it first runs; a dump, for all.
     variants: dict[Variant, fx.Graph] = field(default_factory=dict)
     thrift: Thrift = field(default_factory=Thrift)
+    #: The member of a tensor group that the plan is for, and how the group splits the weights, which is fixed once.
+    member: int = 0
+    splitting: WeightSplits | None = None
+    #: If each member feeds its own batch: this member's plan for each of those, as far as its regions.
+    batches: tuple[Plan, ...] = ()
 
     def __str__(self) -> str:
         from .text import plan_text  # which imports this module
@@ -167,6 +188,17 @@ class Plan:
     def on_host(self) -> bool:
         """Whether the plan is for CPUs."""
         return self.hardware is None or self.hardware.device == "cpu"
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the stages and the splits are known. Until they are, parameters stay whole."""
+        has_stages = self.staging is None or bool(self.staging.placement)
+        return has_stages and (self.mesh.tensor == 1 or self.splitting is not None)
+
+    @property
+    def own_batches(self) -> bool:
+        """Whether a tensor group works on a batch of each member's."""
+        return self.mesh.tensor > 1 and not self.strategy.shared_batch
 
     @property
     def gathers(self) -> bool:
@@ -204,7 +236,7 @@ class Plan:
         parameter = self.parameters[name]
         holders = parameter.state.pipeline
         shared = isinstance(holders, Owned) and len(holders.indices) > 1
-        placements = self.unreduced.having(Axis.PIPELINE, Partial() if shared else holders)
+        placements = self.unreduced_of(parameter).having(Axis.PIPELINE, Partial() if shared else holders)
         return parameter.value(Role.GRADIENT, parameter.dtype, placements)
 
     def layout(self, value: Value) -> Layout:
@@ -212,11 +244,15 @@ class Plan:
 
     @property
     def unreduced(self) -> Placements:
-        """The placements of a gradient as a region computes it."""
-        placements = Placements()
+        """The placements of a gradient as a region computes it, unless its weight is split."""
+        placements = Placements(tensor=Partial()) if self.mesh.tensor > 1 else Placements()
         for axis in self.mesh.data_axes:
             placements = placements.having(axis, Partial())
         return placements
+
+    def unreduced_of(self, parameter: Parameter) -> Placements:
+        split = parameter.state.tensor
+        return self.unreduced.having(Axis.TENSOR, split) if isinstance(split, Split) else self.unreduced
 
     def copy(self) -> Plan:
         """A plan that passes can rewrite without touching this one. Regions and the trace are shared."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from .cuts import Split, SplitTokens
 from .ops import Kind, Step
 from .placement import Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
 
@@ -18,17 +19,20 @@ def steps_between(mesh: Mesh, source: Placements, target: Placements) -> tuple[S
     if Partial() in source:
         data = [axis for axis in reversed(changed) if axis in mesh.data_axes]
         changed = data + [axis for axis in changed if axis not in data]
-    return tuple(_step(mesh, axis, source.on(axis), target.on(axis)) for axis in changed)
+    return tuple(step_between(mesh, axis, source.on(axis), target.on(axis)) for axis in changed)
 
 
-def _step(mesh: Mesh, axis: Axis, source: Placement, target: Placement) -> Step:
+def step_between(mesh: Mesh, axis: Axis, source: Placement, target: Placement) -> Step:
+    """The step that leads from one placement to another along an axis."""
     divisor = mesh.size(axis) if axis in mesh.data_axes else 1
     match source, target:
-        case Shard(), Replicate():
+        case Split(), Owned():
+            return Step(Kind.GATHER, axis)
+        case Shard() | Split() | SplitTokens(), Replicate():
             return Step(Kind.ALL_GATHER, axis)
         case Owned(), Replicate():
             return Step(Kind.BROADCAST, axis)
-        case Partial(), Shard():
+        case Partial(), Shard() | SplitTokens():
             return Step(Kind.REDUCE_SCATTER, axis, divisor=divisor)
         case Partial(), Replicate():
             return Step(Kind.ALL_REDUCE, axis, divisor=divisor)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,9 @@ from torch import fx
 from .aten import add_node, aten, owner, remove_dead
 from .loops import resolve_shortcuts, shortcut
 from .values import Role, Value, size_of
+
+#: The roles of a region's operands that are sums of a weight's gradients, to which it adds.
+SUMS = (Role.PENDING, Role.GRADIENT)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +36,8 @@ class Region:
     #: Positions of the operands that carry gradient. Any of them may be None, which stands for zero.
     tangents: frozenset[int] = frozenset()
     layer: str = ""  # the label of its block
+    for_owner: bool = False  # of a tensor group, only the member whose batch it is runs it
+    batch: int | None = None  # the member of the tensor group on whose own batch it works
 
     def __repr__(self) -> str:
         return f"region.{self.name}"
@@ -109,6 +114,21 @@ class LayerBody:
     def __call__(self, frame: Any, *operands: Any) -> list[Any]:
         results = {position: frame.made.pop(position, None) for position in set(self.positions)}
         return [results[position] for position in self.positions]
+
+
+@dataclass(frozen=True)
+class IdleBody:
+    """Stands for a region that has nothing to do on this rank. It passes on the sums of gradients that it is given."""
+
+    positions: tuple[int | None, ...]  # for each result, the operand that it is
+
+    @staticmethod
+    def of(operands: Sequence[Value], results: Sequence[Value]) -> IdleBody:
+        sums = {value.name: place for place, value in enumerate(operands) if value.role in SUMS}
+        return IdleBody(tuple(sums.get(value.name) if value.role is Role.GRADIENT else None for value in results))
+
+    def __call__(self, frame: Any, *operands: Any) -> list[Any]:
+        return [None if position is None else operands[position] for position in self.positions]
 
 
 def _drop_zeros(node: fx.Node, zero: set[fx.Node]) -> fx.Node | None:

@@ -38,6 +38,11 @@ def reductions(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in calls(graph, ops.start) if collective_of(node).purpose is Purpose.GRADIENT]
 
 
+def redistributions(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that start a transfer of an activation within a tensor group, in order."""
+    return [node for node in calls(graph, ops.start) if collective_of(node).redistribution]
+
+
 def gradients(graph: fx.Graph) -> dict[str, fx.Node]:
     """The gradients that the graph delivers, by parameter name."""
     if graph.output_node().meta.get("interim"):
@@ -171,15 +176,24 @@ def reorder(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
         output.prepend(node)
 
 
-def chain(regions: Iterable[Region]) -> tuple[fx.Graph, dict[Key, fx.Node]]:
-    """A graph that runs these regions and takes what none of them makes, and its nodes by key."""
-    graph, nodes = new_graph(), dict[Key, fx.Node]()
-    for region in regions:
-        for value in region.operands:
-            if value.key not in nodes:
+def chain(steps: Iterable[Region | Collective]) -> tuple[fx.Graph, dict[Key, fx.Node]]:
+    """A graph that runs these regions and transfers and takes what none of them makes, and its nodes by key.
+
+    A transfer is waited for by its first reader.
+    """
+    graph, nodes, handles = new_graph(), dict[Key, fx.Node](), dict[Key, fx.Node]()
+    for step in steps:
+        for value in step.operands:
+            if value.key in handles:
+                (nodes[value.key],) = add_wait(graph, handles.pop(value.key))
+            elif value.key not in nodes:
                 nodes[value.key] = add_placeholder(graph, value)
-        results = add_op(graph, ops.run, region, [nodes[value.key] for value in region.operands])
-        nodes |= {value_of(node).key: node for node in results}
+        operands = [nodes[value.key] for value in step.operands]
+        if isinstance(step, Collective):
+            handles[step.results[0].key] = add_start(graph, step, operands)
+        else:
+            nodes |= {value_of(node).key: node for node in add_op(graph, ops.run, step, operands)}
+    nodes |= {key: add_wait(graph, handle)[0] for key, handle in handles.items()}
     returned = (Role.OUTPUT, Role.GRADIENT, Role.INPUT_GRADIENT)
     add_results(graph, {key: node for key, node in nodes.items() if key.role in returned})
     return graph, nodes

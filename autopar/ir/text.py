@@ -16,9 +16,10 @@ from . import ops
 from .bundles import Bundle, BundleSignature
 from .loops import loops_in
 from .ops import Collective, Purpose, value_of
-from .placement import Axis, Owned, Partial, Placements, Shard
+from .placement import Axis, Owned, Placements, Replicate, Shard
 from .plan import Plan, Progress
-from .region import Region
+from .redistribution import placement_text
+from .region import IdleBody, Region
 from .values import Role, Value, size_of
 
 _WIDTH = 120
@@ -70,7 +71,8 @@ def regions_text(plan: Plan) -> str:
     """The ATen ops inside each region."""
     lines, first = [], dict[Any, Region]()
     for region in dict.fromkeys(region for program in plan.programs for region in program.regions):
-        body: Iterable[str] = ["    # runs its module eagerly"]
+        idle = isinstance(region.body, IdleBody)
+        body: Iterable[str] = ["    # runs on another member" if idle else "    # runs its module eagerly"]
         if isinstance(region.body, fx.Graph):
             same = first.setdefault(region.body, region)
             body = _aten_lines(region.body) if same is region else [f"    # runs the ops of {same!r}"]
@@ -119,7 +121,8 @@ def statements(plan: Plan, graph: fx.Graph) -> Iterator[Statement]:
         subject = operands[0] if operands else None
         if isinstance(subject, Region):
             callee = repr(operands.pop(0))
-            comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else "eager"
+            comment = "on another member" if isinstance(subject.body, IdleBody) else "eager"
+            comment = f"{len(subject.body.nodes)} nodes" if isinstance(subject.body, fx.Graph) else comment
         elif isinstance(subject, BundleSignature):
             del operands[0]
         elif isinstance(subject, Collective):
@@ -140,6 +143,8 @@ def _options(collective: Collective) -> list[str]:
 def _carried(plan: Plan, collective: Collective) -> str:
     """Describe what a collective carries: its bytes, or the types in a bundle that a stage sends."""
     bundle = collective.operands[0]
+    if moved := collective.redistribution:
+        return f"{_type(collective.dtype, moved.shape)}, {moved!r}"
     if collective.stashes:
         blocks = {value.storage for value in collective.operands if value.storage}
         nbytes = sum(block.nbytes for block in blocks)
@@ -274,6 +279,6 @@ def _placements(placements: Placements) -> str:
             words.append(f"{axis}:owned{list(placement.indices)}")
         elif isinstance(placement, Shard):
             words.append(f"{axis}:dim{placement.dim}" if placement.dim else f"{axis}:rows")
-        elif isinstance(placement, Partial):
-            words.append(f"{axis}:partial")
+        elif placement != Replicate():
+            words.append(f"{axis}:{placement_text(placement)}")
     return "+".join(words)

@@ -61,7 +61,11 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor's identity and type. `shape` is the whole tensor's, whatever part of it a rank holds."""
+    """A tensor's identity and type. `shape` is the whole tensor's, whatever part of it a rank holds.
+
+    Along the tensor axis, it is that of a member's part: the plan's member for an activation, and the first, which has
+    most, for a weight or a gradient. So all members choose the same buckets.
+    """
 
     role: Role
     name: str

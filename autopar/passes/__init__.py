@@ -2,6 +2,8 @@
 
 # Importing a pass's module registers it.
 from .graph import cast, chunks, outputs, recompute, split  # noqa: F401
+from .layers import batches, hiding, pieces  # noqa: F401
+from .layers import split as _split  # noqa: F401
 from .lowering import fuse, in_place, specialize  # noqa: F401
 from .manager import Instrument, hold_to_placement, run_passes
 from .offload import activations, parameters  # noqa: F401

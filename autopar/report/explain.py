@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..cost.memory import Memory
@@ -12,6 +12,7 @@ from ..ir import Mesh
 from ..search.choice import Choice
 from ..strategy import Strategy
 from ..strategy.units import format_bytes, format_seconds
+from .splits import layout_lines
 
 __all__ = ["Report"]
 
@@ -33,6 +34,7 @@ class Report:
     validations: tuple[str, ...] = ()  # what came of holding a compiled model's captures against eager code
     quantised: tuple[str, ...] = ()  # which of a compiled model's quantised weights are sharded, and which replicated
     savings: tuple[str, ...] = ()  # what runs in chunks, and what is recomputed by its cost
+    layouts: Mapping[str, str] = field(default_factory=dict)  # how a tensor group holds each matrix, and why
 
     @property
     def peak_bytes(self) -> int:
@@ -85,6 +87,7 @@ class Report:
             "sizes": dict(self.sizes),
             **{name: getattr(self, name) for name in ("peak_bytes", "bound_bytes", "host_bytes", "wire_bytes", *times)},
             "memory": self.memory._asdict(),
+            **({"layouts": dict(self.layouts)} if self.layouts else {}),
             "savings": list(self.savings),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
@@ -116,6 +119,8 @@ class Report:
             *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
             _row("Sent in a step", format_bytes(self.wire_bytes)),
         ]
+        if self.layouts:
+            lines += ["", "Weights in the tensor group:", *(f"  {line}" for line in layout_lines(self.layouts))]
         if self.savings:
             lines += ["", "To save memory:", *(f"  {line}" for line in self.savings)]
         if self.choice:

@@ -18,6 +18,7 @@ from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
 from ..strategy.options import MAX_RANKS
 from ..strategy.units import format_bytes
 from .explain import Report
+from .splits import layouts_of
 
 
 def explain(
@@ -66,6 +67,7 @@ def explain(
         validations,
         quantised,
         tuple(_savings(plan.trace)),
+        layouts_of(plan),
     )
 
 

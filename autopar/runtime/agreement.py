@@ -33,7 +33,7 @@ class Planner(Protocol):
 
     @property
     def is_cut(self) -> bool:
-        """Whether the stages are known, so that parameters can be placed."""
+        """Whether the stages and the splits are known, so that parameters can be placed."""
 
     def cut(self, call: Call) -> None: ...
 
@@ -41,6 +41,12 @@ class Planner(Protocol):
 
     def capture(self, call: Call) -> tuple[Capture, Sizes]:
         """Capture a call, or refuse it."""
+
+    def together(self, captures: Sequence[Capture]) -> Capture:
+        """What to plan for the calls of a tensor group's members."""
+
+    def unsplit(self) -> Planner:
+        """The planner for the same captures with whole layers."""
 
     def outline(self, capture: Capture) -> Plan:
         """The plan as far as its regions."""
@@ -119,7 +125,8 @@ def streams_of(plan: Plan) -> list[StreamUse]:
 
 def _sequence(plan: Plan) -> str:
     collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
-    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in collectives if c.steps])
+    agreed = (c for c in collectives if c.steps and not c.redistribution)  # each tensor group has its own of those
+    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in agreed])
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
 
 

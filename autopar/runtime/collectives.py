@@ -60,8 +60,8 @@ class Bucket:
         ]
         self.doing = f"{collective!r} of {collective.names[0]}"
         spread = collective.results if collective.reduces else collective.operands
-        self._shapes = [_shape(value) for value in spread]
-        layouts = [Layout(mesh, value.placements or Placements(), _shape(value)) for value in spread]
+        layouts = [Layout(mesh, value.placements or Placements(), _shape(value)).of_member(rank) for value in spread]
+        self._shapes = [layout.shape for layout in layouts]
         self._whole_layouts = layouts
         self._local_shapes = [layout.local_shape(rank) for layout in layouts]
         self._rows = [slice(rows.start, rows.stop) for rows in (layout.indices(rank) for layout in layouts)]

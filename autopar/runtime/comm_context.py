@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import secrets
 import threading
@@ -40,7 +41,7 @@ class CommContext:
     def __init__(self, mesh: Mesh, device: torch.device, control: ControlPlane, timeout: float) -> None:
         self.mesh, self.device, self.control = mesh, device, control
         self.rank = control.members.rank
-        size = mesh.pipeline * mesh.shard
+        size = mesh.stride(Axis.REPLICA)
         self._replicas = [tuple(range(first, first + size)) for first in range(0, mesh.world_size, size)]
         #: The ranks that hold one copy of the model between them.
         self.ranks = self._replicas[self.rank // size]
@@ -180,10 +181,12 @@ class CommContext:
         self._in_place("a reduction over sharded tensors (such as clipping)", "all_reduce", self.ranks, tensor, job)
 
     def gather(self, local: Tensor, layout: Layout) -> Tensor:
+        if layout.split:
+            return self._gather_boxes(local, layout)
         packed = local.new_empty(math.prod(layout.shape), device=self.device)
         packed[layout.elements(self.rank)] = layout.packed(local.detach())
         spans = [layout.elements(rank) if layout.is_primary(rank) else slice(0, 0) for rank in self.ranks]
-        rows = self.mesh.pipeline == 1 and isinstance(layout.placements.shard, Shard)
+        rows = not self.mesh.divides_model and isinstance(layout.placements.shard, Shard)
 
         def job(channel: Channel, flat: Tensor) -> Job:
             return channel.gather([FlatBuffer(flat, spans)], rows=rows)
@@ -191,6 +194,26 @@ class CommContext:
         subject = self.ledger.identify(layout, local)
         self._in_place("a gather of a sharded tensor", "all_gather", self.ranks, packed, job, subject)
         return layout.unpacked(packed, layout.shape).contiguous().detach()  # the script may get it, and no view
+
+    def _gather_boxes(self, local: Tensor, layout: Layout) -> Tensor:
+        """Gather a tensor whose parts are no runs of its elements. They travel one after the other."""
+        shapes = [layout.local_shape(rank) if layout.is_primary(rank) else (0,) for rank in self.ranks]
+        ends = itertools.accumulate(map(math.prod, shapes), initial=0)
+        spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        flat, whole = (local.new_empty(shape, device=self.device) for shape in (spans[-1].stop, layout.shape))
+        if layout.is_primary(self.rank):
+            flat[spans[self.ranks.index(self.rank)]] = local.detach().flatten()
+
+        def job(channel: Channel, flat: Tensor) -> Job:
+            return channel.gather([FlatBuffer(flat, spans)])
+
+        self._in_place(
+            "a gather of a sharded tensor", "all_gather", self.ranks, flat, job, self.ledger.identify(layout, local)
+        )
+        for rank, shape, span in zip(self.ranks, shapes, spans):
+            if layout.is_primary(rank):
+                layout.put(whole, rank, flat[span].view(shape))
+        return whole
 
     def broadcast(self, tensor: Tensor, source: int = 0, doing: str = "compile") -> None:
         """Overwrite a tensor on all ranks with one rank's."""

@@ -22,12 +22,13 @@ from .buffers import Buffers
 from .comm_context import CommContext
 from .executor import Executor, Run
 from .gradients import Gradients
+from .group import TensorGroup
 from .invocation import Invocation
 from .join import Join
 from .layers import Layers
 from .meeting import Batch, Meeting
+from .peers import Peers
 from .pipeline.invocation import ScheduledInvocation
-from .pipeline.peers import Peers
 from .pipeline.scale import LossScale
 from .recorder import Activity
 from .regions import Regions
@@ -57,12 +58,16 @@ class Engine:
         self._is_placed = planner.is_cut
         self.gathers = placed.gathers
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
-        self.always_meets = self.gathers or mesh.pipeline > 1  # every call needs the other ranks
+        self.always_meets = self.gathers or mesh.divides_model  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
-        self.validator = validating(planner, "", weights.whole, self.always_meets)
+        self._unsplit = planner.unsplit()
+        self.validator = validating(self._unsplit, "", weights.whole, self.always_meets)
         self.layers = Layers(planner, self.executor.regions, comm_context.streams, validating)
-        is_due = self.validator.is_due
-        self._peers = Peers(planner, self.agreement, weights.edits, comm_context, is_due) if mesh.pipeline > 1 else None
+        is_due, shares = self.validator.is_due, self.strategy.shared_batch
+        self._peers = (
+            Peers(planner, self.agreement, weights.edits, comm_context, is_due, shares) if mesh.divides_model else None
+        )
+        self.group = TensorGroup(comm_context, shares) if mesh.tensor > 1 else None
 
         self.join = Join(self)
 
@@ -96,7 +101,7 @@ class Engine:
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one call of the model, and return its output."""
         call = Call.of(args, kwargs, self.weights.parameters, self.comm_context.device.type)
-        if self.only_loss and call.mode.grad and not self._peers:
+        if self.only_loss and call.mode.grad and self.comm_context.mesh.pipeline == 1:
             call = dataclasses.replace(call, mode=call.mode._replace(only_loss=True))
         with self.join.forward(call):
             return self._forward(call)
@@ -111,6 +116,8 @@ class Engine:
         self.validator.count_call()
         meeting = self._meet_or_refuse(call, reduces, meets)
         with self.collectively(meets):
+            if self.group:
+                self.group.compare_batches(call)
             alike = self._follow_buffers(meeting.buffers)
             self._prepare_weights()
         while meeting.validates and self._validate(meeting):
@@ -150,11 +157,14 @@ class Engine:
 
     def _validate(self, meeting: Meeting) -> bool:
         """Hold this rank's capture against the eager model. Returns whether the call must be planned again."""
+        batch, plan = meeting.batches[self.pp_rank], meeting.executables[self.pp_rank].plan
         with self.collectively(), self.comm_context.recorder.span("call", "validation", Activity.CALL):
-            return self.validator.validate(meeting.batches[self.pp_rank], meeting.executables[self.pp_rank].plan)
+            if self.group and self.validator.is_due(batch.capture):  # this rank runs it alone
+                plan = self._unsplit.plan(batch.capture, self._unsplit.own_order(batch.capture))
+            return self.validator.validate(batch, plan)
 
     def _meet(self, call: Call, reduces: bool, meets: bool) -> Meeting:
-        """Plan the batches that this rank works on: those of its pipeline, or its own. Collective, if it `meets`."""
+        """Plan the batches that this rank works on: those of its peers, or its own. Collective, if it `meets`."""
         facts = {"gradients enabled": call.mode.grad, "training": self.model.training, **self.progress()}
         if self._peers:
             modes = {"autocast": str(call.mode.autocast), "outside no_sync": reduces, **trainable_fact(call.trainable)}
@@ -171,9 +181,8 @@ class Engine:
         if meets and self.buffers:
             buffers = self.control.check_equal("forward", flags=self.buffers.flags(executable.touches_buffers)).result()
         by_layer = self.gathers and self.agreement.by_layer and not self.strategy.passes
-        return Meeting(
-            [Batch(call, capture, sizes)], [executable], order, buffers, by_layer=by_layer, validates=validates
-        )
+        batches = [Batch(call, capture, sizes)]
+        return Meeting(batches, [executable], order, buffers, by_layer=by_layer, validates=validates, planned=[capture])
 
     def _follow_buffers(self, flags: int | None) -> Collection[str]:
         """Take rank 0's buffers if they are due. Returns the names of those known to be equal on all ranks."""
@@ -187,7 +196,7 @@ class Engine:
         self.buffers.follow(self.control.check_equal(doing, flags=self.buffers.flags()).result())
 
     def _prepare_weights(self) -> None:
-        """Place the parameters if they have waited for a call to cut the stages, and start refreshing stale ones."""
+        """Place the parameters if they have waited for a call to cut the model, and start refreshing stale ones."""
         if not self._is_placed:
             self._is_placed = True
             self.placed = self.refresh_plan = self.planner.placement()

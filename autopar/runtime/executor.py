@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,11 +14,11 @@ import torch
 from torch import fx
 
 from ..capture import Frame
-from ..ir import Role, collective_of, ops, value_of
+from ..ir import Region, Role, collective_of, ops, value_of
 from ..ir.aten import results_of
 from ..ir.bundles import BodyCall, Bundle, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
-from ..ir.region import StartBody
+from ..ir.region import IdleBody, StartBody
 from ..ir.values import Key
 from .collectives import Bucket, Transfer, only
 from .comm_context import CommContext
@@ -26,6 +26,7 @@ from .cursor import Cursor, Stop
 from .pipeline.batches import Batches, Parts, Tensors
 from .pipeline.messages import Messenger
 from .recorder import Activity, Recorder
+from .redistributions import Redistributor
 from .regions import Observers, Regions
 from .rendezvous import Rendezvous
 from .stash import stash, unstash
@@ -49,6 +50,11 @@ class Run:
     own: dict[str, Any] | None = field(default_factory=dict)
     observers: Observers | None = None
     rendezvous: Rendezvous | None = None  # if any rank gathers for a module layer by layer
+    #: In a tensor group: the tangents that its members have been given, unless they have all; the members whose
+    #: batches have no rows for this run; and the transfers that nothing waits for until the graph ends.
+    tangents: Collection[str] | None = None
+    empty: Collection[int] = ()
+    sends: list[Transfer] = field(default_factory=list)
     slots: list[Any] = field(default_factory=list)
 
 
@@ -89,7 +95,9 @@ class Executor:
                 if node.target is ops.run
             }
             starts = {
-                position for position, node in enumerate(nodes) if node.target is ops.start and not _stashes(node)
+                position
+                for position, node in enumerate(nodes)
+                if node.target is ops.start and not _moves_activations(node)
             }
             by_layer = any(isinstance(stop.region.body, StartBody) for stop in stops.values())
             self._code[graph] = _Code(plain, named, collectives, results, len(slots), stops, starts, by_layer)
@@ -110,6 +118,8 @@ class Executor:
             else:
                 for instruction in instructions:
                     instruction(run)
+            while run.sends:
+                run.sends.pop().wait()
         slots_, run.slots = run.slots, []
         return {key: slots_[slot] for key, slot in code.results.items()}
 
@@ -146,16 +156,17 @@ class Executor:
                 return store(lambda _: weights.tensor(value))
             return store(lambda run: run.given.pop(value.key))
         if node.target is ops.run:
-            return lambda run: unpack(
-                run, regions.run(subject, [run.slots[slot] for slot in sources], run.frame, run.observers)
-            )
+            return lambda run: unpack(run, _run_region(regions, subject, run, [run.slots[slot] for slot in sources]))
         if node.target in ops.ORDERED:
             on_bundles = functools.partial(self._call if node.target is ops.call else _ON_BUNDLES[node.target], subject)
             return lambda run: unpack(run, on_bundles(run, *(run.slots[slot] for slot in sources)))
         if node.target is ops.start and isinstance(bundle := subject.operands[0], Bundle):
             messenger: Any = Messenger(subject, bundle, self._comm_context)
             return store(lambda run: messenger.start(run.batches, run.slots[sources[0]]))
-        if node.target is ops.start and _stashes(node):
+        if node.target is ops.start and subject.redistribution:
+            redistributor = Redistributor(subject, self._comm_context)
+            return store(lambda run: _redistribute(redistributor, run, run.slots[sources[0]]))
+        if node.target is ops.start and subject.stashes:
             copy = functools.partial(stash if subject.direction == ops.TO_HOST else unstash, self._comm_context)
             return store(lambda run: copy(subject.stream, [run.slots[slot] for slot in sources]))
         if node.target is ops.start:
@@ -181,7 +192,7 @@ class Executor:
     def _call(self, call: BodyCall, run: Run, *bundles: Tensors) -> list[Tensors]:
         """Run a body, from the plan for its microbatch's own trace."""
         assert run.batches
-        plan, frame, _ = run.batches.microbatches[call.microbatch]
+        plan, frame, _, empty = run.batches.microbatches[call.microbatch]
         body = plan.programs[run.batches.pp_rank].bodies[body_name(call.stage, call.phase)]
         if frame is None:  # other pipelines may have rows for this microbatch, and gather weights for it
             code = self._code_of(body)
@@ -198,7 +209,7 @@ class Executor:
                 given |= tensors
             if bundle.is_consumed:
                 tensors.clear()
-        results = self.run(body, Run(given, frame))
+        results = self.run(body, Run(given, frame, empty=empty))
         sums |= {Key(Role.PENDING, key.name): total for key, total in results.items() if key.role is Role.GRADIENT}
         found = ChainMap(results, bundles[0])  # a buffer that the body has written is among its microbatch's operands
         return [{value.key: found[value.key] for value in stage.values_in(bundle)} for bundle in call.results]
@@ -237,6 +248,21 @@ class Executor:
         return start
 
 
+def _run_region(regions: Regions, region: Region, run: Run, operands: list[Any]) -> Sequence[Any]:
+    if region.batch in run.empty:
+        return IdleBody.of(region.operands, region.results)(run.frame, *operands)
+    return regions.run(region, operands, run.frame, run.observers)
+
+
+def _redistribute(redistributor: Redistributor, run: Run, operand: Any) -> Transfer:
+    assert run.frame
+    moved = redistributor.moved
+    is_unfed = moved.tangents is not None and run.tangents is not None and moved.tangents.isdisjoint(run.tangents)
+    if is_unfed or moved.batch in run.empty:
+        return Transfer([None])
+    return redistributor.start(operand, run.frame.sizes, run.sends)
+
+
 def _pack(signature: BundleSignature, run: Run, *tensors: Any) -> list[Tensors]:
     return [{value.key: tensor for value, tensor in zip(signature.operands, tensors)}]
 
@@ -265,14 +291,14 @@ def _on_host(comm_context: CommContext, function: Callable[[Any], Any], tensor: 
     return function(tensor)
 
 
-def _stashes(node: fx.Node) -> bool:
-    """Whether a node starts or waits for a copy of saved activations."""
+def _moves_activations(node: fx.Node) -> bool:
+    """Whether a node starts or waits for a copy of saved activations, or a transfer within the tensor group."""
     handle = node.all_input_nodes[0] if node.target is ops.wait else node
-    return handle.target is ops.start and collective_of(handle).stashes
+    return handle.target is ops.start and bool(collective_of(handle).stashes or collective_of(handle).redistribution)
 
 
 def _serves_collectives(node: fx.Node) -> bool:
-    if _stashes(node):
+    if _moves_activations(node):
         return False
     if node.op == "placeholder":
         return value_of(node).role is Role.WEIGHT and ops.is_lasting(node)

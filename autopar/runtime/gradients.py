@@ -63,6 +63,9 @@ class Gradients:
         """`rounds` says that gradients travel in another dtype than their own. No graph carries the `sparse` ones."""
         self._sparse = set(sparse) if comm_context.mesh.world_size > 1 else set()
         self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
+        mesh = comm_context.mesh
+        #: What several ranks make up that work on each batch, if they do.
+        self._divider = "pipeline" if mesh.pipeline > 1 else "tensor group" if mesh.tensor > 1 else None
         self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
         self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one
@@ -73,7 +76,7 @@ class Gradients:
         self._on_nodes: dict[str, list[Any]] = {}  # looking again in every backward would slow it down
         offloaded = any(isinstance(parameter, ShardedTensor) for parameter in parameters.values())
         self._is_ordinary = comm_context.mesh.world_size == 1 and not offloaded  # autograd alone handles them
-        if not self._is_ordinary and comm_context.mesh.pipeline == 1:  # a pipeline's parameters are yet to be placed
+        if not self._is_ordinary and not comm_context.mesh.divides_model:  # or the parameters are yet to be placed
             for name, parameter in parameters.items():
                 if not isinstance(parameter, ShardedTensor):
                     self._plain.add(name)
@@ -111,7 +114,7 @@ class Gradients:
         backward.returned.update(name for name in names if id(parameters[name]) in returned)
         backward.seen_here |= backward.returned
         self._claim(backward)
-        if backward.reduces or self._comm_context.mesh.pipeline > 1:
+        if backward.reduces or self._comm_context.mesh.divides_model:
             self._comm_context.recent.clear()
             self._comm_context.ledger.enter_backward(self._holding())
         return backward
@@ -124,7 +127,7 @@ class Gradients:
                 continue
             if gradient.is_sparse:
                 self._local.add(name)
-            elif self._comm_context.mesh.pipeline == 1:
+            elif not self._comm_context.mesh.divides_model:
                 self._local.add(name)
                 backward.taken.setdefault(name, gradient)
                 if self._rounds and self._versions.get(name) == version_of(gradient):
@@ -133,22 +136,19 @@ class Gradients:
                 backward.assigned[name], parameter.grad = gradient, None
             else:
                 raise UsageError(
-                    f"The script has given {name} a whole `.grad`, to which a pipeline cannot add under no_sync. "
-                    f"Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
+                    f"The script has given {name} a whole `.grad`, to which a {self._divider} cannot add under "
+                    f"no_sync. Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
                 )
 
     def _holding(self) -> int:
         """The parameters whose `.grad` has a term that the ranks share."""
-        pipelined, gradients = (
-            self._comm_context.mesh.pipeline > 1,
-            ((name, p.grad) for name, p in self._parameters.items()),
-        )
+        gradients = ((name, p.grad) for name, p in self._parameters.items())
         return self.flags(
             [
                 name
                 for name, gradient in gradients
                 if isinstance(gradient, ShardedTensor)
-                or (isinstance(gradient, Unaveraged) and (pipelined or gradient.terms.reduced is not None))
+                or (isinstance(gradient, Unaveraged) and (self._divider or gradient.terms.reduced is not None))
             ]
         )
 
@@ -193,7 +193,7 @@ class Gradients:
                 given[name] = self._carry(backward, name, total)
             elif name in backward.accumulating:
                 self._local.add(name)
-                if parameter.grad is None and self._comm_context.mesh.pipeline == 1:
+                if parameter.grad is None and not self._divider:
                     parameter.grad = total
                 elif (terms := terms_of(parameter)).own is None:
                     terms.own = total
@@ -334,14 +334,13 @@ class Gradients:
 
     def _set_aside(self, backward: Backward) -> None:
         """After `no_sync`, wrap sharded gradients in `Unaveraged`, so that they read as DDP's would, or not at all."""
-        pipelined = self._comm_context.mesh.pipeline > 1
         for name in backward.accumulating:
             parameter = self._parameters[name]
             if isinstance(parameter, ShardedTensor) and isinstance(parameter.grad, ShardedTensor | Unaveraged):
                 self._local.add(name)
                 terms = terms_of(parameter)
-                if pipelined or (backward.reduces and name not in (backward.seen or ())):
-                    terms.refusal = _unreadable(name, pipelined)
+                if self._divider or (backward.reduces and name not in (backward.seen or ())):
+                    terms.refusal = _unreadable(name, self._divider)
 
     def _average(self, names: set[str]) -> None:
         """Collective: average those of these gradients that any rank has left unreduced.
@@ -400,11 +399,11 @@ def _shaped(part: Tensor, like: Tensor) -> Tensor:
     return part if part.shape == like.shape else part.view(like.shape)
 
 
-def _unreadable(name: str, pipelined: bool) -> str:
-    why = "a pipeline sums it over the ranks' batches" if pipelined else "from zero=2 on it is reduced at once"
+def _unreadable(name: str, divider: str | None) -> str:
+    why = f"a {divider} sums it over the ranks' batches" if divider else "from zero=2 on it is reduced at once"
     return (
         f"The gradient of {name} is used after a backward under no_sync. DDP would give this rank's own, but {why}. "
-        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no pipeline."
+        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {divider or 'pipeline'}."
     )
 
 

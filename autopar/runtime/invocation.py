@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from ..capture.eager.opaque import add_terms
 from ..capture.guarded import stale_backward
 from ..errors import UsageError
 from ..ir import Role
+from ..ir.redistribution import ESCAPES
 from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph, passed_over
 from ..torch_compat.tensors import version_of
@@ -21,8 +23,9 @@ from .agreement import Executable
 from .bridge import announce, refuse_second_backward
 from .executor import Run
 from .gradients import Backward
-from .meeting import Meeting
+from .meeting import Meeting, sizes_of_others
 from .outputs import Outputs, Tangents, observing
+from .randomness import own_randomness
 from .recomputed import RecomputedWeights
 from .regions import Observers
 from .rendezvous import Rendezvous, gather_as_planned
@@ -44,7 +47,10 @@ class Invocation:
         (batch,) = meeting.batches
         self._engine, self._capture, self._order = engine, batch.capture, meeting.order
         self._syncs, self._met, self._by_layer = syncs, met, meeting.by_layer
-        self._frame: Frame | None = Frame(batch.call, batch.sizes)
+        (self._planned,), self._number = meeting.planned, engine.validator.calls
+        others = [member.sizes for group in meeting.members for member in group]
+        sizes = {**batch.sizes, **sizes_of_others(others, meeting.executables[0].plan.member)}
+        self._frame: Frame | None = Frame(batch.call, sizes)
         #: The weights that opaque modules have frozen.
         self.frozen = self._frame.frozen
         self._saved: dict[Key, Any] | None = None
@@ -67,7 +73,8 @@ class Invocation:
         frame.run_layer = self._engine.layers.run
         if executable.backward:
             self._replay = Replay(capture, frame.call, operands)
-        results = self._run(executable, executable.forward, Run(dict(operands), frame))
+        with own_randomness(self._engine.comm_context) if meeting.draws else contextlib.nullcontext():
+            results = self._run(executable, executable.forward, Run(dict(operands), frame))
         results |= {Key(Role.OUTPUT, str(index)): torch.empty(0, device="cpu") for index in capture.trace.withheld}
         self._outputs = [results.pop(Key(Role.OUTPUT, str(index))) for index in range(len(capture.differentiable))]
         if self._replay:
@@ -113,8 +120,34 @@ class Invocation:
             run.rendezvous = Rendezvous(list(engine.weights.parameters), engine.control, gather)
         return engine.executor.run(graph, run)
 
-    def _executable(self, capture: Capture) -> Executable:
-        return self._engine.agreement.executable(capture, self._order, True, False)
+    def _executable(self, capture: Capture | None = None) -> Executable:
+        return self._engine.agreement.executable(capture or self._planned, self._order, True, False)
+
+    @property
+    def _is_collective(self) -> bool:
+        """Whether other ranks wait for this call's backward."""
+        return self._syncs or self._engine.always_reduces or self._engine.always_meets
+
+    def _meet_the_group(self, run: Run, seen: Collection[str] = ()) -> None:
+        """Collective: learn which tangents the tensor group has. `seen` are the gradients that the script will see."""
+        if (group := self._engine.group) is None:
+            return
+        frame, trace, refusal = run.frame, self._executable().plan.trace, None
+        assert frame and trace
+        for index in trace.unobservable.intersection(run.observers or ()):
+            refusal = (
+                f"a hook, retain_grad or torch.autograd.grad waits for the gradient of the output "
+                f"{trace.field_name(index)!r}, which is spread over the tensor group. Leave that out, or tensor."
+            )
+        for name in sorted(seen)[:1]:
+            refusal = (
+                f"a hook or torch.autograd.grad waits for that rank's own gradient of {name}, but a tensor group "
+                f"computes its gradients together. Read or edit `.grad` after backward, or leave tensor out."
+            )
+        given = [key.name for key, tensor in run.given.items() if key.role is Role.TANGENT and tensor is not None]
+        given += [ESCAPES] * any(tangent is not None for escape in frame.escapes for tangent in escape.tangents)
+        with self._engine.collectively():
+            run.tangents = group.agree_on_tangents(self._number, given, refusal)
 
     def _current_versions(self, executable: Executable) -> list[int]:
         saved = (self._saved or {}).items()
@@ -133,13 +166,13 @@ class Invocation:
     def _backward(self, tangents: Tangents, observers: Observers, probes: bool) -> Tangents:
         engine, frame = self._engine, self._frame
         if frame is None:
-            with engine.collectively(self._syncs or engine.always_reduces):
+            with engine.collectively(self._is_collective):
                 refuse_second_backward()
         if torch.is_grad_enabled():
-            with engine.collectively(engine.gathers):
+            with engine.collectively(engine.always_meets):
                 return self._differentiably(tangents, observers)
         if changes := self._capture.changes_in_backward():
-            with engine.collectively(self._syncs or engine.always_reduces):
+            with engine.collectively(self._is_collective):
                 self._trace_backward_again(frame, stale_backward(changes[0]))
         capture = self._capture
         given = [index for index in range(len(capture.differentiable)) if tangents[index] is not None]
@@ -156,6 +189,8 @@ class Invocation:
         """Run a backward with `create_graph=True`. It returns this rank's own gradients, and accumulates none."""
         engine, (skipped, returned) = self._engine, passed_over()
         parameters, trainable = engine.weights.parameters, self._trainable()
+        if engine.group:
+            refuse_second_derivatives("the model's layers are split among a tensor group")
         if observers:
             refuse_second_derivatives("a gradient of an output is hooked or asked for, and other outputs come from it")
         if any(id(parameters[name]) not in skipped for name in trainable):
@@ -176,21 +211,25 @@ class Invocation:
 
     def _trace_backward_again(self, frame: Frame, refusal: str) -> None:
         """Trace the call's backward again, for the script's present state."""
-        self._refuse_edits(self._executable(self._capture))
+        if self._engine.group:  # the other members would have to trace it again too
+            raise UsageError(refusal)
+        self._refuse_edits(self._executable())
         capture = self._engine.captures.for_backward(self._capture, frame.call)
         executable, operands = self._executable(capture), capture.operands(frame.call, frame.sizes)
         fresh = {key: value for key, value in operands.items() if key.role in (Role.CONSTANT, Role.SIZE)}
         available = (self._saved or {}) | fresh
         if capture.sizes(frame.call) is None or not available.keys() >= set(executable.saved):
             raise UsageError(refusal)
-        self._capture, self._saved = capture, {key: available[key] for key in executable.saved}
+        self._capture = self._planned = capture
+        self._saved = {key: available[key] for key in executable.saved}
         self._versions = self._current_versions(executable)
 
     def _probe(self, run: Run) -> Tangents:
-        """Run backward only for what its observers see. It reduces nothing, so it is collective only under zero=3."""
+        """Run backward only for what its observers see. It reduces nothing, and is collective only if forward was."""
         engine = self._engine
-        with engine.collectively(engine.gathers):
-            executable = self._executable(self._capture)
+        self._meet_the_group(run)
+        with engine.collectively(engine.always_meets):
+            executable = self._executable()
             self._refuse_edits(executable)
             if engine.gathers:
                 engine.control.check_equal("the gradient of an output", {"collectives": executable.sequence}).result()
@@ -205,12 +244,13 @@ class Invocation:
         backward = gradients.join(trainable, self._syncs, self._syncs or engine.always_reduces)
         reduces = backward.reduces  # one call outside `no_sync` makes DDP average the whole backward
         engine.shows_own = not reduces
-        with engine.collectively(reduces):
+        self._meet_the_group(run, backward.seen_here)
+        with engine.collectively(reduces or engine.always_meets):
             order = self._order
             if reduces and not engine.gathers and engine.comm_context.mesh.world_size > 1:
-                order = engine.agreement.settle("backward", capture)
+                order = engine.agreement.settle("backward", self._planned)
             accumulates = bool(gradients.unreduced()) or not reduces
-            executable = engine.agreement.executable(capture, order, reduces, accumulates)
+            executable = engine.agreement.executable(self._planned, order, reduces, accumulates)
             self._refuse_edits(executable)
             if not keeps_graph():
                 self._saved = self._frame = self._replay = None

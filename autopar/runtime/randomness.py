@@ -1,8 +1,24 @@
-"""Saves and restores torch's generators."""
+"""Seeds, saves and restores torch's generators."""
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
+
+from ..ir import Axis
+from .comm_context import CommContext
+from .initialise import seeded
+
+
+def own_randomness(comm_context: CommContext) -> contextlib.AbstractContextManager[None]:
+    """A block in which each rank that works on a batch draws from a seed of its own.
+
+    Ranks are often seeded alike. Their stages, or their heads, would then all drop the same units.
+    """
+    mesh, rank = comm_context.mesh, comm_context.rank
+    place = mesh.coordinate(rank, Axis.PIPELINE) * mesh.tensor + mesh.coordinate(rank, Axis.TENSOR)
+    return seeded(int(torch.randint(2**31, (), device="cpu")) + place, comm_context.device)
 
 
 class RandomState:

@@ -43,13 +43,16 @@ class Weights:
                 convert(parameter, blank(parameter, self._comm_context.device))
             else:
                 self._comm_context.broadcast(parameter.detach())
-            self.hold(spec, parameter.detach())
+            self.hold(spec, parameter.detach(), in_group=plan.mesh.tensor > 1 and plan.is_cut)
 
-    def hold(self, spec: Parameter, whole: Tensor) -> None:
-        """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`."""
+    def hold(self, spec: Parameter, whole: Tensor, in_group: bool = False) -> None:
+        """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`.
+
+        In a tensor group, even one that stays whole becomes a sharded tensor: no rank has a gradient of its own for it.
+        """
         name, comm_context = spec.name, self._comm_context
         self._specs[name] = spec
-        if spec.state == Placements() and not spec.state_on_host:
+        if spec.state == Placements() and not (spec.state_on_host or in_group):
             return
         layout = spec.layout(comm_context.mesh)
         whole, unsharded_copy = whole.contiguous(), UnshardedCopy()
@@ -57,9 +60,16 @@ class Weights:
         if spec.mirrored and spec.sharded:  # the device keeps the part, and the host updates it
             self._copies[name] = local.to(spec.compute_dtype, memory_format=torch.contiguous_format, copy=True)
         elif spec.mirrored and Layout(comm_context.mesh, spec.weight, spec.shape).holds(comm_context.rank):
-            self._copies[name] = whole.to(spec.compute_dtype)
+            held = (
+                Layout(comm_context.mesh, spec.weight, spec.shape).part(whole, comm_context.rank)
+                if layout.split
+                else whole
+            )
+            self._copies[name] = held.to(
+                spec.compute_dtype, memory_format=torch.contiguous_format, copy=bool(layout.split)
+            )
         # An unsharded copy spares a collective, so either all ranks have one or none has.
-        if self._copies.get(name) is whole and comm_context.mesh.pipeline == 1 and not spec.state_on_host:
+        if self._copies.get(name) is whole and not comm_context.mesh.divides_model and not spec.state_on_host:
             unsharded_copy.whole = whole
         if spec.state_on_host:
             local = comm_context.pinned(local.shape, local.dtype).copy_(local)
@@ -85,7 +95,7 @@ class Weights:
         parameter = self.parameters[name]
         if not isinstance(parameter, ShardedTensor):
             return parameter.detach()
-        if name in self._copies and self._comm_context.mesh.pipeline == 1 and not self._specs[name].sharded:
+        if name in self._copies and not self._comm_context.mesh.divides_model and not self._specs[name].sharded:
             self.settle([name])
             return self._copies[name]
         return parameter.whole()

@@ -18,6 +18,7 @@ from .units import parse_bytes
 MAX_STREAMS = 16
 MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
+MAX_TENSOR = 256
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
@@ -39,6 +40,7 @@ _INTEGERS = {
     "prefetch": (0, 1024),
     "grad_streams": (1, MAX_STREAMS),
     "param_streams": (1, MAX_STREAMS),
+    "tensor": (1, MAX_TENSOR),
     "pipeline": (1, MAX_RANKS),
     "microbatches": (1, MAX_MICROBATCHES),
     "stages_per_rank": (1, 64),
@@ -71,6 +73,8 @@ class Strategy:
     recompute_layers: Sequence[str] = ()
     memory_limit: int | str | None = None
     offload: Sequence[str] = ()
+    tensor: int = 1
+    shared_batch: bool = False
     pipeline: int = 1
     schedule: str | os.PathLike[str] | None = None
     microbatches: int | None = None
@@ -104,6 +108,7 @@ class Strategy:
             (self.zero == 3, "zero=3", ("prefetch",)),
             (recomputes_layers(self), "recompute='selective' or 'full'", ("recompute_layers",)),
             (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
+            (self.tensor > 1, "tensor=2 or more", ("shared_batch",)),
             (self.pipeline > 1, "pipeline=2 or more", ("schedule", "microbatches", "stages_per_rank", "cuts")),
         )
         given = self.to_dict()
@@ -133,6 +138,8 @@ class AutoStrategy(Strategy):
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
         fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
+        if fixed.get("tensor", 1) != 1:
+            raise StrategyError("The search does not cover tensor. Write the strategy out, as Strategy(tensor=...).")
         widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline else 1}
         example = from_fields(widest | fixed)
         for name in fixed:
@@ -215,7 +222,7 @@ def _normalise(name: str, value: Any) -> Any:
     elif name == "timeout":
         if not (number and 0 < value <= 10**7):
             refuse("a number of seconds above 0 and at most 10,000,000.")
-    elif name in ("overlap", "validate"):
+    elif name in ("overlap", "validate", "shared_batch"):
         if not isinstance(value, bool):
             refuse("True or False.")
     elif name == "hierarchical":

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from torch import Tensor, fx
 
 from ...ir.aten import OPAQUE, aten, written
-from ...ir.cuts import Cut, Split, joined
-from ...ir.placement import Partial
+from ...ir.cuts import Cut, Split, SplitTokens, joined
+from ...ir.placement import Owned, Partial
 from ...ir.values import Size
 from .. import einsums
 from ..factors import Dims, Factor, Factors, OperandKey, Signature
@@ -19,9 +19,8 @@ from ..rules import factors_of, reads_values, rule_for
 from ..tokens import MEANS, SLICES, Slot, maker_of, tensors_of
 
 #: How a group holds a tensor that is not whole on every member.
-Held = Split | Partial
+Held = Split | Partial | SplitTokens | Owned
 
-_READ_NO_TENSOR = (operator.getitem, aten.sym_size.int, aten.sym_numel.default)
 _SPLITS = (
     aten.split.Tensor,
     aten.split_with_sizes.default,
@@ -54,8 +53,8 @@ class Slicing(NamedTuple):
 
 
 def operands_read(call: fx.Node) -> dict[OperandKey, fx.Node]:
-    """Return the tensors on whose placements a call depends. A size is always that of the whole tensor."""
-    if call.target in _READ_NO_TENSOR:
+    """Return the tensors on whose placements a call depends."""
+    if call.target is operator.getitem:
         return {}
     if not hasattr(call.target, "overloadpacket"):
         tensors = [node for node in call.all_input_nodes if isinstance(node.meta.get("val"), Tensor)]

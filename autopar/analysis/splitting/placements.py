@@ -1,4 +1,4 @@
-"""Works out how a group holds every tensor of a joint graph, given the splits of its weights.
+"""Works out which calls of a joint graph run on the members' parts of split weights, and which leave partial sums.
 
 Any splits of the weights give the right result: where a call cannot run on parts, it gets its operands whole.
 """
@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor, fx
 
-from ...ir.aten import Trace, aten
+from ...ir.aten import arguments, aten, origin_of
 from ...ir.cuts import Cut, Split
 from ...ir.placement import Partial
 from ...ir.values import Role
@@ -29,6 +29,7 @@ from .calls import (
     results_held,
     slicing_of,
 )
+from .vocabulary import follow_vocabulary
 
 
 class GraphPlacements:
@@ -36,42 +37,55 @@ class GraphPlacements:
 
     A member turns a whole tensor into a split one by slicing it, and a whole or split one into a partial sum by putting
     zeros for what others supply. Only the ways back need a transfer.
+
+    Making it regroups the graph's chains of additions, so that their partial terms are added first and travel as one.
     """
 
-    def __init__(self, trace: Trace, splits: Mapping[str, Split]) -> None:
-        self._trace, self._splits = trace, splits
+    def __init__(self, graph: fx.Graph, splits: Mapping[str, Split]) -> None:
         #: The tensors that are not whole on every member.
         self.held: dict[fx.Node, Held] = {}
         #: The calls that do not run on whole tensors.
         self.calls: dict[fx.Node, SplitCall] = {}
         #: The cut of each dimension that forward has sliced, by the slice and its cut. Backward puts it together again.
         self._sliced: dict[tuple[int, range, Cut], Cut] = {}
-        for node in trace.graph.nodes:
+        self._tables: dict[int, Split] = {}  # of the embeddings that are split by vocabulary, by their rows
+        for node in list(graph.nodes):
             if node.op == "placeholder":
                 if node.meta["value"].role is Role.WEIGHT and node.meta["value"].name in splits:
                     self.held[node] = splits[node.meta["value"].name]
-            elif node.op == "call_function" and (found := self._place(node)):
-                self.calls[node] = found
-                self.held |= results_held(node, found)
+            elif node.op == "call_function":
+                self._regroup(node)
+                self.note(node, self._place(node))
+        self._complete_sums_early()
 
-    @property
-    def travelling(self) -> list[fx.Node]:
-        """The tensors that are gathered if split and summed if partial, each once for all its readers."""
-        needed = (
-            tensor
-            for tensor, wanted in self._uses()
-            if tensor in self.held and wanted not in (self.held[tensor], Partial())
-        )
-        return sorted(set(needed))
+    def note(self, call: fx.Node, found: SplitCall | None) -> None:
+        """Record how a call runs. None stands for whole tensors."""
+        if found is not None:
+            self.calls[call] = found
+            self.held |= results_held(call, found)
 
-    def _uses(self) -> Iterator[tuple[fx.Node, Held | None]]:
-        for call in (node for node in self._trace.graph.nodes if node.op == "call_function"):
-            wanted = self.calls[call].operands if call in self.calls else {}
-            yield from ((operand, wanted.get(key)) for key, operand in operands_read(call).items())
-        for key, result in self._trace.results.items():
-            yield result, self._splits.get(key.name) if key.role is Role.GRADIENT else None
+    def is_partial(self, tensor: fx.Node) -> bool:
+        return self.held.get(tensor) == Partial()
+
+    def _regroup(self, call: fx.Node) -> None:
+        """Turn `(other + partial) + partial` into `other + (partial + partial)`."""
+        if not self._is_mixed_sum(call):
+            return
+        inner, last = sorted(call.all_input_nodes, key=self.is_partial)
+        if self._is_mixed_sum(inner) and len(inner.users) == 1:
+            other, first = sorted(inner.all_input_nodes, key=self.is_partial)
+            call.prepend(inner)
+            inner.args, inner.meta["origin"], call.args = (first, last), call.meta["origin"], (other, inner)
+            self.note(inner, on_terms(inner))
+
+    def _is_mixed_sum(self, call: fx.Node) -> bool:
+        if not adds_alike(call) or call in self.calls or len(call.all_input_nodes) != 2:
+            return False
+        return sum(map(self.is_partial, call.all_input_nodes)) == 1
 
     def _place(self, call: fx.Node) -> SplitCall | None:
+        if call.target is aten.embedding_dense_backward.default and arguments(call)["num_weights"] in self._tables:
+            return SplitCall({}, {0: self._tables[arguments(call)["num_weights"]]})
         if self.held.keys().isdisjoint(call.all_input_nodes):
             return None
         operands = operands_read(call)
@@ -81,11 +95,16 @@ class GraphPlacements:
                 return self._on_parts(call, splits)
             is_partial = _leads_to_a_sum(call)
         else:
-            is_partial = any(_passes_on_a_term(call, operand) for operand in operands.values() if operand in self.held)
-        return SplitCall(dict.fromkeys(operands, Partial()), {0: Partial()}) if is_partial else None
+            is_partial = is_linear_in_terms(call) and all(map(self.is_partial, operands.values()))
+            is_partial = is_partial and all(readers_of(operand) == [call] for operand in operands.values())
+        return on_terms(call) if is_partial else None
 
     def _on_parts(self, call: fx.Node, splits: dict[OperandKey, Split]) -> SplitCall:
         (key, (dim, cut)), *_ = splits.items()
+        if found := follow_vocabulary(call, splits):
+            if call.target is aten.embedding.default:
+                self._tables[int(cut.size)] = splits[key]
+            return found
         slicing = slicing_of(call)
         if slicing is None or slicing.dim != dim:
             return follow_operands(call, splits)
@@ -98,20 +117,44 @@ class GraphPlacements:
                     self._sliced[slicing.size, indices, part] = cut
         return follow_operands(call, splits)
 
+    def _complete_sums_early(self) -> None:
+        """Put off completing a sum only if that saves a transfer or shrinks it."""
+        for call in reversed(list(self.calls)):
+            moves_terms = Partial() in self.calls[call].operands.values() and moves_elements(call)
+            if moves_terms and not any(self._takes_terms(reader, call) for reader in readers_of(call)):
+                del self.calls[call], self.held[call]
 
-def _passes_on_a_term(call: fx.Node, term: fx.Node) -> bool:
-    """Whether a partial sum may as well be completed after this call, so that several terms can travel as one."""
-    if readers_of(term) != [call] or not isinstance(result := call.meta.get("val"), Tensor):
+    def _takes_terms(self, reader: fx.Node, tensor: fx.Node) -> bool:
+        if reader.op == "output":
+            return origin_of(tensor).backward
+        return reader in self.calls and Partial() in self.calls[reader].operands.values()
+
+
+def on_terms(call: fx.Node) -> SplitCall:
+    """The way to run a call on each member's terms of its operands."""
+    return SplitCall(dict.fromkeys(operands_read(call), Partial()), {0: Partial()})
+
+
+def is_linear_in_terms(call: fx.Node) -> bool:
+    """Whether a call only adds or moves the elements of its operands, and so may run on their terms at no cost."""
+    if not isinstance(result := call.meta.get("val"), Tensor) or not result.is_floating_point():
         return False
-    if call.target in SUMS:
-        return result.is_floating_point()
-    adds = call.target is aten.add.Tensor and all(isinstance(argument, fx.Node) for argument in call.args)
-    adds = adds and len(operands_read(call)) == len(call.args)
-    keeps_size = math.prod(shape_of(call)) == math.prod(shape_of(term))
-    return (adds or _moves_elements(call)) and keeps_size and result.is_floating_point()
+    if call.target in SUMS or adds_alike(call):
+        return all(source.meta["val"].is_floating_point() for source in call.all_input_nodes)
+    return moves_elements(call) and math.prod(shape_of(call)) == math.prod(shape_of(call.all_input_nodes[0]))
 
 
-def _moves_elements(call: fx.Node) -> bool:
+def adds_alike(call: fx.Node) -> bool:
+    """Whether a call adds two tensors of its own type."""
+    if call.target is not aten.add.Tensor or call.kwargs:
+        return False
+    terms = [term.meta["val"] if isinstance(term, fx.Node) else term for term in call.args]
+    if not all(isinstance(term, Tensor) and term.dtype == call.meta["val"].dtype for term in terms):
+        return False
+    return all(shape_of(term) == shape_of(call) for term in call.all_input_nodes)
+
+
+def moves_elements(call: fx.Node) -> bool:
     return rule_for(call.target).layout and call.target is not aten.view.dtype
 
 
@@ -120,7 +163,7 @@ def _leads_to_a_sum(call: fx.Node) -> bool:
 
     Summing the small result over the members sends less than gathering the operand would.
     """
-    while _moves_elements(call) and call.meta["val"].is_floating_point() and len(readers := readers_of(call)) == 1:
+    while is_linear_in_terms(call) and moves_elements(call) and len(readers := readers_of(call)) == 1:
         (call,) = readers
         if call.target in SUMS:
             return True

@@ -7,41 +7,43 @@ own part, and its last products are split by input and leave a partial sum. Atte
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import sympy
 from torch import Tensor, fx
 
 from ...ir.aten import Trace, is_number, origin_of
 from ...ir.cuts import Cut, Segment, Split, joined
+from ...ir.plan import WeightSplits
 from ...ir.values import Role
 from ..factors import OperandKey
 from ..rules import factors_of, rule_for
 from ..tokens import maker_of, shape_of
 from .calls import SplitCall, Unsplittable, follow, follow_operands, operands_read, readers_of, results_held, slicing_of
+from .vocabulary import vocabulary_tables
 
 #: A pair of products around a narrower waist than this, as in an adapter, has too little work to pay for its sum.
 _WIDEST_PER_WAIST = 8
-
-
-class WeightSplits(NamedTuple):
-    """The split of each weight that has one, and for each other weight of a product why it has none. Both by name."""
-
-    splits: dict[str, Split]
-    reasons: dict[str, str]
 
 
 Group = dict[fx.Node, Split]  # by placeholder
 
 
 def choose_splits(trace: Trace, members: int) -> WeightSplits:
-    """Find the groups of a model's forward. Where two want one weight, take the one that saves a member more."""
+    """Find the groups of a model's forward. Where two want one weight, take the one that saves a member more.
+
+    The embedding and the head are split by vocabulary.
+    """
     finder = _GroupFinder(trace.graph, members)
     groups = [group for product in reversed(finder.products) for group in finder.groups_ending_at(product)]
     chosen: Group = {}
     for group in sorted(groups, key=_elements_saved, reverse=True):
+        if all(chosen.get(weight, split) == split for weight, split in group.items()):
+            chosen |= group
+    tables = vocabulary_tables(trace.graph, members)
+    for group in (tables, *finder.heads_of(tables.values())):
         if all(chosen.get(weight, split) == split for weight, split in group.items()):
             chosen |= group
     reasons = {
@@ -90,6 +92,17 @@ class _GroupFinder:
         for key, dim, size in self._summed_dimensions(product):
             for cut in _cuts_of(size, self.members):
                 if group := self._group(product, follow(product, key, Split(dim, cut))):
+                    yield group
+
+    def heads_of(self, tables: Iterable[Split]) -> Iterator[Group]:
+        """Yield the weights of each product that has an output for every row of one of these tables."""
+        for cut in {split.cut for split in tables}:
+            for product in (product for product in self.products if shape_of(product)[-1] == cut.size):
+                with contextlib.suppress(Unsplittable):
+                    found, group = follow(product, 0, Split(len(shape_of(product)) - 1, cut)), Group()
+                    for key, operand in operands_read(product).items():
+                        if operand in self.made_of and isinstance(held := found.operands.get(key), Split):
+                            self._claim(operand, held, group)
                     yield group
 
     def _summed_dimensions(self, product: fx.Node) -> list[tuple[OperandKey, int, int]]:

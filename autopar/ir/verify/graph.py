@@ -11,16 +11,19 @@ from torch import fx
 from .. import ops
 from ..aten import last_node, results_of
 from ..bundles import BodyCall, BundleSignature
+from ..cuts import Split, SplitTokens
 from ..ops import Collective, Kind, collective_of, value_of
-from ..placement import Owned, Partial, Replicate, Shard
+from ..placement import Axis, Owned, Partial, Replicate, Shard
+from ..redistribution import OWNER, Redistribution, placement_of, placement_text
 from ..region import Region
 from ..values import Key, Role, Value
 
 #: For each kind of step, the placements that it takes and those that it leaves.
 _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
-    Kind.ALL_GATHER: (Shard, Replicate),
+    Kind.ALL_GATHER: ((Shard, Split, SplitTokens), Replicate),
+    Kind.GATHER: (Split, Owned),
     Kind.BROADCAST: (Owned, Replicate),
-    Kind.REDUCE_SCATTER: (Partial, Shard),
+    Kind.REDUCE_SCATTER: (Partial, (Shard, SplitTokens)),
     Kind.REDUCE: (Partial, Owned),
     Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
     Kind.ALL_TO_ALL: (Shard, Shard),
@@ -51,6 +54,21 @@ def check_trace(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and "origin" not in node.meta:
             raise Broken(node, "only known ops", "it has no origin and no type; add ATen ops with ir.add_node")
+        _check_placements(node)
+
+
+def _check_placements(node: fx.Node) -> None:
+    """Check that the members hold a node's operands as it needs them. What is whole, its owner has too."""
+    if "reads" not in node.meta:
+        return
+    operands: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), operands.append)
+    for operand, needed in zip(operands, node.meta["reads"]):
+        held = placement_of(operand)
+        if None not in (held, needed) and held != needed and (held, needed) != (Replicate(), OWNER):
+            assert held
+            detail = f"{operand} is {placement_text(held)}, where {placement_text(needed)} is needed"
+            raise Broken(node, "placements agree", detail)
 
 
 def defined_before_use(graph: fx.Graph) -> None:
@@ -116,7 +134,7 @@ class _GraphCheck:
             raise Broken(node, "no use before wait", f"it reads the handle {operand}, not the result of its wait")
         if operand in self.freed:
             raise Broken(node, "no use after free", f"{value.key} has been freed")
-        if operand in self.lent and (node.target is ops.free or collective_of(self.lent[operand]).reduces):
+        if operand in self.lent and (node.target is ops.free or _overwrites(collective_of(self.lent[operand]))):
             raise Broken(node, "no use before wait", f"{self.lent[operand]} is still working on {value.key}")
         if expected is not None and expected != value:
             self.compare(node, value, expected)
@@ -159,7 +177,7 @@ class _GraphCheck:
         ):
             raise Broken(node, "only known ops", "it starts no collective")
         for operand in ops.operands_of(node):
-            if collective.reduces and isinstance(operand, fx.Node) and operand in self.values:
+            if _overwrites(collective) and isinstance(operand, fx.Node) and operand in self.values:
                 value = self.values[operand]
                 is_reduced = bool(collective.steps and value.placements and Partial() not in value.placements)
                 if operand in self.lent or is_reduced:
@@ -230,8 +248,25 @@ class _GraphCheck:
                 raise Broken(source, "no buffer leaks", f"{value.key} is neither freed nor returned")
 
 
+def _overwrites(collective: Collective) -> bool:
+    return collective.reduces and not collective.redistribution
+
+
+def _check_redistribution(node: fx.Node, collective: Collective, moved: Redistribution) -> None:
+    (step,), (operand,), (result,) = collective.steps, collective.operands, collective.results
+    takes, leaves = _TRANSITIONS[step.kind]
+    if step.axis is not Axis.TENSOR or not isinstance(moved.source, takes) or not isinstance(moved.target, leaves):
+        raise Broken(node, "placements agree", f"{step} cannot take {operand.key} from {moved!r}")
+    for value, placement in ((operand, moved.source), (result, moved.target)):
+        if value.placements is not None and value.placements.tensor != placement:
+            held = placement_text(value.placements.tensor)
+            raise Broken(node, "placements agree", f"it leads from {moved!r}, and {value.key} is {held}")
+
+
 def _check_steps(node: fx.Node, collective: Collective) -> None:
     """Check that a collective's steps lead from its operands' placements to its results'."""
+    if collective.redistribution:
+        return _check_redistribution(node, collective, collective.redistribution)
     if [(v.key, v.shape) for v in collective.operands] != [(v.key, v.shape) for v in collective.results]:
         raise Broken(node, "shapes agree", "its results are not its operands")
     if not collective.dtype.is_floating_point and collective.reduces and not collective.dtype.is_complex:

@@ -76,7 +76,7 @@ def _bodies(plan: Plan, index: int, bodies: dict[str, fx.Graph]) -> Faults:
                     yield node, "operands agree", f"nothing hands {value_of(node).key} to {name} as it reads it"
             for node in calls(graph, ops.start):  # a rank joins these even if its microbatch is empty
                 collective = collective_of(node)
-                is_own = collective.purpose is Purpose.WEIGHT or collective.stashes
+                is_own = collective.purpose is Purpose.WEIGHT or collective.stashes or collective.redistribution
                 if not is_own or any(step.axis is Axis.PIPELINE for step in collective.steps):
                     yield node, "only known ops", f"{name} may only gather weights; other transfers are the schedule's"
             for value in owed:

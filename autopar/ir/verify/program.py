@@ -9,7 +9,7 @@ from torch import fx
 from .. import ops
 from ..aten import results_of
 from ..ops import collective_of, value_of
-from ..placement import Partial, Shard
+from ..placement import Partial, Replicate, Shard
 from ..plan import Plan, Program, Progress
 from ..rewrite import calls, gathers, placeholders
 from ..values import Key, Role
@@ -22,8 +22,11 @@ def check_parameters(plan: Plan) -> None:
         state = parameter.state
         if isinstance(state.replica, Shard) or isinstance(state.pipeline, Shard):
             raise Broken(parameter.name, "placements agree", "only the shard axis can cut a parameter")
-        if isinstance(state.shard, Shard) and (plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement)):
-            detail = "it is cut, but stays whole without a shard axis, and in a pipeline until the stages are known"
+        split = plan.splitting.splits.get(parameter.name, Replicate()) if plan.splitting else Replicate()
+        if {state.tensor, parameter.weight.tensor, parameter.gradient.tensor} != {split}:
+            raise Broken(parameter.name, "placements agree", "along the tensor axis, it is not as its layer is split")
+        if isinstance(state.shard, Shard) and (plan.mesh.shard == 1 or not plan.is_cut):
+            detail = "it is cut, but stays whole without a shard axis, and until the stages and the splits are known"
             raise Broken(parameter.name, "placements agree", detail)
         for what, placements in (("weight", parameter.weight), ("gradient", parameter.gradient)):
             if isinstance(placements.shard, Shard) and placements.shard != state.shard:

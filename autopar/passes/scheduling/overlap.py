@@ -8,6 +8,7 @@ from collections import deque
 from torch import fx
 
 from ...ir import Axis, Plan, arrange, calls, change_collective, collective_of, gathers, ops, reductions
+from ...ir.rewrite import redistributions
 from ...strategy.options import offloads_state
 from ..registry import register_pass
 
@@ -16,6 +17,8 @@ REDUCTIONS_IN_FLIGHT = 1.5
 #: The stream for the gradients of weights that pipeline ranks share. Those ranks run different programs, so their
 #: other reductions would not queue alike.
 TIED = "tied"
+#: The stream for the activations that travel within a tensor group.
+TENSOR = "tensor"
 
 
 @register_pass("overlap")
@@ -40,17 +43,20 @@ def overlap(plan: Plan) -> None:
                 _pack_late(graph)
             # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
             frees = (strategy.zero >= 2 and plan.mesh.shard > 1) or offloads_state(strategy)
-            sequence = _hoist_gathers(calls(graph, ops.start), ahead)
+            starts = [node for node in calls(graph, ops.start) if not collective_of(node).redistribution]
+            sequence = _hoist_gathers(starts, ahead)
             arrange(graph, sequence, ahead=ahead, behind=behind if frees else math.inf)
 
 
 def _assign_streams(plan: Plan, graph: fx.Graph) -> None:
+    for node in redistributions(graph):
+        change_collective(plan, node, stream=TENSOR)
     for index, node in enumerate(gathers(graph)):
         stream = f"param{index % plan.strategy.param_streams}"
         change_collective(plan, node, stream=stream if collective_of(node).steps else ops.TO_DEVICE)
     for index, node in enumerate(reductions(graph)):
         steps, stream = collective_of(node).steps, f"grad{index % plan.strategy.grad_streams}"
-        stream = TIED if steps and steps[-1].axis is Axis.PIPELINE else stream
+        stream = TIED if any(step.axis is Axis.PIPELINE for step in steps) else stream
         change_collective(plan, node, stream=stream if steps else ops.TO_HOST)
 
 

@@ -64,14 +64,17 @@ def _moving(plan: Plan, parameter: Parameter, source: Value, target: Value) -> C
 
 
 def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collective:
-    """The collective that averages a gradient over the data axes, and sums it over the pipeline ranks that share it."""
+    """The collective that averages a gradient over the batches, and sums it over the ranks that have terms of one."""
     mesh, value = plan.mesh, value_of(gradient)
     assert value.placements
     result = parameter.updated(Role.GRADIENT)
     stays_whole = parameter.state.shard == Replicate() or parameter.gradient != parameter.state
     in_place = stays_whole and value.dtype == parameter.dtype and not parameter.layout(mesh).dim
     # The search costs one set of regions on many meshes, so the data axes are the plan's and not the value's.
-    steps = steps_between(mesh, plan.unreduced.having(Axis.PIPELINE, value.placements.pipeline), parameter.state)
+    unreduced = plan.unreduced_of(parameter).having(Axis.PIPELINE, value.placements.pipeline)
+    steps = steps_between(mesh, unreduced, parameter.state)
+    if steps and plan.own_batches:
+        steps = replace(steps[0], divisor=(steps[0].divisor or 1) * mesh.tensor), *steps[1:]
     return Collective(steps, (value,), (result,), parameter.reduce_dtype, in_place=in_place)
 
 
@@ -207,15 +210,18 @@ class _Inserter:
         plan, graph, results = self.plan, self.graph, self.gradients
         for name in names:
             parameter = plan.parameters[name]
-            local: Any = parameter.value(Role.GRADIENT, parameter.compute_dtype, plan.unreduced)
+            local: Any = parameter.value(Role.GRADIENT, parameter.compute_dtype, plan.unreduced_of(parameter))
             node = results.pop(local.key, None) or graph.call_function(ops.absent, (local,))
             if plan.accumulates:
                 pending = add_placeholder(graph, replace(value_of(node), role=Role.PENDING, dtype=parameter.dtype))
                 node = graph.call_function(ops.accumulate, (pending, node))
-            collective = _reduction_of(plan, parameter, node)
             if not plan.reduces:
                 results[Key(Role.PENDING, name)] = node
-            elif collective.steps or collective.direction:
+                continue
+            if plan.own_batches and not _reduction_of(plan, parameter, node).steps:
+                node = graph.call_function(ops.apply, (ops.Cast(parameter.dtype, plan.mesh.tensor), node))  # type: ignore[arg-type]
+            collective = _reduction_of(plan, parameter, node)
+            if collective.steps or collective.direction:
                 (results[local.key],) = add_wait(graph, add_start(graph, collective, [node]))
             elif value_of(node).dtype == parameter.dtype:
                 results[local.key] = node

@@ -24,7 +24,7 @@ def shard_optimizer_states(plan: Plan) -> None:
     Needs: the parameters, in the order in which owners are to be assigned. Those that are `tied` stay whole.
     Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
     """
-    if plan.mesh.shard == 1 or (plan.staging and not plan.staging.placement):  # whole until the stages are cut
+    if plan.mesh.shard == 1 or not plan.is_cut:
         return
     stages: dict[Placement, list[Parameter]] = {}
     for parameter in plan.parameters.values():
@@ -81,8 +81,8 @@ def _partition(parameters: list[Parameter], partition: str, ranks: int) -> dict[
 
     A parameter larger than one rank's fair share would unbalance any owner, so it is cut into rows after all.
     """
-    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters}
-    placements: dict[str, Placement] = {parameter.name: _even_shard(parameter.shape, ranks) for parameter in parameters}
+    sizes = {parameter.name: math.prod(parameter.member_shape) for parameter in parameters}
+    placements: dict[str, Placement] = {each.name: _even_shard(each.member_shape, ranks) for each in parameters}
     if partition != "rows":
         total = sum(sizes.values())
         owned = {name: size for name, size in sizes.items() if 0 < size * ranks <= total}

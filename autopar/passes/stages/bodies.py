@@ -17,6 +17,7 @@ from ...ir.aten import origin_of
 from ...ir.bundles import Phase
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Stage, body_name
+from ...ir.redistribution import redistribute
 from ...ir.rewrite import add_placeholder, add_results, chain, mark_interim, placeholders, regions_of
 from ...ir.values import evaluate, size_of
 from .cut import mark_stages
@@ -49,7 +50,7 @@ class _StageBuilder:
     def __init__(self, plan: Plan) -> None:
         assert plan.trace and plan.staging
         self.plan, self.staging = plan, plan.staging
-        self.outliner = Outliner(plan.trace, plan.unreduced, shares=not plan.strategy.passes)
+        self.outliner = Outliner(plan)
         mark_stages(self.outliner.graph, plan.staging)
         self.nodes: dict[tuple[int, bool], list[fx.Node]] = defaultdict(list)
         for node in self.outliner.nodes:
@@ -154,7 +155,11 @@ class _StageBuilder:
                 )
 
     def body(self, nodes: Sequence[fx.Node], phase: str, returned: Iterable[fx.Node]) -> fx.Graph:
-        graph, made = chain(self.region(run, phase) for run in runs(nodes))
+        outliner = self.outliner
+        graph, made = chain(
+            outliner.transfer(run[0]) if run[0].target is redistribute else self.region(run, phase)
+            for run in runs(nodes, outliner.owned)
+        )
         for node in placeholders(graph, Role.WEIGHT).values():
             node.meta["kept"] = True  # the schedule hands it over
         values = [self.outliner.value(node) for node in returned]
@@ -165,16 +170,11 @@ class _StageBuilder:
         return graph
 
     def region(self, run: Sequence[fx.Node], phase: str) -> Region:
-        """Outline a run as a region.
-
-        Its pending sums count as tangents: each is None until the first microbatch has added to it.
-        """
         origin = origin_of(run[0])
         name = f"{origin.path or 'model'}_eager" if run[0].target is graphs.OPAQUE else origin.label
         region = self.outliner.region(f"{name}_{phase}", run)
         operands, results = (tuple(map(self.as_held, values)) for values in (region.operands, region.results))
-        sums = {position for position, value in enumerate(operands) if value.role is Role.PENDING}
-        return replace(region, operands=operands, results=results, tangents=region.tangents | sums)
+        return replace(region, operands=operands, results=results)
 
     def as_held(self, value: Value) -> Value:
         """A weight or a gradient as a pipeline rank holds it: placed on the pipeline's axis, and named for no stage."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from ...analysis.rows import from_inputs_alone
-from ...ir import Axis, Owned, Plan, Role, value_of
+from ...ir import Axis, Owned, Parameter, Plan, Role, value_of
 from ...ir import aten as graphs
-from ...ir.aten import Trace, add_node, aten, origin_of
+from ...ir.aten import add_node, aten, origin_of
 from ...ir.order import Order
 from ...ir.outline import Outliner
 from ...ir.pipeline import Block, Staging
@@ -40,7 +41,7 @@ def cut_stages(plan: Plan) -> None:
         _repeat_local_values(trace.graph)
         _add_to_sums(plan, trace.graph)
         if not plan.staging.weights:
-            plan.staging = replace(plan.staging, weights=_weights(plan, trace))
+            plan.staging = replace(plan.staging, weights=_weights(plan))
     holders = defaultdict(set)
     for stage, pp_rank in enumerate(plan.staging.placement):
         for name in plan.staging.weights_of(stage):
@@ -128,24 +129,30 @@ def _add_to_sums(plan: Plan, graph: fx.Graph) -> None:
         for stage, terms in stages.items():
             terms = sorted(terms) if len(stages) > 1 else [node]
             anchor = terms[-1] if terms[-1].op == "call_function" and origin_of(terms[-1]).backward else last
-            with graph.inserting_before(None):
-                pending = graph.placeholder(f"pending_{key.name}")
-            fake: Any = node.meta["val"].new_empty(parameter.shape, dtype=parameter.dtype)
-            pending.meta.update(val=fake, value=describe(Role.PENDING, f"{key.name}@{stage}", fake))
-            total = terms[0]
-            with graph.inserting_before(anchor.next):
-                for operands in [*((None, term) for term in terms[1:]), (pending, None)]:
-                    total = add_node(graph, aten.add.Tensor, *(operand or total for operand in operands), like=anchor)
-                    total.meta.update(stage=stage, origin=replace(origin_of(anchor), backward=True))
-            results[Key(Role.GRADIENT, value_of(pending).name)] = total
+            name = f"{key.name}@{stage}"
+            results[Key(Role.GRADIENT, name)] = add_to_sum(parameter, name, terms, anchor, stage=stage)
     graphs.set_results(graph, results)
     graphs.remove_dead(graph)
 
 
-def _weights(plan: Plan, trace: Trace) -> tuple[tuple[tuple[str, ...], ...], ...]:
+def add_to_sum(parameter: Parameter, name: str, terms: Sequence[fx.Node], anchor: fx.Node, **meta: int) -> fx.Node:
+    """Add ops after `anchor` that add terms of a gradient to a new pending sum. Returns the last."""
+    graph, total, following = anchor.graph, terms[0], anchor.next
+    with graph.inserting_before(None):
+        pending = graph.placeholder(f"pending_{parameter.name}")
+    fake: Any = total.meta["val"].new_empty(total.meta["val"].shape, dtype=parameter.dtype)
+    pending.meta.update(val=fake, value=describe(Role.PENDING, name, fake))
+    with graph.inserting_before(following):
+        for operands in [*((None, term) for term in terms[1:]), (pending, None)]:
+            total = add_node(graph, aten.add.Tensor, *(operand or total for operand in operands), like=anchor)
+            total.meta.update(meta, origin=replace(origin_of(anchor), backward=True))
+    return total
+
+
+def _weights(plan: Plan) -> tuple[tuple[tuple[str, ...], ...], ...]:
     """What each stage reads, by block. A parameter that this call does not use may turn up anywhere."""
     assert plan.staging
-    outliner = Outliner(trace, plan.unreduced)
+    outliner = Outliner(plan)
     mark_stages(outliner.graph, plan.staging)
     stages: list[dict[str, int]] = [{} for _ in plan.staging.placement]
     for node in outliner.nodes:

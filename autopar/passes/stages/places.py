@@ -20,6 +20,7 @@ from ...ir import Plan, Role
 from ...ir.aten import Trace, origin_of
 from ...ir.outline import Outliner, runs
 from ...ir.pipeline import Block, Staging
+from ...ir.redistribution import redistribute
 from ...ir.values import evaluate
 from ...strategy.options import recomputes_layers
 from .balance import balance_parts
@@ -76,7 +77,7 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
             f'schedule with one stage for each rank, such as "1F1B", or name smaller modules in cuts.'
         )
     else:
-        outliner = Outliner(trace, plan.unreduced, shares=True)
+        outliner = Outliner(plan)
         # Backward recomputes a layer as a whole, so such a layer stays on one stage.
         by_layer = recomputes_layers(plan.strategy) or plan.thrift.recomputed or plan.thrift.whole_layers
         whole = set(blocks) if by_layer else set().union(*spans.values())
@@ -94,7 +95,7 @@ def _seconds(plan: Plan, outliner: Outliner, places: list[Place]) -> list[float]
     """The modelled time, forward and backward, from each place to the next."""
     seconds = [0.0] * len(places)
     costs = RegionCosts(outliner.trace.example_sizes, plan.hardware or default_hardware())
-    for run in runs(outliner.nodes):
+    for run in (run for run in runs(outliner.nodes) if run[0].target is not redistribute):
         for index, nodes in itertools.groupby(run, lambda node: bisect.bisect_right(places, place_of(node))):
             seconds[max(index - 1, 0)] += costs.of(outliner.region("", list(nodes))).seconds
     return seconds

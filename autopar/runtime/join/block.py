@@ -17,7 +17,7 @@ import torch
 from ...capture import Call
 from ...errors import UsageError
 from ...torch_compat.autograd import after_backward, backward_id, in_backward
-from ..pipeline.header import Header
+from ..header import Header
 from ..sharded import ShardedTensor
 from ..sharded.calls import OperatorCall
 from ..sharded.tensor import ShardedBase
@@ -69,6 +69,10 @@ class Join:
             return
         if mesh.pipeline > 1:
             raise UsageError(f"A pipeline's microbatches are its ranks' batches, so none can join early. {_WAY_OUT}")
+        if mesh.tensor > 1:
+            raise UsageError(
+                f"The ranks of a tensor group work on each other's batches, so none can join early. {_WAY_OUT}"
+            )
         if any(other._ranks() == self._ranks() for other in self._open):
             raise UsageError(f"A rank that has run out of batches can follow only one model's join. {_WAY_OUT}")
         self._divides_by_all, self._throws = divide_by_initial_world_size, throw_on_early_termination

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...capture import Call
 from ...capture.structure import flatten, unflatten
 from ...errors import UsageError
-from ..pipeline.header import Header
+from ..header import Header
 from ..randomness import RandomState
 from ..sharded import ShardedTensor
 from ..sharded.unaveraged import Unaveraged

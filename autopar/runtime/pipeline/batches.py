@@ -16,7 +16,7 @@ from ...ir.aten import Trace
 from ...ir.bundles import Bundle, BundleKind
 from ...ir.pipeline import Stage
 from ...ir.values import Key, Sizes, evaluate
-from ..meeting import Batch
+from ..meeting import Meeting, sizes_of_others
 
 Tensors = dict[Key, Any]  # a bundle
 #: A bundle of inputs or outputs, by the pipeline rank that each part goes to or has come from.
@@ -24,11 +24,12 @@ Parts = dict[int, Tensors]
 
 
 class Microbatch(NamedTuple):
-    """Some rows of a batch. `frame` is None if there are none."""
+    """Some rows of a batch. `frame` is None if there are none, in the batch of any member of the tensor group."""
 
     plan: Plan
     frame: Frame | None = None
     rows: range = range(0)
+    empty: frozenset[int] = frozenset()  # the members whose own batches have no rows for it
 
 
 class Batches:
@@ -39,7 +40,7 @@ class Batches:
 
     def __init__(
         self,
-        batches: Sequence[Batch],
+        meeting: Meeting,
         plans: Sequence[Plan],
         pp_rank: int,
         device: torch.device,
@@ -47,11 +48,11 @@ class Batches:
         tangent: float,
     ) -> None:
         """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
-        self._batches, self._plans, self.pp_rank = batches, plans, pp_rank
+        self._batches, self._members, self._plans, self.pp_rank = meeting.batches, meeting.members, plans, pp_rank
         self._device, self._alike, self._tangent = device, alike, tangent
         self._count = plans[pp_rank].microbatches
         self.microbatches: dict[int, Microbatch] = {}
-        for index in range(len(batches)):
+        for index in range(len(self._batches)):
             self._divide(index)
 
     def _numbers(self, index: int) -> range:
@@ -69,16 +70,15 @@ class Batches:
         return [plan.stages[stage] for stage in plan.staging.stages_at(pp_rank)]
 
     def _divide(self, index: int) -> None:
-        batch, trace, numbers = self._batches[index], self._trace(index), self._numbers(index)
-        call = replace(batch.call, tensors=[])
-        total, first = batch.sizes[trace.rows] if trace.rows else 1, 0
-        spans = []
-        for place in range(len(numbers)):
-            spans.append(range(first, first + len(range(place, total, len(numbers)))))
-            first = spans[-1].stop
-        for number, rows, sizes in zip(numbers, spans, microbatch_sizes(trace, batch.sizes, spans)):
-            frame = Frame(call, sizes, custom_backward=False) if rows else None
-            self.microbatches[number] = Microbatch(self._plans[index], frame, rows)
+        plan, batch, numbers = self._plans[index], self._batches[index], self._numbers(index)
+        members = zip(plan.batches, self._members[index]) if plan.batches else [(plan, batch)]
+        parts = [_parts(each.trace, member.sizes, len(numbers)) for each, member in members]
+        call, own = replace(batch.call, tensors=[]), plan.member if plan.batches else 0
+        for number, *theirs in zip(numbers, *parts):
+            spans, sizes = zip(*theirs)
+            frame = Frame(call, sizes[own] | sizes_of_others(sizes, own), custom_backward=False) if any(spans) else None
+            empty = frozenset(member for member, rows in enumerate(spans) if not rows)
+            self.microbatches[number] = Microbatch(plan, frame, spans[own], empty)
 
     def empty(self, value: Value, sizes: Sizes, order: tuple[int, ...] | None = None) -> Tensor:
         """New memory for a value, with its dimensions in this order."""
@@ -144,7 +144,8 @@ class Batches:
         pieces: dict[tuple[int, Key], list[Tensor]] = defaultdict(list)
         for bundle, tensors in zip(bundles, outputs):
             for key, tensor in tensors.items():
-                pieces[bundle.microbatch % len(self._batches), key].append(tensor)
+                if self.microbatches[bundle.microbatch].rows:
+                    pieces[bundle.microbatch % len(self._batches), key].append(tensor)
         return {
             index: {
                 value.key: join_pieces(self._trace(index), value, pieces[index, value.key])
@@ -152,6 +153,16 @@ class Batches:
             }
             for index in range(len(self._batches))
         }
+
+
+def _parts(trace: Trace | None, sizes: Sizes, count: int) -> list[tuple[range, dict[Any, int]]]:
+    """The rows and the sizes of each of a batch's microbatches."""
+    assert trace
+    total, first, spans = sizes[trace.rows] if trace.rows else 1, 0, []
+    for place in range(count):
+        spans.append(range(first, first + len(range(place, total, count))))
+        first = spans[-1].stop
+    return list(zip(spans, microbatch_sizes(trace, sizes, spans)))
 
 
 def microbatch_sizes(trace: Trace, sizes: Sizes, spans: Sequence[range]) -> list[dict[Any, int]]:

@@ -18,8 +18,8 @@ from ...torch_compat.autograd import keeps_graph
 from ..bridge import attach, refuse_second_backward
 from ..executor import Run
 from ..gradients import Backward
-from ..initialise import seeded
 from ..meeting import Meeting
+from ..randomness import own_randomness
 from ..replay import refuse_second_derivatives
 from ..withheld import assemble
 from .batches import Batches
@@ -60,9 +60,9 @@ class ScheduledInvocation:
         eager = EagerModules(engine.model, {path for batch in meeting.batches for path in batch.capture.opaque})
         plans = [executable.plan for executable in meeting.executables]
         tangent = 1 / len(plans) if self._averaged else 1
-        batches = Batches(meeting.batches, plans, engine.pp_rank, device, self._alike, tangent)
+        batches = Batches(meeting, plans, engine.pp_rank, device, self._alike, tangent)
         run = Run({OWN_INPUTS.key: batches.own_inputs()}, batches=batches)
-        with self._own_randomness() if meeting.draws else contextlib.nullcontext():
+        with own_randomness(engine.comm_context) if meeting.draws else contextlib.nullcontext():
             results = engine.executor.run(self._executable.forward, run)
         self._returned = {key: t for part in results.pop(OWN_OUTPUTS.key).values() for key, t in part.items()}
         self._gradients, self._used = results, {key.name for key in results} - run.unused
@@ -75,14 +75,6 @@ class ScheduledInvocation:
             self._linear &= not flags & 1
             if flags >> 1:
                 self._complaint = next(filter(None, engine.control.all_gather_object("forward", complaint)))
-
-    def _own_randomness(self) -> contextlib.AbstractContextManager[None]:
-        """Give each pipeline rank its own seed for the step.
-
-        Ranks are often seeded alike. Their stages would then all drop the same units of a microbatch.
-        """
-        seed = int(torch.randint(2**31, (), device="cpu")) + self._engine.pp_rank
-        return seeded(seed, self._engine.comm_context.device)
 
     def output(self) -> Any:
         """Return what the script gets, joined to autograd."""

@@ -37,7 +37,7 @@ class Messenger:
         return self._launch(sends, receives, received | {self._me: parts[self._me]})
 
     def _message(self, batches: Batches, sent: Tensors | None) -> Transfer:
-        plan, frame, _ = batches.microbatches[self._bundle.microbatch]
+        plan, frame, *_ = batches.microbatches[self._bundle.microbatch]
         stage = plan.stages[self._bundle.stage]
         values, orders, peer = stage.values_in(self._bundle), stage.orders, 1 - self._me
         if frame is None or not values:

@@ -204,5 +204,5 @@ def _on_wholes(call: OperatorCall) -> Any:
 def _padded(tensor: ShardedTensor) -> Tensor:
     """This rank's part in a tensor of the whole shape. The other elements are ones, and edits of them are dropped."""
     whole = tensor.local.new_ones(tensor.shape, device=tensor.device)
-    tensor.part_of(whole).copy_(tensor.local)
+    tensor.placed.put(whole, tensor.shard_group.rank, tensor.local)
     return whole

@@ -183,7 +183,7 @@ def _alike(tensors: list[Any]) -> bool:
 def _owned_with(model: ShardedTensor, tensor: ShardedBase) -> bool:
     """Whether the ranks that hold any of the one hold all of both."""
     ours, theirs = model.placed, tensor.source.placed
-    is_cut = isinstance(ours.placements.shard, Shard)
+    is_cut = isinstance(ours.placements.shard, Shard) or ours.split is not None
     return ours.placements == theirs.placements and ours.mesh == theirs.mesh and not is_cut
 
 

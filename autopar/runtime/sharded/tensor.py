@@ -28,7 +28,7 @@ OWN_ATTRIBUTES = ("local", "placed", "shard_group", "unsharded_copy", IS_PARAMET
 
 
 class ShardGroup(Protocol):
-    """The ranks of this replica (pipeline x shard). The calls block."""
+    """The ranks of this replica (pipeline x shard x tensor). The calls block."""
 
     ledger: Ledger
     recent: RecentGathers
@@ -126,9 +126,11 @@ class ShardedBase(Wrapper):
     def __repr__(self) -> str:  # type: ignore[override]
         source = self.source
         dim, held = source.placed.dim, source.placed.indices(source.shard_group.rank)
+        local = f"local_{f'dim{dim}' if dim else 'rows'}={held.start}:{held.stop}"
+        local = f"local_shape={tuple(source.local.shape)}" if source.placed.split else local
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
-            f"local_{f'dim{dim}' if dim else 'rows'}={held.start}:{held.stop}, requires_grad={self.requires_grad})"
+            f"{local}, requires_grad={self.requires_grad})"
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

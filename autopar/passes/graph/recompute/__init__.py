@@ -16,6 +16,7 @@ from ....ir import aten as graphs
 from ....ir.aten import Origin, Recomputed, origin_of
 from ....ir.loops import in_chunks
 from ....ir.plan import copy_graph
+from ....ir.redistribution import redistribute
 from ....torch_compat.operators import schema_of
 from ...registry import register_pass
 from ...stages.places import Place, inner_cuts
@@ -33,7 +34,8 @@ def recompute(plan: Plan) -> None:
     "auto" chooses ops by their cost: those that are nearly free, or the cheapest with which a step fits its limit.
     "full" recomputes whole layers; "selective" keeps the results of matrix products, convolutions, attention and custom
     ops. `recompute_layers` limits either to those layers.
-    What the model itself checkpoints is always recomputed. Random ops are replayed from their generator's state.
+    What the model itself checkpoints is always recomputed. Only that and "full" repeat a tensor group's transfers.
+    Random ops are replayed from their generator's state.
 
     Needs: the trace.
     Leaves: a trace with the same results, bit for bit.
@@ -108,7 +110,7 @@ class _Policy:
         if node.target is operator.getitem:
             return self.drops(node.all_input_nodes[0], group)
         if origin_of(node).checkpoint or self.policy == "full":
-            return self.is_repeatable(node)
+            return node.target is redistribute or self.is_repeatable(node)
         if self.policy == "selective":
             return self.is_repeatable(node) and not (rule_for(node.target).product or is_foreign(node.target))
         source = graphs.viewed(node)
@@ -119,7 +121,7 @@ class _Policy:
         higher_order = getattr(node.target, "namespace", "aten") != "aten" and schema_of(node.target) is None
         if graphs.is_number(node) or graphs.is_mutation(node) or higher_order:
             return False
-        if node.target is graphs.OPAQUE or node.target is in_chunks or rule_for(node.target).waits:
+        if node.target in (graphs.OPAQUE, in_chunks, redistribute) or rule_for(node.target).waits:
             return False
         read = set(map(graphs.owner, node.all_input_nodes))
         if not (origin_of(node).checkpoint or self.large_buffers.isdisjoint(read)):

@@ -13,6 +13,7 @@ from ....analysis.rules import is_foreign
 from ....ir import aten as graphs
 from ....ir.aten import Origin, origin_of
 from ....ir.outline import weights_shown
+from ....ir.redistribution import placement_of
 from ....torch_compat.graphs import call_node
 from ....torch_compat.operators import run_and_save_rng_state, run_with_rng_state
 from ....torch_compat.tracing import mode_of
@@ -77,7 +78,7 @@ class Repeater:
 
         args = (*node.args[:3], None, None, *node.args[5:]) if graphs.updates_statistics(node) else node.args
         copy = call_node(self.graph, node.target, *fx.map_arg((args, node.kwargs), operand))
-        copy.meta.update(val=node.meta["val"], origin=origin)
+        copy.meta.update(node.meta, origin=origin)
         return copy
 
     def record_randomness(self, node: fx.Node) -> None:
@@ -90,10 +91,11 @@ class Repeater:
             state, result = (graph.call_function(operator.getitem, (both, index)) for index in (0, 1))
         for new, fake in ((both, (state_type, node.meta["val"])), (state, state_type), (result, node.meta["val"])):
             new.meta.update(val=fake, origin=origin_of(node))
+        result.meta["placement"] = placement_of(node)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
         with graph.inserting_before(copy):
             replay = graph.call_function(run_with_rng_state, (state, copy.target, *copy.args), copy.kwargs)  # type: ignore[arg-type]
-        replay.meta.update(copy.meta)
+        replay.meta.update(copy.meta, reads=())
         copy.replace_all_uses_with(replay)
         graph.erase_node(copy)

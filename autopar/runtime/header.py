@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...capture import Call
-from ...capture.structure import Constant, Container, Leaf, Structure, unflatten
-from ...errors import UsageError
-from ...torch_compat.tensors import pytree
+from ..capture import Call
+from ..capture.structure import Constant, Container, Leaf, Structure, unflatten
+from ..errors import UsageError
+from ..torch_compat.tensors import pytree
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -82,8 +82,9 @@ class Header:
             return Constant(rest[0])
         if tag in ("named", "object") and rest[0] not in self._known:
             raise UsageError(
-                f"Another rank of the pipeline calls the model with {rest[0][:200]}, and this rank never has. Ranks' "
-                f"arguments may differ only in tensors, numbers, strings, None, and lists, tuples and dicts of them."
+                f"Another rank of the pipeline or the tensor group calls the model with {rest[0][:200]}, and this rank "
+                f"never has. Ranks' arguments may differ only in tensors, numbers, strings, None, and lists, tuples "
+                f"and dicts of them."
             )
         if tag == "named":
             return Constant(self._known[rest[0]])

@@ -1,6 +1,6 @@
-"""Tells each rank of a pipeline the others' calls, since their batches are its microbatches too.
+"""Tells each rank of a pipeline or a tensor group the others' calls, since it works on their batches too.
 
-In a steady step a rank hears only from its own pipeline. What the whole world must know travels as flags.
+In a steady step a rank hears only from those peers. What the whole world must know travels as flags.
 """
 
 from __future__ import annotations
@@ -8,22 +8,25 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntFlag, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ...capture import Call, Capture
-from ...distributed.control.plane import ControlPlane
-from ...errors import Error, RankError, UsageError
-from ...ir import Axis, Plan
-from ..agreement import Agreement, Planner
-from ..comm_context import CommContext
-from ..edits import Edits, digest_flags, digests_differ
-from ..meeting import Batch, Meeting
+from ..capture import Call, Capture
+from ..distributed.control.plane import ControlPlane
+from ..errors import Error, RankError, UsageError
+from ..ir import Axis, Plan
+from .agreement import Agreement, Planner
+from .comm_context import CommContext
+from .edits import Edits, digest_flags, digests_differ
+from .group import unshared
 from .header import Header
+from .meeting import Batch, Meeting
+
+_AXES = (Axis.PIPELINE, Axis.TENSOR)
 
 
 class _AnyRank(IntFlag):
@@ -36,7 +39,7 @@ class _AnyRank(IntFlag):
     RUNS_EAGERLY = auto()
     NOT_LINEAR = auto()
     VALIDATES = auto()
-    OTHER_GRAPHS = auto()  # than another rank of its pipeline
+    OTHER_GRAPHS = auto()  # than one of its peers
 
 
 @dataclass(frozen=True)
@@ -50,25 +53,29 @@ class _Summary:
 
     @staticmethod
     def of(capture: Capture, plan: Plan, device: torch.device) -> _Summary:
-        assert plan.staging and plan.trace
+        assert plan.trace
+        staging = plan.staging
         trace, constants = capture.trace, [tensor.tolist() for tensor in capture.constants.values()]
         graph = re.sub(rf"\b{device.type}:\d+", device.type, str(trace.graph))  # each rank names its own device
         return _Summary(
             _digest(f"{graph}{trace.operands}{constants}"),
-            _digest([plan.staging.placement, plan.staging.blocks, plan.trains and plan.staging.schedule.rows]),
+            _digest(staging and [staging.placement, staging.blocks, plan.trains and staging.schedule.rows]),
             bool(capture.opaque) or capture.draws,
             plan.trace.linear,
         )
 
 
 def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> None:
-    """Collective: cut the stages for the call of `rank`."""
+    """Collective: cut the stages and split the layers for the call of `rank`."""
     header = Header(planner.captures.settings.device)
     planner.cut(header.stand_in(control.all_gather_object("compile", header.describe(call), [rank])[0], call))
 
 
 class Peers:
-    """The ranks of this rank's pipeline. Each traces all their calls, in one order, and must get the same graphs."""
+    """The ranks of this rank's pipeline, and their tensor groups.
+
+    Each traces all their calls, in one order, and must get the same graphs.
+    """
 
     def __init__(
         self,
@@ -77,15 +84,23 @@ class Peers:
         edits: Edits,
         comm_context: CommContext,
         is_due: Callable[[Capture], bool],
+        shares_batch: bool,
     ) -> None:
         """`is_due` says whether a capture is due for validation."""
         self._planner, self._agreement, self._edits, self._is_due = planner, agreement, edits, is_due
         self._comm_context, self._control = comm_context, comm_context.control
-        self._ranks, self._header = comm_context.group(Axis.PIPELINE), Header(comm_context.device)
+        self._groups, self._shares_batch = self._groups_of(comm_context.rank), shares_batch
+        self._ranks, self._header = [rank for group in self._groups for rank in group], Header(comm_context.device)
+        self._pp_rank, self._member = (comm_context.mesh.coordinate(comm_context.rank, axis) for axis in _AXES)
         self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
 
+    def _groups_of(self, rank: int) -> list[tuple[int, ...]]:
+        """A rank's peers: the tensor group at each place in its pipeline."""
+        mesh = self._comm_context.mesh
+        return [mesh.group(other, Axis.TENSOR) for other in mesh.group(rank, Axis.PIPELINE)]
+
     def meet(self, call: Call, facts: Mapping[str, object], reduces: bool, has_pending: bool, buffers: int) -> Meeting:
-        """Collective: check that all ranks have the same `facts`, and plan the calls of this pipeline.
+        """Collective: check that all ranks have the same `facts`, and plan the peers' calls.
 
         It takes three headers: for the calls, for their captures, and for their plans.
         """
@@ -98,27 +113,26 @@ class Peers:
         try:
             if first and not self._planner.is_cut:
                 self._planner.cut(self._header.stand_in(first, call))
-            batches, refusal = self._capture(call, description, descriptions), None
-            for batch in batches:  # a pass's error is a refusal too
-                agreement.executable(batch.capture, agreement.proposal(batch.capture), reduces, accumulates)
+            groups, refusal = self._capture(call, description, descriptions), None
+            captures = [self._planner.together([batch.capture for batch in group]) for group in groups]
+            for capture in captures:  # a pass's error is a refusal too
+                agreement.executable(capture, agreement.proposal(capture), reduces, accumulates)
         except Error as error:
-            batches, refusal = [], error
-
-        captures = [batch.capture for batch in batches]
-        summaries = [self._summaries[capture] for capture in captures]
+            groups, captures, refusal = [], [], error
+        batches = [group[self._member] for group in groups]
+        summaries = [self._summaries[batch.capture] for group in groups for batch in group]
         graphs, staging = _digest([summary.graph for summary in summaries]), summaries[0].staging if summaries else 0
         flags = _AnyRank.REFUSES * bool(refusal) | _AnyRank.UNCOVERED * (not agreement.covers(captures))
-        flags |= _AnyRank.RUNS_EAGERLY * any(capture.opaque for capture in captures)
+        flags |= _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for group in groups for batch in group)
         flags |= _AnyRank.NOT_LINEAR * (not all(summary.linear for summary in summaries))
-        place = self._ranks.index(self._comm_context.rank)
-        flags |= _AnyRank.VALIDATES * (bool(captures) and self._is_due(captures[place]))
+        flags |= _AnyRank.VALIDATES * (bool(batches) and self._is_due(batches[self._pp_rank].capture))
         of_captures, stagings, theirs = self._exchange(flags, digest_flags(staging), {}, graphs)
         if _AnyRank.REFUSES in of_captures or digests_differ(stagings):
             return self._refuse(refusal, graphs, staging)
 
         order = agreement.follow("forward", captures, _AnyRank.UNCOVERED in of_captures)
         executables = [agreement.executable(capture, order, reduces, accumulates) for capture in captures]
-        own = executables[place]
+        own = executables[self._pp_rank]
         flags = _AnyRank.OTHER_GRAPHS * (set(theirs.values()) != {graphs})
         of_plans, buffers, _ = self._exchange(flags, buffers, {"collectives": own.sequence})
         if _AnyRank.OTHER_GRAPHS in of_plans:
@@ -126,28 +140,30 @@ class Peers:
         self._comm_context.connect(own.streams)
         eager, linear = _AnyRank.RUNS_EAGERLY in of_captures, _AnyRank.NOT_LINEAR not in of_captures
         draws, validates = any(summary.draws for summary in summaries), _AnyRank.VALIDATES in of_captures
-        return Meeting(
-            batches, executables, order, buffers, validates=validates, runs_eagerly=eager, linear=linear, draws=draws
-        )
+        meeting = Meeting(batches, executables, order, buffers, validates=validates, draws=draws, planned=captures)
+        return replace(meeting, runs_eagerly=eager, linear=linear, members=() if self._shares_batch else groups)
 
     def _exchange(
         self, flags: int, others: int, facts: Mapping[str, object], letter: object = None
     ) -> tuple[_AnyRank, int, dict[int, Any]]:
-        """Collective: return the OR of all ranks' two sets of flags, and the letters from this pipeline's ranks."""
+        """Collective: return the OR of all ranks' two sets of flags, and the letters from the peers."""
         letters = {} if letter is None else dict.fromkeys(self._ranks, letter)
         header = self._control.check_equal("forward", facts, others << len(_AnyRank) | int(flags), letters)
         others, flags = divmod(header.result(), 1 << len(_AnyRank))
         return _AnyRank(flags), others, header.letters()
 
-    def _capture(self, call: Call, own: str, descriptions: Mapping[int, str]) -> list[Batch]:
+    def _capture(self, call: Call, own: str, descriptions: Mapping[int, str]) -> list[list[Batch]]:
         planner, found = self._planner, dict[str, Batch]()
+        for first, *others in self._groups if self._shares_batch else ():
+            for rank in (rank for rank in others if descriptions[rank] != descriptions[first]):
+                raise unshared(first, rank, "their calls differ in shapes, dtypes or arguments")
         for text in dict.fromkeys(descriptions[rank] for rank in self._ranks):
             other = call if text == own else self._header.stand_in(text, call)
             capture, sizes = planner.capture(other)
             found[text] = Batch(other, capture, sizes)
             if capture not in self._summaries:
                 self._summaries[capture] = _Summary.of(capture, planner.outline(capture), self._comm_context.device)
-        return [found[descriptions[rank]] for rank in self._ranks]
+        return [[found[descriptions[rank]] for rank in group] for group in self._groups]
 
     def _refuse(self, refusal: Error | None, graphs: int, staging: int) -> Meeting:
         """Collective: hear from all ranks, to name those at fault."""
@@ -164,9 +180,10 @@ class Peers:
                     f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
                     f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
                 )
-            if digest != reports[first := self._comm_context.mesh.group(rank, Axis.PIPELINE)[0]][1]:
+            if digest != reports[first := self._groups_of(rank)[0][0]][1]:
+                what = "pipeline" if len(self._groups) > 1 else "tensor group"
                 yield UsageError(
-                    f"Ranks {first} and {rank} share a pipeline, but trace different graphs for the same call: an "
+                    f"Ranks {first} and {rank} share a {what}, but trace different graphs for the same call: an "
                     f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
                     f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
                 )

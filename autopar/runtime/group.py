@@ -1,0 +1,86 @@
+"""What a tensor group's members tell each other outside their graphs: their tangents, and what batch they have."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+import torch
+
+from ..capture import Call
+from ..capture.checksums import checksums
+from ..distributed.transport.channel import FlatBuffer, even_spans
+from ..errors import UsageError
+from ..ir import Axis
+from ..ir.ops import COMPUTE
+from ..ir.redistribution import of_batch
+from .comm_context import CommContext
+from .recorder import TransferInfo
+
+_DOING = "the comparison of a shared batch"
+
+
+def unshared(first: int, other: int, how: str) -> UsageError:
+    return UsageError(
+        f"Ranks {first} and {other} must feed the same batch under shared_batch=True, but {how}. Pick batches by "
+        f"autopar.data_parallel(model), as in DistributedSampler(data, rank=index, num_replicas=count), and seed "
+        f"random augmentation by that index. Or leave shared_batch out."
+    )
+
+
+class TensorGroup:
+    """The ranks that split this rank's layers. Making it is collective."""
+
+    def __init__(self, comm_context: CommContext, shares_batch: bool) -> None:
+        self._comm_context, self._shares_batch = comm_context, shares_batch
+        self._ranks, self._has_compared = comm_context.group(Axis.TENSOR), False
+        if shares_batch:
+            comm_context.connect([(COMPUTE, Axis.TENSOR, None)])
+
+    def compare_batches(self, call: Call) -> None:
+        """Collective: raise if members that share a batch have other values in it.
+
+        The host waits for a device only the first time. After that, a call soon after the one at fault raises.
+        """
+        if not (self._shares_batch and call.tensors):
+            return
+        comm_context, members = self._comm_context, len(self._ranks)
+        own = torch.cat([checksums([tensor]).to(comm_context.device, non_blocking=True) for tensor in call.tensors])
+        with torch.inference_mode(False):
+            table = own.repeat(members)
+        job = comm_context.transport.channel(COMPUTE, self._ranks).gather(
+            [FlatBuffer(table, even_spans(len(table), members))], rows=True
+        )
+        comm_context.wait(
+            comm_context.launch(COMPUTE, job, _DOING, TransferInfo("all_gather", table.nbytes, self._ranks)), _DOING
+        )
+        if self._has_compared:
+            comm_context.streams.read_later(
+                table.view(members, -1), functools.partial(_refuse_differences, self._ranks)
+            )
+        else:
+            _refuse_differences(self._ranks, table.view(members, -1).tolist())
+        self._has_compared = True
+
+    def agree_on_tangents(self, call: int, given: Collection[str], refusal: str | None) -> set[str]:
+        """Collective: return the tangents that the members have for a call's backward, as its transfers name them.
+
+        If any rank has a `refusal`, all raise it.
+        """
+        control = self._comm_context.control
+        letters = dict.fromkeys(self._ranks, sorted(given))
+        header = control.check_equal("the start of backward", {"the call that it is for": call}, bool(refusal), letters)
+        if header.result():
+            reports = control.all_gather_object("the start of backward", refusal)
+            raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
+        theirs = [header.letters()[rank] for rank in self._ranks]
+        if self._shares_batch:  # a member without one of them counts with zeros
+            return {name for names in theirs for name in names}
+        return {of_batch(name, member) for member, names in enumerate(theirs) for name in names}
+
+
+def _refuse_differences(ranks: Sequence[int], rows: Sequence[Sequence[int]]) -> None:
+    for rank, row in zip(ranks, rows):
+        for position, (first, other) in enumerate(zip(rows[0], row)):
+            if first != other:
+                raise unshared(ranks[0], rank, f"the values in tensor {position} of their calls differ")
