@@ -2,10 +2,12 @@
 
 Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
 if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
+With --tensor, the two ranks split the layers, and a model that draws noise is left out: they would draw other noise.
 """
 
 import argparse
 import copy
+import functools
 import json
 import multiprocessing
 import os
@@ -15,7 +17,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -86,6 +88,11 @@ class Result:
     verdict: str  # one of VERDICTS; skipped means that it does not train eagerly once shrunk
     detail: str = ""
     opaque: int = 0
+    split: float | None = None  # the share of its layers' trained matrix weights that the ranks split
+
+
+#: What a rank does with a model. It is given the model's name, its rank and a file for the ranks to meet at.
+Test = Callable[[str, int, str], Result]
 
 
 def shrunk(settings: dict[str, Any], dropout: float) -> dict[str, Any]:
@@ -154,10 +161,34 @@ def train(model: torch.nn.Module, batches: Callable[[int], Any], ranks: list[int
     return losses
 
 
-def trial(name: str, rank: int, store: str) -> Result:
+def draws_noise(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> bool:
+    losses = set()
+    for seed in range(2):
+        torch.manual_seed(seed)
+        losses.add(copy.deepcopy(model).train()(**batch).loss.item())
+    return len(losses) > 1
+
+
+def split_share(model: torch.nn.Module, plain: torch.nn.Module, batch: dict[str, torch.Tensor]) -> float:
+    """The share of the elements that are split, of the matrices in numbered modules that get a gradient."""
+    plain(**batch).loss.backward()
+    layouts, sizes = autopar.explain(model).layouts, Counter[bool]()
+    for name, weight in plain.named_parameters():
+        if weight.dim() > 1 and weight.grad is not None and any(part.isdigit() for part in name.split(".")):
+            sizes[layouts[name].startswith("split")] += weight.numel()
+    return sizes[True] / max(sizes.total(), 1)
+
+
+def trial(strategy: autopar.Strategy, dtype: torch.dtype, name: str, rank: int, store: str) -> Result:
     try:
-        model, batches = build(name)
-        plain = copy.deepcopy(model)
+        model, own_batches = build(name)
+        plain = copy.deepcopy(model.to(dtype))
+
+        def batches(seed: int) -> dict[str, torch.Tensor]:
+            return own_batches(seed // RANKS if strategy.shared_batch else seed)
+
+        if strategy.tensor > 1 and draws_noise(model, batches(0)):
+            raise ValueError("it draws noise")
         expected = train(plain, batches, list(range(RANKS)))
         if not all(parameter.isfinite().all() for parameter in plain.parameters()):
             raise ValueError("its weights do not stay finite")
@@ -165,7 +196,7 @@ def trial(name: str, rank: int, store: str) -> Result:
         return Result(name, "skipped", _brief(error))
     try:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-        autopar.compile(model, autopar.Strategy(zero=3))
+        autopar.compile(model, strategy)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", autopar.OpaqueWarning)
             warnings.simplefilter("error", autopar.ValidationWarning)
@@ -183,7 +214,8 @@ def trial(name: str, rank: int, store: str) -> Result:
     notes = [str(warning.message) for warning in caught if warning.category is autopar.OpaqueWarning]
     if wrong := [f"{what} is off by {gap:.1e}" for what, gap in gaps.items() if not gap <= TOLERANCE]:
         return Result(name, "wrong", wrong[0], len(notes))
-    return Result(name, "right", " ".join(notes), len(notes))
+    share = split_share(model, plain, batches(0)) if strategy.tensor > 1 else None
+    return Result(name, "right", " ".join(notes), len(notes), share)
 
 
 def validation(name: str, rank: int, store: str) -> Result:
@@ -214,21 +246,21 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
-def _rank(name: str, rank: int, store: str, pipe: Connection, alarms: bool) -> None:
+def _rank(name: str, rank: int, store: str, pipe: Connection, test: Test) -> None:
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    pipe.send((validation if alarms else trial)(name, rank, store))
+    pipe.send(test(name, rank, store))
     pipe.poll(None)
 
 
-def run(names: list[str], alarms: bool = False) -> Iterator[Result]:
+def run(names: list[str], test: Test) -> Iterator[Result]:
     """Each model gets processes of its own, forked from this one, which has imported everything and run nothing."""
     context = multiprocessing.get_context("fork")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             pipes = [context.Pipe() for _ in range(RANKS)]
             processes = [
-                context.Process(target=_rank, args=(name, rank, f"{folder}/store", pipes[rank][1], alarms))
+                context.Process(target=_rank, args=(name, rank, f"{folder}/store", pipes[rank][1], test))
                 for rank in range(RANKS)
             ]
             results = []
@@ -245,21 +277,39 @@ def run(names: list[str], alarms: bool = False) -> Iterator[Result]:
         yield min(results, key=lambda result: VERDICTS.index(result.verdict))
 
 
+def in_float64(strategy: autopar.Strategy, off: Result) -> Result:
+    """Tell a fault from rounding, which some models magnify: split products add up in another order."""
+    (again,) = run([off.name], functools.partial(trial, strategy, torch.float64))
+    return replace(again, detail=f"only in float64; in float32 {off.detail}") if again.verdict == "right" else off
+
+
 def main() -> int:
     known = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="model types; by default, all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="append one line for each model")
-    parser.add_argument("--alarms", action="store_true", help="look for false alarms of validation, with dropout on")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--tensor", choices=("own", "shared"), help="split the layers, with this kind of batch")
+    mode.add_argument("--alarms", action="store_true", help="look for false alarms of validation, with dropout on")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     if torch.version.cuda is None:  # a first trace fills caches for seconds; with CUDA it would forbid forking
         autopar.plan(torch.nn.Linear(2, 2), {}, torch.ones(3, 2), RANKS, symbolic=True)
-    verdicts, opaque = Counter[str](), 0
-    for result in run(args.names or known, args.alarms):
-        print(f"{result.name:28}{result.verdict:9}{result.detail}", flush=True)
+    strategy = (
+        autopar.Strategy(tensor=RANKS, shared_batch=args.tensor == "shared")
+        if args.tensor
+        else autopar.Strategy(zero=3)
+    )
+    verdicts, opaque, split = Counter[str](), 0, 0
+    test = validation if args.alarms else functools.partial(trial, strategy, torch.float32)
+    for result in run(args.names or known, test):
+        if args.tensor and result.verdict == "wrong":
+            result = in_float64(strategy, result)
+        split += (result.split or 0) >= 0.9
+        share = "" if result.split is None else f"{result.split:4.0%} split  "
+        print(f"{result.name:28}{result.verdict:9}{share}{result.detail}", flush=True)
         verdicts[result.verdict] += 1
         opaque += result.opaque > 0
         if args.json:
@@ -268,6 +318,8 @@ def main() -> int:
     tried = verdicts.total() - verdicts["skipped"]
     print(f"{verdicts['right']} of {tried} right, {verdicts['wrong']} silently wrong, {verdicts['error']} errors.")
     print(f"{verdicts['alarm']} fail their validation.")
+    if args.tensor:
+        print(f"In {split}, at least nine tenths of the layers' matrix weights are split.")
     print(f"{opaque} have opaque regions. {verdicts['skipped']} do not train eagerly once shrunk.")
     return int(verdicts["wrong"] + verdicts["alarm"] > 0 or verdicts["right"] < 0.97 * tried)
 

@@ -68,15 +68,20 @@ class GraphPlacements:
         return self.held.get(tensor) == Partial()
 
     def _regroup(self, call: fx.Node) -> None:
-        """Turn `(other + partial) + partial` into `other + (partial + partial)`."""
-        if not self._is_mixed_sum(call):
+        """Rewrite `(other + term) + last`, so that the partial terms are added to each other, and to the rest last."""
+        if not adds_alike(call) or len(call.all_input_nodes) != 2:
             return
-        inner, last = sorted(call.all_input_nodes, key=self.is_partial)
-        if self._is_mixed_sum(inner) and len(inner.users) == 1:
-            other, first = sorted(inner.all_input_nodes, key=self.is_partial)
-            call.prepend(inner)
-            inner.args, inner.meta["origin"], call.args = (first, last), call.meta["origin"], (other, inner)
+        inner, last = sorted(call.all_input_nodes, key=self._is_mixed_sum, reverse=True)
+        if not self._is_mixed_sum(inner) or len(inner.users) > 1 or isinstance(self.held.get(last), Split):
+            return
+        other, term = sorted(inner.all_input_nodes, key=self.is_partial)
+        call.prepend(inner)
+        inner.meta["origin"] = call.meta["origin"]
+        if self.is_partial(last):
+            inner.args, call.args = (term, last), (other, inner)
             self.note(inner, on_terms(inner))
+        else:
+            inner.args, call.args = (other, last), (inner, term)
 
     def _is_mixed_sum(self, call: fx.Node) -> bool:
         if not adds_alike(call) or call in self.calls or len(call.all_input_nodes) != 2:

@@ -46,8 +46,9 @@ def follow_vocabulary(call: fx.Node, splits: Mapping[OperandKey, Split]) -> Spli
         return None
     if call.target is aten.embedding.default and (key, split.dim) == (_WEIGHT, 0):
         return SplitCall({key: split}, {0: Partial()})
-    if call.target is aten.logsumexp.default and arguments(call)["dim"] == [split.dim] and arguments(call)["keepdim"]:
-        return SplitCall({key: split}, {})
+    if call.target is aten.logsumexp.default:
+        dims = [dim % len(shape_of(call.all_input_nodes[0])) for dim in arguments(call)["dim"]]
+        return SplitCall({key: split}, {}) if dims == [split.dim] else None
     if call.target in PICKS and (key, split.dim) == (_SELF, 1) and arguments(call)["weight"] is None:
         result = Partial() if call.target is aten.nll_loss_forward.default else split
         return SplitCall({key: split}, {0: result}) if arguments(call)["reduction"] == NO_REDUCTION else None

@@ -115,13 +115,13 @@ class PartBuilder:
         return self._shaped(aten.view.default, tensor, shape, placement, [self.size(size) for size in shape])
 
     def slice(self, tensor: fx.Node, dim: int, start: Size, end: Size, placement: Placement) -> fx.Node:
-        shape = _resized(_shape(tensor), dim, end - start)
+        shape = resized(_shape(tensor), dim, end - start)
         return self._shaped(aten.slice.Tensor, tensor, shape, placement, dim, self.size(start), self.size(end))
 
     def cat(self, tensors: Sequence[fx.Node], dim: int, placement: Placement) -> fx.Node:
         if len(tensors) == 1:
             return tensors[0]
-        shape = _resized(_shape(tensors[0]), dim, sum(_shape(tensor)[dim] for tensor in tensors))
+        shape = resized(_shape(tensors[0]), dim, sum(_shape(tensor)[dim] for tensor in tensors))
         return self.add(aten.cat.default, (list(tensors), dim), self.fake(tensors[0].meta["val"], shape), placement)
 
     def clone(self, tensor: fx.Node, placement: Placement) -> fx.Node:
@@ -144,9 +144,9 @@ class PartBuilder:
                 pieces.append(self.slice(whole, dim, first + start, first + end, placement))
             else:
                 run = self.slice(whole, dim, first, first + segment.size, Replicate())
-                rows = self.view(run, _resized(shape, dim, segment.outer, segment.units * segment.inner), Replicate())
+                rows = self.view(run, resized(shape, dim, segment.outer, segment.units * segment.inner), Replicate())
                 own = self.slice(rows, dim + 1, start, end, placement)
-                pieces.append(self.view(own, _resized(shape, dim, segment.outer * (end - start)), placement))
+                pieces.append(self.view(own, resized(shape, dim, segment.outer * (end - start)), placement))
             first += segment.size
         return self.cat(pieces, dim, placement)
 
@@ -171,11 +171,11 @@ class PartBuilder:
         for segment in split.cut.segments:
             start, end = self._span(split.cut, segment)
             run = self.slice(part, dim, first, first + segment.outer * (end - start), split)
-            rows = self.view(run, _resized(shape, dim, segment.outer, end - start), split)
-            padded = _resized(shape, dim, segment.outer, segment.units * segment.inner)
+            rows = self.view(run, resized(shape, dim, segment.outer, end - start), split)
+            padded = resized(shape, dim, segment.outer, segment.units * segment.inner)
             bounds = [self.size(size) for size in padded], dim + 1, self.size(start), self.size(end), 1
             term = self._shaped(aten.slice_backward.default, rows, padded, Partial(), *bounds)
-            pieces.append(self.view(term, _resized(shape, dim, segment.size), Partial()))
+            pieces.append(self.view(term, resized(shape, dim, segment.size), Partial()))
             first += segment.outer * (end - start)
         return self.cat(pieces, dim, Partial())
 
@@ -197,5 +197,6 @@ def _shape(node: fx.Node) -> Shape:
     return tuple(map(size_of, node.meta["val"].shape))
 
 
-def _resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
+def resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
+    """A shape with these sizes in the place of one dimension."""
     return *shape[:dim], *sizes, *shape[dim + 1 :]

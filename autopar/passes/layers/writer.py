@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...analysis import einsums
 from ...analysis.factors import OperandKey
 from ...analysis.rows import from_inputs_alone
+from ...analysis.rules import rule_for
 from ...analysis.splitting.calls import SplitCall, operands_read
 from ...analysis.splitting.placements import GraphPlacements, moves_elements
 from ...analysis.tokens import FILLS, maker_of, shape_of
@@ -21,6 +23,7 @@ from ...ir.aten import (
     arguments,
     aten,
     completed_output,
+    has_effect,
     is_number,
     origin_of,
     owner,
@@ -36,7 +39,7 @@ from ...ir.values import Key
 from ...torch_compat.graphs import copy_node
 from ...torch_compat.operators import schema_of
 from .calls import looks_up, lookup, on_parts
-from .parts import PartBuilder, Shape, mark
+from .parts import PartBuilder, Shape, mark, resized
 
 WHOLE = Replicate()
 
@@ -184,12 +187,13 @@ class MemberWriter:
 
     def _logsumexp(self, call: fx.Node, found: SplitCall, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Take it over each member's part, and then over the members' results."""
-        members, (dim,) = self._plan.mesh.tensor, given["dim"]
-        each = Split(dim, Cut.of([Segment(1, members, 1)], members))
-        own = self._add(call.target, given, call.meta["val"], each)
-        shape = (*shape_of(call)[:dim], members, *shape_of(call)[dim + 1 :])
-        fake = self._builder.fake(call.meta["val"], shape)
-        return call.target, given | {"self": self._send(own, each, WHOLE, shape, fake)}
+        builder, members, ((dim, _),) = self._builder, self._plan.mesh.tensor, found.operands.values()  # type: ignore[misc]
+        each, shape = Split(dim, Cut.of([Segment(1, members, 1)], members)), shape_of(call.all_input_nodes[0])
+        own = self._add(
+            call.target, given | {"keepdim": True}, builder.fake(call.meta["val"], resized(shape, dim, 1)), each
+        )
+        shape = resized(shape, dim, members)
+        return call.target, given | {"self": self._send(own, each, WHOLE, shape, builder.fake(call.meta["val"], shape))}
 
     # Forms
 
@@ -251,7 +255,9 @@ class MemberWriter:
         if call.op != "call_function" or isinstance(self._held(node), Split | Partial):
             return False
         is_blocks = call.target is torch.ops.autopar.mask_blocks.default
-        copies = moves_elements(call) and owner(call.all_input_nodes[0]) not in self._changing
+        copies = (moves_elements(call) or _broadcasts(call)) and self._changing.isdisjoint(
+            map(owner, call.all_input_nodes)
+        )
         return is_blocks or copies or call.target in FILLS or viewed(call) is not None or node in self._pure
 
     def _repeating(self, node: fx.Node, seen: dict[fx.Node, float] | None = None) -> float:
@@ -276,3 +282,10 @@ class MemberWriter:
             args = [builder.size(size) for size in shape_of(call)], fx.map_arg(value, lambda n: self._get(n, WHOLE))
             return builder.add(aten.full.default, args, fake, WHOLE, {"dtype": fake.dtype, "device": fake.device})
         return self._add(call.target, self._arguments(call, None), call.meta["val"], WHOLE)
+
+
+def _broadcasts(call: fx.Node) -> bool:
+    """Whether a call computes each element from expanded tensors alone, as the backward of a mean does."""
+    operands = operands_read(call).values()
+    is_pointwise = rule_for(call.target).einsum is einsums.elementwise and not has_effect(call)
+    return is_pointwise and all(operand.target is aten.expand.default for operand in operands)

@@ -1,71 +1,21 @@
 """The splits that are found in a model's graph, and that members who follow them compute what the model does."""
 
 import fnmatch
-import math
 
-import peft
 import pytest
 import torch
-import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from autopar.analysis.splitting.placements import GraphPlacements
 from autopar.analysis.splitting.weights import choose_splits
-from autopar.analysis.tokens import shape_of
-from autopar.ir import Role
+from autopar.ir import Partial, Replicate
 from autopar.ir.cuts import Cut, Segment, Split
 from tests import models
 
-from .members import captured, check_against_eager, indices
-
-HIDDEN = 48
-
-
-class NanoGpt(nn.Module):
-    """One layer, with a fused projection, attention written out by hand, and a tied head."""
-
-    def __init__(self, heads=4, dropout=0.0):
-        super().__init__()
-        self.heads, self.drop = heads, nn.Dropout(dropout)
-        self.table, self.norm = nn.Embedding(models.VOCABULARY, HIDDEN), nn.LayerNorm(HIDDEN)
-        self.a, self.b = nn.Linear(HIDDEN, 3 * HIDDEN), nn.Linear(HIDDEN, HIDDEN)
-        self.c, self.d = nn.Linear(HIDDEN, 100), nn.Linear(100, HIDDEN)
-        nn.init.normal_(self.table.weight, std=0.1)
-
-    def forward(self, input_ids, labels):
-        x = self.table(input_ids)
-        rows, length, _ = x.shape
-        parts = self.a(self.norm(x)).split(HIDDEN, dim=2)
-        q, k, v = (part.view(rows, length, self.heads, -1).transpose(1, 2) for part in parts)
-        scores = (q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))).masked_fill(
-            torch.ones(length, length).tril() == 0, -math.inf
-        )
-        x = x + self.drop(self.b((self.drop(scores.softmax(-1)) @ v).transpose(1, 2).reshape(x.shape)))
-        x = x + self.drop(self.d(functional.gelu(self.c(self.norm(x)))))
-        return functional.cross_entropy(
-            functional.linear(self.norm(x), self.table.weight).flatten(0, 1), labels.flatten()
-        )
-
-
-def decoder(family, heads=4, key_heads=2, **more):
-    sizes = dict(vocab_size=models.VOCABULARY, hidden_size=HIDDEN, intermediate_size=50, num_hidden_layers=1)
-    sizes |= dict(num_attention_heads=heads, num_key_value_heads=key_heads, head_dim=HIDDEN // heads, use_cache=False)
-    config = hf.AutoConfig.for_model(family, **sizes | dict(pad_token_id=0, bos_token_id=0, eos_token_id=0) | more)
-    return hf.AutoModelForCausalLM.from_config(config)
-
-
-def with_lora():
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(decoder("llama"), config).base_model.model
-
-
-def t5():
-    model = models.t5()
-    model.config.use_cache = model.decoder.config.use_cache = False
-    return model
+from .layers import HIDDEN, NanoGpt, decoder, t5, with_lora
+from .members import captured, check_against_eager, indices, trace_of, transfers
 
 
 def _whole_matrices(model, splits):
@@ -74,30 +24,36 @@ def _whole_matrices(model, splits):
     }
 
 
-def _hidden_states_sent(trace, splits, width):
-    """How many tensors travel that hold a vector of the model's width for each token."""
-    gradients = {node for key, node in trace.results.items() if key.role is Role.GRADIENT}
-    travelling = [node for node in GraphPlacements(trace, splits).travelling if node not in gradients]
-    return sum(shape_of(node)[-1] == width for node in travelling)
+def _sums_sent(capture, splits, members, width):
+    """The traffic in tensors with a vector of the model's width for each token, in all-reduces of one."""
+    found = []
+    for shared in (True, False):
+        moved = [each for each in transfers(trace_of(capture, splits, members, shared=shared)) if each.divisor == 1]
+        hidden = [each for each in moved if each.shape[-1:] == (width,) and len(each.shape) > 1]
+        found.append(sum(1 if (each.source, each.target) == (Partial(), Replicate()) else 0.5 for each in hidden))
+    return max(found)
 
 
-ENDS = {"model.embed_tokens", "lm_head"}
+BERT_ENDS = {f"bert.embeddings.{name}_embeddings" for name in ("position", "token_type")} | {
+    "cls.predictions.transform.dense"
+}
 KEYS_AND_VALUES = {f"model.layers.0.self_attn.{name}_proj" for name in "kv"}
 
-#: The model, its batch, the members, the matrices that stay whole, and how many hidden states travel.
+#: The model, its batch, the members, the matrices that stay whole, and the sums that travel: four for a layer, and
+#: one each for the embedding and the head. ViT gathers all tokens to pick the first.
 CASES = {
-    "llama": (lambda: decoder("llama", num_hidden_layers=2), models.tokens, 2, ENDS, 8),
-    "three ranks": (lambda: decoder("llama", 6, 3), models.padded_tokens, 3, ENDS, 4),
-    "uneven heads": (lambda: decoder("llama", 4, 4, attention_bias=True, mlp_bias=True), models.tokens, 3, ENDS, 4),
-    "few key heads": (lambda: decoder("llama"), models.padded_tokens, 4, ENDS | KEYS_AND_VALUES, 4),
-    "one key head": (lambda: decoder("llama", key_heads=1), models.tokens, 2, ENDS | KEYS_AND_VALUES, 4),
-    "norm of each head": (lambda: decoder("qwen3"), models.tokens, 2, ENDS, 4),
-    "norm over all heads": (lambda: decoder("olmo2", 3, 3), models.tokens, 2, ENDS, 4),
-    "fused by slices": (lambda: decoder("phi3"), models.tokens, 2, ENDS, 4),
-    "gpt2": (lambda: models.gpt2(use_cache=False), models.tokens, 2, {"transformer.wte", "transformer.wpe"}, 8),
-    "nanogpt": (NanoGpt, models.tokens, 4, {"table"}, 4),
-    "nanogpt, uneven": (NanoGpt, models.tokens, 3, {"table"}, 4),
-    "vit": (models.vit, models.images, 2, {"classifier"}, 8),
+    "llama": (lambda: decoder("llama", num_hidden_layers=2), models.tokens, 2, set(), 10),
+    "three ranks": (lambda: decoder("llama", 6, 3), models.padded_tokens, 3, set(), 6),
+    "uneven heads": (lambda: decoder("llama", 4, 4, attention_bias=True, mlp_bias=True), models.tokens, 3, set(), 6),
+    "few key heads": (lambda: decoder("llama"), models.padded_tokens, 4, KEYS_AND_VALUES, 6),
+    "one key head": (lambda: decoder("llama", key_heads=1), models.tokens, 2, KEYS_AND_VALUES, 6),
+    "norm of each head": (lambda: decoder("qwen3"), models.tokens, 2, set(), 6),
+    "fused by slices": (lambda: decoder("phi3"), models.tokens, 2, set(), 6),
+    "gpt2": (lambda: models.gpt2(use_cache=False), models.tokens, 2, {"transformer.wpe"}, 10),
+    "nanogpt": (NanoGpt, models.tokens, 4, set(), 6),
+    "nanogpt, uneven": (NanoGpt, models.tokens, 3, set(), 6),
+    "norms after the sums": (models.bert, models.padded_tokens, 2, BERT_ENDS, 10),
+    "vit": (models.vit, models.images, 2, {"classifier"}, 8.5),
 }
 
 
@@ -112,8 +68,73 @@ def test_a_layer_is_split_for_four_sums_and_computes_the_same(case):
     capture = captured(model, batch)
     splits = choose_splits(capture.trace, members).splits
     assert _whole_matrices(model, splits) == whole
-    assert _hidden_states_sent(capture.trace, splits, 32 if case in ("gpt2", "vit") else HIDDEN) == sent
+    assert _sums_sent(capture, splits, members, getattr(model, "config", model).hidden_size) == sent
     check_against_eager(model, batch, capture, splits, members)
+
+
+def test_a_norm_over_all_heads_sums_only_its_statistics():
+    torch.manual_seed(0)
+    model, batch = decoder("olmo2", 3, 3), models.tokens(0, 0)
+    capture = captured(model, batch)
+    splits = choose_splits(capture.trace, 2).splits
+    assert not _whole_matrices(model, splits)
+    assert _sums_sent(capture, splits, 2, HIDDEN) == 6
+    check_against_eager(model, batch, capture, splits, 2)
+
+
+class Scored(NanoGpt):
+    def __init__(self, score):
+        super().__init__()
+        self.score = score
+
+    def loss(self, logits, labels):
+        return self.score(logits, labels)
+
+
+def _flat(**options):
+    return lambda logits, labels: functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+#: Each loss, and whether the members must gather a tensor as wide as the vocabulary for it.
+LOSSES = {
+    "sum": (_flat(reduction="sum", ignore_index=3), False),
+    "each token": (_flat(reduction="none"), False),
+    "smoothed": (_flat(label_smoothing=0.1), False),
+    "z-loss": (lambda logits, labels: _flat()(logits, labels) + logits.logsumexp(-1).square().mean(), False),
+    "soft cap": (lambda logits, labels: _flat()((logits / 3).tanh() * 3, labels), False),
+    "shifted": (lambda logits, labels: _flat()(logits[:, :-1], labels[:, 1:]), False),
+    "entropy": (lambda logits, labels: ((scores := logits.log_softmax(-1)).exp() * scores).sum(-1).mean(), False),
+    "weighted": (_flat(weight=torch.linspace(1, 2, models.VOCABULARY)), True),
+    "classes second": (lambda logits, labels: functional.cross_entropy(logits.transpose(1, 2), labels), True),
+    "gathered": (lambda logits, labels: logits.log_softmax(-1).gather(-1, labels[..., None]).sum(1), True),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_over_a_split_vocabulary_computes_the_same(loss):
+    torch.manual_seed(0)
+    score, gathers = LOSSES[loss]
+    model, batch = Scored(score), models.tokens(0, 0)
+    batch["labels"] = batch["labels"].clone()
+    batch["labels"][0, 2] = 3
+    capture = captured(model, batch)
+    splits = choose_splits(capture.trace, 3).splits
+    assert any(models.VOCABULARY in each.shape for each in transfers(trace_of(capture, splits, 3))) <= gathers
+    check_against_eager(model, batch, capture, splits, 3)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(2, 2), (3, 5), (5, 7)])
+def test_one_symbolic_trace_shares_out_any_number_of_tokens(symbolic_llama, rows, length):
+    model, capture = symbolic_llama
+    splits = choose_splits(capture.trace, 3).splits
+    check_against_eager(model, models.tokens(0, 0, rows, length), capture, splits, 3)
+
+
+@pytest.fixture(scope="module")
+def symbolic_llama():
+    torch.manual_seed(0)
+    model = decoder("llama", 6, 3)
+    return model, captured(model, models.tokens(0, 0, 3, 7), symbolic=True)
 
 
 def test_an_encoder_and_a_decoder_are_split():
@@ -121,7 +142,7 @@ def test_an_encoder_and_a_decoder_are_split():
     model, batch = t5(), models.tokens(0, 0)
     capture = captured(model, batch)
     splits = choose_splits(capture.trace, 2).splits
-    assert _whole_matrices(model, splits) == {"shared"}
+    assert _whole_matrices(model, splits) == set()
     check_against_eager(model, batch, capture, splits, 2)
 
 
@@ -147,7 +168,7 @@ def test_adapters_are_split_beside_their_layers_and_send_no_hidden_state():
     adapters = {tuple(name.split(".")[-4:-2]): split.dim for name, split in splits.items() if "lora" in name}
     by_output = {(f"{name}_proj", "lora_B"): 0 for name in ("q", "k", "v", "gate", "up")}
     assert adapters == by_output | {("o_proj", "lora_A"): 1, ("down_proj", "lora_A"): 1}
-    assert _hidden_states_sent(capture.trace, splits, HIDDEN) == 4
+    assert _sums_sent(capture, splits, 2, HIDDEN) == 6
     check_against_eager(model, batch, capture, splits, 2)
 
 
@@ -170,7 +191,9 @@ def test_the_splits_are_those_that_transformers_lists_by_name(family):
         if fnmatch.fnmatch(name, f"model.{pattern}.weight")
     }
     assert len(listed) >= 6
-    assert {name: split.dim for name, split in splits.items() if name.endswith("weight")} == listed
+    assert {
+        name: split.dim for name, split in splits.items() if ".layers." in name and name.endswith("weight")
+    } == listed
 
 
 @pytest.mark.parametrize(
@@ -185,10 +208,11 @@ def test_the_splits_are_those_that_transformers_lists_by_name(family):
 )
 def test_symbolic_sizes_change_neither_the_splits_nor_what_travels(build, batch):
     model = build()
-    traces = [captured(model, batch, symbolic).trace for symbolic in (False, True)]
-    fixed, symbolic = (choose_splits(trace, 2).splits for trace in traces)
+    captures = [captured(model, batch, symbolic) for symbolic in (False, True)]
+    fixed, symbolic = (choose_splits(capture.trace, 2).splits for capture in captures)
     assert fixed == symbolic
-    assert [len(GraphPlacements(trace, fixed).travelling) for trace in traces] == [4, 4]
+    width = getattr(model, "config", model).hidden_size
+    assert _sums_sent(captures[0], fixed, 2, width) == _sums_sent(captures[1], fixed, 2, width) <= 6.5
 
 
 class Mlp(nn.Module):
