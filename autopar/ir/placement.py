@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .boxes import Box, intersection, shape_of, slices, whole_box
+from .boxes import Box, boxes_of_run, intersection, shape_of, slices, whole_box
 from .cuts import Split, SplitTokens
 
 
@@ -237,10 +237,10 @@ class Layout:
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """Return this rank's part of a tensor that broadcasts to the whole shape. Of one box, it is a view."""
         part = whole.expand(self.shape or (1,))
-        if self.split:
-            pieces = [part[slices(box, whole_box(self.shape))] for box, _ in self.boxes(rank)]
+        if split := self.split:
+            pieces = [runs.flatten(split.dim, split.dim + 1) for runs in self._runs(part, rank, split)]
             pieces = pieces or [part.new_empty(self.local_shape(rank))]
-            return torch.cat(pieces, self.split.dim) if pieces[1:] else pieces[0]
+            return torch.cat(pieces, split.dim) if pieces[1:] else pieces[0]
         for dim in {self.dim, *(dim for _, dim in self._cuts)}:
             indices = self.box(rank)[dim]
             part = part.narrow(dim, indices.start, len(indices))
@@ -249,8 +249,34 @@ class Layout:
     def put(self, whole: Tensor, rank: int, part: Tensor) -> None:
         """Copy a rank's part into its place in a whole tensor."""
         whole = whole.view(self.shape or (1,))
-        for box, index in self.boxes(rank):
-            whole[slices(box, whole_box(whole.shape))].copy_(part[index])
+        if not (split := self.split):
+            self.part(whole, rank).copy_(part)
+            return
+        first = 0
+        for runs in self._runs(whole, rank, split):
+            count, length = runs.shape[split.dim : split.dim + 2]
+            runs.copy_(part.narrow(split.dim, first, count * length).unflatten(split.dim, (count, length)))
+            first += count * length
+
+    def _runs(self, whole: Tensor, rank: int, split: Split) -> Iterator[Tensor]:
+        """Yield a rank's part as views of the whole, in order: at most three for a segment of any number of runs.
+
+        In a view, the split dimension has become two: the runs, and the indices of each.
+        """
+        (dim, cut), own, member = split, self.box(rank), self.mesh.coordinate(rank, Axis.TENSOR)
+        for other, indices in enumerate(own):
+            if other != dim:
+                whole = whole.narrow(other, indices.start, len(indices))
+        start = first = 0  # of the segment: in the whole, and in the member's part
+        for outer, units, inner in cut.segments:
+            held = cut.units_of(member, units)
+            length = len(held) * inner
+            segment = whole.narrow(dim, start, outer * units * inner).unflatten(dim, (outer, units * inner))
+            ends = max(own[dim].start - first, 0), min(own[dim].stop - first, outer * length)
+            for runs, indices in boxes_of_run((outer, length), *ends):
+                picked = segment.narrow(dim, runs.start, len(runs))
+                yield picked.narrow(dim + 1, held.start * inner + indices.start, len(indices))
+            start, first = start + outer * units * inner, first + outer * length
 
     def elements(self, rank: int) -> slice:
         """This rank's part, as a slice of the packed tensor. Only one dimension may be cut."""
