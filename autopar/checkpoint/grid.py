@@ -37,6 +37,14 @@ class Grid:
         return Grid(tuple(cuts), tuple(range(math.prod(len(edges) - 1 for edges in cuts))))
 
     @staticmethod
+    def of_boxes(shape: Sequence[int], boxes: Mapping[Box, int]) -> Grid:
+        """Make the grid whose cells are these boxes, given the rank of each. Empty ones do not count."""
+        cells = {tuple(indices.start for indices in box): rank for box, rank in boxes.items() if volume(box)}
+        cuts = [sorted({0, size, *(corner[dim] for corner in cells)}) for dim, size in enumerate(shape)]
+        corners = itertools.product(*(edges[:-1] for edges in cuts))
+        return Grid(tuple(map(tuple, cuts)), tuple(cells[corner] for corner in corners))
+
+    @staticmethod
     def parse(entry: Mapping[str, Any]) -> Grid:
         cuts = tuple(tuple(map(natural, edges)) for edges in entry["cuts"])
         grid = Grid(cuts, tuple(map(natural, entry["ranks"])))

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..distributed.members import Members
 from ..errors import CheckpointError
-from ..ir.boxes import Box, whole_box
 from ..runtime.engine import Engine
 from ..runtime.model import forward_of
 from ..runtime.sharded import ShardedTensor
@@ -26,6 +25,7 @@ from .group import CheckpointGroup, PathLike, engine_of, listed, report_misfits
 from .manifest import MANIFEST, Section
 from .pretrained import Pretrained, holds_weights
 from .saving import finish_background_saves
+from .selection import held_by_rank
 from .sources import Checkpoint, TensorSource
 from .state import ModelState, Optimizers, as_list, plain_name, random_state, set_random_state
 
@@ -78,13 +78,6 @@ def load(
     return job.extra
 
 
-def _held(tensor: Tensor) -> Box:
-    """The box of a tensor that this rank reads. Every rank reads a scalar."""
-    if isinstance(tensor, ShardedTensor) and tensor.dim():
-        return tensor.placed.box(tensor.shard_group.rank)
-    return whole_box(tensor.shape)
-
-
 def _is_equal(own: Any, stored: Any) -> bool:
     """False only for tensors that differ."""
     return not (isinstance(own, Tensor) and isinstance(stored, Tensor)) or torch.equal(own.cpu(), stored.cpu())
@@ -132,7 +125,7 @@ class _Load:
             if len(keys) > 1 and len({self._crc(key, tensor) for key in keys}) > 1:
                 self._report([f"The model ties {listed(keys)}, but their stored values differ."], strict)
             elif isinstance(source, Checkpoint):
-                source.check(keys[0], _held(tensor))
+                source.check(keys[0], held_by_rank(tensor))
         for name in self.state.others.keys() & source.weights.keys():
             self._others[name] = source.tensor(source.weights[name])
         if isinstance(source, Checkpoint):
@@ -173,7 +166,7 @@ class _Load:
 
     def _crc(self, key: str, tensor: Tensor) -> int:
         crc = 0
-        for block in self.source.chunks(key, _held(tensor)):
+        for block in self.source.chunks(key, held_by_rank(tensor)):
             crc = zlib.crc32(block, crc)
         return crc
 
@@ -237,7 +230,7 @@ class _Load:
     def _install(self, tensor: Tensor, key: str) -> None:
         if isinstance(tensor, ShardedTensor):
             if (local := tensor.to_overwrite()).numel():
-                self.source.fill(key, _held(tensor), local if tensor.dim() else local[0])
+                self.source.fill(key, held_by_rank(tensor), local if tensor.dim() else local[0])
         else:
-            self.source.fill(key, _held(tensor), tensor)
+            self.source.fill(key, held_by_rank(tensor), tensor)
         torch.autograd.graph.increment_version(tensor)

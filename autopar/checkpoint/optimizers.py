@@ -15,6 +15,7 @@ from ..ir.boxes import whole_box
 from ..runtime.sharded import ShardedTensor
 from .group import listed
 from .manifest import SavedOptimizer
+from .selection import held_by_rank
 from .sources import Checkpoint
 from .state import ModelState, innermost
 
@@ -42,7 +43,7 @@ def read_state_dict(source: Checkpoint, saved: SavedOptimizer, optimizer: Optimi
             return whole(key, kind)
         if isinstance(parameter, ShardedTensor):
             local = torch.empty_like(parameter.local, dtype=spec.dtype)
-            source.fill(key, parameter.placed.box(parameter.shard_group.rank), local)
+            source.fill(key, held_by_rank(parameter), local)
             return parameter.like(local)
         tensor = torch.empty_like(parameter, dtype=spec.dtype)  # fused kernels need its strides
         source.fill(key, whole_box(spec.shape), tensor)

@@ -21,7 +21,7 @@ from .group import CheckpointGroup, PathLike, engine_of, listed, require_values
 from .manifest import Section, rank_file
 from .snapshot import SavePlan, digest
 from .state import Optimizers
-from .tensorfile import FileChecksum, Spec
+from .tensorfile import FileChecksum
 
 
 @overload
@@ -161,8 +161,8 @@ def _write(
         raise CheckpointError(
             f"This rank cannot see {checkpoint_group.path / shards}, which rank 0 has made. {NOT_SHARED}"
         )
-    specs = tensorfile.aligned({key: Spec.of(tensor) for key, tensor in tensors.items()})
-    chunks = chain.from_iterable(tensorfile.chunks_of(tensors[key]) for key in specs)
+    specs = tensorfile.aligned({key: snapshot.spec_in_file(key, tensor) for key, tensor in tensors.items()})
+    chunks = chain.from_iterable(snapshot.chunks_in_file(key, tensors[key]) for key in specs)
     return tensorfile.write(
         checkpoint_group.path / shards / rank_file(checkpoint_group.rank), specs, chunks, checksums=True
     )

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import heapq
+import itertools
 import json
 import mmap
 import warnings
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import CheckpointError
+from ..ir.cuts import Split
 from ..ir.placement import Axis, Layout, Mesh, Placements, Shard
 from ..runtime.engine import Engine
 from ..runtime.sharded import ShardedTensor
@@ -58,6 +60,7 @@ class SavePlan:
     facts: list[str]  # what must be the same on all ranks
     parts: dict[str, Tensor]  # this rank's share of the tensors that the ranks have in common
     sections: dict[Section, dict[str, Tensor]]
+    runs: dict[str, tuple[int, list[int]]]  # for parts with cells side by side: the dimension, and each cell's length
 
     @staticmethod
     def of(model: nn.Module, engine: Engine | None, optimizers: Optimizers, extra: Any) -> SavePlan:
@@ -101,7 +104,24 @@ class SavePlan:
             f"{key} {t.spec.shape} {t.spec.dtype} from rank {t.rank} in parts of {layouts[key].local_shape(t.rank)}"
             for key, t in stored.items()
         ]
-        return SavePlan(manifest, sorted(facts), dict(_parts(common, stored, rank)), sections)
+        parts = dict(_parts(common, stored, rank))
+        runs_of = functools.cache(_side_by_side)
+        runs = {key: found for key in parts if (found := runs_of(layouts[key], rank))}
+        return SavePlan(manifest, sorted(facts), parts, sections, runs)
+
+    def spec_in_file(self, key: str, tensor: Tensor) -> Spec:
+        """Return the dtype and shape that a file gives a tensor. It is flat if its elements change their order."""
+        return Spec(tensor.dtype, (tensor.numel(),)) if key in self.runs else Spec.of(tensor)
+
+    def chunks_in_file(self, key: str, tensor: Tensor) -> Iterator[memoryview]:
+        """Yield a tensor's bytes, one cell after the other."""
+        if key in self.runs:
+            dim, lengths = self.runs[key]
+            cells = tensor.detach().cpu().split(lengths, dim)
+            tensor = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+            for cell, room in zip(cells, tensor.split([cell.numel() for cell in cells])):
+                room.view(cell.shape).copy_(cell)
+        return chunks_of(tensor)
 
     def detach(self) -> None:
         """Copy the tensors to host memory, so that training can go on."""
@@ -159,21 +179,45 @@ def _optimizer(optimizer: Optimizer, index: int, model: ModelState, common: _Ten
 
 
 def _assign(tensors: _Tensors, layouts: dict[str, Layout], buffers: set[str]) -> dict[str, Stored]:
-    """Give each tensor to one of the ranks, or shard groups, that hold it: the one that has least to write."""
+    """Give each tensor to one of the ranks, or groups of ranks, that hold all of it: the one with least to write."""
+
+    @functools.cache
+    def heap_of(ranks: tuple[int, ...]) -> list[tuple[int, int]]:
+        return [(0, rank) for rank in ranks]
 
     @functools.cache
     def writers(mesh: Mesh, placements: Placements) -> list[tuple[int, int]]:
-        step = mesh.size(Axis.SHARD) if isinstance(placements.shard, Shard) else 1
-        return [(0, rank) for rank in range(0, mesh.world_size, step) if Layout(mesh, placements, ()).holds(rank)]
+        axes, layout = _cutting_axes(placements), Layout(mesh, placements, ())
+        firsts = (rank for rank in range(mesh.world_size) if not any(mesh.coordinate(rank, axis) for axis in axes))
+        return heap_of(tuple(filter(layout.holds, firsts)))
 
-    stored, chunked = {}, functools.cache(Grid.chunked)
+    @functools.cache
+    def grid_of(layout: Layout) -> Grid:
+        mesh, (_, first) = layout.mesh, writers(layout.mesh, layout.placements)[0]
+        offsets = map(sum, itertools.product(*(mesh.group(0, axis) for axis in _cutting_axes(layout.placements))))
+        boxes = {box: offset for offset in offsets for box, _ in layout.boxes(first + offset)}
+        return Grid.of_boxes(layout.shape, boxes) if layout.shape else Grid((), (0,))
+
+    stored = {}
     for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
         spec, layout, rank = Spec.of(tensors[key]), layouts[key], 0
         if key not in buffers:  # those may differ, and rank 0's are the model's
             load, rank = (heap := writers(layout.mesh, layout.placements))[0]
             heapq.heapreplace(heap, (load + spec.nbytes, rank))
-        stored[key] = Stored(spec, rank, chunked(spec.shape, layout.dim, max(1, len(layout.indices(rank)))))
+        stored[key] = Stored(spec, rank, grid_of(layout))
     return {key: stored[key] for key in tensors}
+
+
+def _cutting_axes(placements: Placements) -> list[Axis]:
+    return [axis for axis in Axis if isinstance(placements.on(axis), Shard | Split)]
+
+
+def _side_by_side(layout: Layout, rank: int) -> tuple[int, list[int]] | None:
+    """Return the dimension along which a part's cells lie, and their lengths, unless memory has them in order."""
+    if not layout.split or not (dim := layout.split.dim):
+        return None
+    lengths = [len(box[dim]) for box, _ in layout.boxes(rank)]
+    return (dim, lengths) if lengths[1:] else None
 
 
 def _parts(tensors: _Tensors, stored: dict[str, Stored], rank: int) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,8 @@
-"""Reads any box of a stored tensor, from whichever files hold it."""
+"""Reads any selection of a stored tensor, from whichever files hold it."""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +16,13 @@ from ..errors import CheckpointError
 from ..ir.boxes import Box, halves, intersection, shape_of, slices, volume, whole_box
 from .directory import shard_folders
 from .manifest import MANIFEST, Manifest, Section, rank_file
+from .selection import Selection, all_places, at_places, bounds, places_in
 from .tensorfile import BLOCK, CHUNK, FileChecksum, Spec, TensorFile, damaged, memory_of, parsing
 from .values import decode
 
 # Open files outlive a save that replaces them meanwhile, but a process may have only so many.
 _OPEN_FILES = 256
+_PIECES_PER_CHUNK = CHUNK // BLOCK
 
 
 class Piece(NamedTuple):
@@ -83,52 +86,65 @@ class TensorSource:
         for file in self._files.values():
             file.close()
 
-    def _reads(self, key: str, box: Box, is_direct: Callable[[Box], bool]) -> Iterator[tuple[Piece, Box]]:
-        """Cut a box into parts that each take one read. A read is at most a chunk, unless it needs no scratch memory.
+    def _reads(self, key: str, wanted: Selection, is_direct: Callable[[Box], bool]) -> Iterator[tuple[Piece, Box]]:
+        """Cut a selection's places into boxes of one read each: at most a chunk, unless it needs no scratch memory.
 
-        Columns are read with all that lies between them, since many small reads would be slower.
+        Columns and short runs are read with all that lies between them, since many small reads would be slower.
         """
-        most = CHUNK // self.specs[key].dtype.itemsize
-        for piece in self.pieces(key, box):
+        most, everywhere = CHUNK // self.specs[key].dtype.itemsize, all_places(wanted)
+        for piece in self.pieces(key, bounds(wanted, everywhere)) if volume(everywhere) else ():
 
-            def is_one_read(part: Box, piece: Piece = piece) -> bool:
-                length = len(piece.span(part))
-                return length <= most or (length == volume(part) and is_direct(part))
+            def is_one_read(places: Box, piece: Piece = piece) -> bool:
+                length = len(piece.span(bounds(wanted, places)))
+                return length <= most or (length == volume(places) and is_direct(places))
 
-            if volume(overlap := intersection(box, piece.box)):
-                yield from ((piece, part) for part in halves(overlap, is_one_read))
+            if volume(overlap := places_in(wanted, piece.box)):
+                yield from ((piece, places) for places in halves(overlap, is_one_read))
 
-    def fill(self, key: str, box: Box, target: Tensor) -> None:
-        """Copy a box into a plain tensor of its shape, of any dtype and device."""
-        dtype, target = self.specs[key].dtype, target.detach()
+    def fill(self, key: str, wanted: Selection, target: Tensor) -> None:
+        """Copy a selection into a plain tensor of its shape, of any dtype and device."""
+        dtype, target, everywhere = self.specs[key].dtype, target.detach(), all_places(wanted)
 
-        def is_direct(part: Box) -> bool:
-            return target.is_cpu and target.dtype == dtype and target[slices(part, box)].is_contiguous()
+        def is_direct(places: Box) -> bool:
+            return target.is_cpu and target.dtype == dtype and target[slices(places, everywhere)].is_contiguous()
 
-        for piece, part in self._reads(key, box, is_direct):
-            into, span = target[slices(part, box)], piece.span(part)
-            direct = len(span) == into.numel() and is_direct(part)
+        for piece, places in self._reads(key, wanted, is_direct):
+            into, box = target[slices(places, everywhere)], bounds(wanted, places)
+            span = piece.span(box)
+            direct = len(span) == into.numel() and is_direct(places)
             buffer = into if direct else torch.empty(len(span), dtype=dtype, device="cpu")
             self._use(piece.file).read(piece.name, span.start * dtype.itemsize, memory_of(buffer))
             if not direct:
-                into.copy_(buffer.as_strided(into.shape, piece.strides))
+                values = buffer.as_strided(shape_of(box), piece.strides)
+                for dim, indices in enumerate(at_places(wanted, places)):
+                    if len(indices) < len(box[dim]):
+                        values = values.index_select(dim, torch.tensor(indices, device="cpu") - indices[0])
+                into.copy_(values)
 
-    def check(self, key: str, box: Box) -> None:
+    def check(self, key: str, wanted: Selection) -> None:
         """Read what `fill` would read, so that a damaged file raises before anything has changed."""
         size, scratch = self.specs[key].dtype.itemsize, memory_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
-        for piece, part in self._reads(key, box, lambda part: True):
-            span = piece.span(part)
+        for piece, places in self._reads(key, wanted, lambda places: True):
+            span = piece.span(bounds(wanted, places))
             start, stop = span.start * size, span.stop * size
             while start < stop:
                 block = scratch[: min(BLOCK - start % BLOCK, stop - start)]
                 self._use(piece.file).read(piece.name, start, block)
                 start += len(block)
 
-    def chunks(self, key: str, box: Box) -> Iterator[memoryview]:
-        """Yield the bytes of a box in row-major order, at most a chunk at a time."""
-        dtype = self.specs[key].dtype
-        for part in halves(box, lambda part: volume(part) * dtype.itemsize <= CHUNK) if volume(box) else ():
-            self.fill(key, part, chunk := torch.empty(shape_of(part), dtype=dtype, device="cpu"))
+    def chunks(self, key: str, wanted: Selection) -> Iterator[memoryview]:
+        """Yield the bytes of a selection in row-major order, a chunk at a time.
+
+        A read costs a whole block, so a chunk grows with the number of pieces that lie side by side in it.
+        """
+        dtype, everywhere = self.specs[key].dtype, all_places(wanted)
+        if not volume(everywhere):
+            return
+        first_row = bounds(wanted, tuple(run if dim else run[:1] for dim, run in enumerate(everywhere)))
+        abreast = sum(volume(intersection(piece.box, first_row)) > 0 for piece in self.pieces(key, first_row))
+        most = CHUNK * max(1, abreast // _PIECES_PER_CHUNK)
+        for places in halves(everywhere, lambda places: volume(places) * dtype.itemsize <= most):
+            self.fill(key, at_places(wanted, places), chunk := torch.empty(shape_of(places), dtype=dtype, device="cpu"))
             yield memory_of(chunk)
 
     def tensor(self, key: str) -> Tensor:
@@ -155,12 +171,17 @@ class Checkpoint(TensorSource):
 
     def pieces(self, key: str, box: Box) -> Iterator[Piece]:
         stored = self.manifest.tensors[key]
-        for cell in stored.grid.cells_meeting(box):
-            file = self.file_of(stored.rank + cell.rank)
+
+        @functools.cache
+        def file_with_part(rank: int) -> TensorFile:
+            file = self.file_of(stored.rank + rank)
             spec = file.entries[key].spec if key in file.entries else None
-            if not spec or (spec.dtype, spec.numel) != (stored.spec.dtype, stored.grid.elements[cell.rank]):
+            if not spec or (spec.dtype, spec.numel) != (stored.spec.dtype, stored.grid.elements[rank]):
                 raise damaged(file.path, f"it lacks the part of {key!r} that the manifest describes")
-            yield Piece(file, key, cell.box, cell.offset)
+            return file
+
+        for cell in stored.grid.cells_meeting(box):
+            yield Piece(file_with_part(cell.rank), key, cell.box, cell.offset)
 
     def value(self, tree: Any, fetch: Callable[[str, str], Tensor]) -> Any:
         with parsing(self.path / MANIFEST):

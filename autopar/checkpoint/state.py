@@ -51,7 +51,8 @@ class ModelState:
         if empty := [name for name, tensor in weights.items() if tensor.is_meta or nn.parameter.is_lazy(tensor)]:
             raise CheckpointError(
                 f"These weights have no memory yet: {listed(empty, 3)}.\nA model that was built on the meta device "
-                "gets it from autopar.compile (for a pipeline, with example=), and a lazy module from its first call."
+                "gets it from autopar.compile (for pipeline or tensor, with example=), and a lazy module from its "
+                "first call."
             )
         # Inside `unsharded` the model shows other objects than the optimizer holds.
         parameters = [*model.named_parameters(), *(engine.weights.parameters.items() if engine else ())]

@@ -167,6 +167,7 @@ class TensorFile:
         self.path = path
         self._file: io.FileIO | None = None
         self._checksums: tuple[int, ...] | None = None
+        self._kept: dict[int, memoryview] = {}  # the last block of which only some was wanted, by its number
         self.entries: dict[str, _Entry] = {}
         try:
             with parsing(path):
@@ -209,14 +210,17 @@ class TensorFile:
             return self._fill(offset + start, into)
         stop = start + len(into)
         for low in range(start - start % BLOCK, stop, BLOCK):
-            high = min(low + BLOCK, spec.nbytes)
+            high, number = min(low + BLOCK, spec.nbytes), first_block + low // BLOCK
             wanted = into[max(low - start, 0) : high - start]
-            block = wanted if len(wanted) == high - low else memoryview(bytearray(high - low))
-            self._fill(offset + low, block)
-            if zlib.crc32(block) != self._checksums[first_block + low // BLOCK]:
-                raise damaged(self.path, f"the checksum of {name!r} fails in bytes {offset + low} to {offset + high}")
+            if (block := self._kept.get(number)) is None:
+                block = wanted if len(wanted) == high - low else memoryview(bytearray(high - low))
+                self._fill(offset + low, block)
+                if zlib.crc32(block) != self._checksums[number]:
+                    where = f"bytes {offset + low} to {offset + high}"
+                    raise damaged(self.path, f"the checksum of {name!r} fails in {where}")
             if block is not wanted:
                 wanted[:] = block[max(start - low, 0) : stop - low]
+                self._kept = {number: block}  # the next of many small cells lies in it too
 
     def tensor(self, name: str) -> Tensor:
         spec = self.entries[name].spec
@@ -226,6 +230,7 @@ class TensorFile:
 
     def close(self) -> None:
         """Close the file. A later read opens the file again."""
+        self._kept = {}
         if self._file:
             self._file.close()
             self._file = None

@@ -1,4 +1,4 @@
-"""Any box can be read from any grid that the format allows, also from those that no layout writes yet."""
+"""Any selection can be read from any grid that the format allows, also from those that no layout writes yet."""
 
 import itertools
 import json
@@ -41,19 +41,35 @@ def _write(path, whole, cuts, ranks):
 
 @settings(max_examples=100)
 @given(st.lists(st.integers(1, 6), max_size=3), st.sampled_from([8, 40, 2**20]), st.data())
-def test_any_box_of_any_grid(shape, chunk, data):
+def test_any_selection_of_any_grid(shape, chunk, data):
     whole = torch.arange(float(math.prod(shape))).view(shape)
     cuts = [sorted({0, size, *data.draw(st.sets(st.integers(0, size), max_size=2))}) for size in shape]
     ranks = [data.draw(st.integers(0, 2)) for _ in range(math.prod(len(edges) - 1 for edges in cuts))]
-    box = tuple(range(*sorted(data.draw(st.integers(0, size)) for _ in range(2))) for size in shape)
-    expected = whole[tuple(slice(indices.start, indices.stop) for indices in box)]
+    selection, expected = (), whole
+    for dim, size in enumerate(shape):
+        run = st.lists(st.integers(0, size), min_size=2, max_size=2).map(lambda ends: range(*sorted(ends)))
+        selection += (data.draw(run | st.sets(st.integers(0, size - 1)).map(sorted)),)
+        expected = expected.index_select(dim, torch.tensor(selection[dim], dtype=torch.long))
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(sources, "CHUNK", chunk):
         _write(Path(folder), whole, cuts, ranks)
         source = sources.Checkpoint(Path(folder))
         transposed = torch.empty(expected.shape[::-1]).permute(tuple(reversed(range(len(shape)))))
         for target in (torch.empty(expected.shape), torch.empty(expected.shape, dtype=torch.float64), transposed):
-            source.fill("w", box, target.fill_(-1))
+            source.fill("w", selection, target.fill_(-1))
             assert torch.equal(target.float(), expected)
-        assert b"".join(map(bytes, source.chunks("w", box))) == expected.numpy().tobytes()
+        assert b"".join(map(bytes, source.chunks("w", selection))) == expected.numpy().tobytes()
         assert torch.equal(source.tensor("w"), whole)
         source.close()
+
+
+def test_thousands_of_cells_are_read_from_the_disk_once(tmp_path):
+    whole = torch.arange(8000.0).view(4, 2000)
+    _write(tmp_path, whole, [[0, 4], list(range(2001))], [0, 1] * 1000)
+    source, part = sources.Checkpoint(tmp_path), torch.empty(4, 667)
+    source.file_of(1), source.file_of(2)
+    fill = tensorfile.TensorFile._fill
+    with mock.patch.object(tensorfile.TensorFile, "_fill", autospec=True, side_effect=fill) as reads:
+        source.fill("w", (range(4), list(range(0, 2000, 3))), part)
+    source.close()
+    assert torch.equal(part, whole[:, ::3])
+    assert reads.call_count == 2

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from ...errors import UsageError
+from ...ir.placement import Layout
 
 if TYPE_CHECKING:
     from .tensor import ShardedTensor
 
 
 def chunks(tensor: ShardedTensor) -> list[Any]:
-    """Describe this rank's part, unless it has none."""
+    """Describe each box of this rank's part, unless it has none."""
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     if tensor.numel() and not tensor.local.numel():
         return []
-    box = tensor.placed.box(tensor.shard_group.rank) if tensor.dim() else ()
-    return [ChunkStorageMetadata(torch.Size(each.start for each in box), torch.Size(map(len, box)))]
+    boxes = [box if tensor.dim() else () for box, _ in tensor.placed.boxes(tensor.shard_group.rank)]
+    return [ChunkStorageMetadata(torch.Size(each.start for each in box), torch.Size(map(len, box))) for box in boxes]
 
 
 def write_items(tensor: ShardedTensor, name: str) -> list[Any]:
@@ -36,6 +40,18 @@ def write_items(tensor: ShardedTensor, name: str) -> list[Any]:
     ]
 
 
-def part(tensor: ShardedTensor) -> Tensor:
-    """The memory that a save reads, and a load fills."""
-    return tensor.settled() if tensor.dim() else tensor.settled().view(())
+def part(tensor: ShardedTensor, index: Any = None) -> Tensor:
+    """Return the memory of the chunk at `index`, which a save reads and a load fills."""
+    local = tensor.settled() if tensor.dim() else tensor.settled().view(())
+    if not tensor.placed.split:
+        return local
+    indices = _indices(tensor.placed, tensor.shard_group.rank)
+    if index is None and len(indices) > 1:
+        raise UsageError("torch.distributed.checkpoint cannot take a fused weight that is split. Use autopar.save.")
+    return local if index is None else local[indices[index.offset]]
+
+
+@functools.lru_cache(maxsize=16)  # torch asks for one chunk at a time, and a part may have thousands
+def _indices(layout: Layout, rank: int) -> dict[tuple[int, ...], tuple[slice, ...]]:
+    """The index into a rank's part of each of its boxes, by the box's first corner."""
+    return {tuple(each.start for each in box): index for box, index in layout.boxes(rank)}
