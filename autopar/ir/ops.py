@@ -193,13 +193,13 @@ YIELDING = (*ORDERED, wait)
 
 @dataclass(frozen=True)
 class Cast:
-    """The function with which `apply` changes a dtype, and averages a gradient that does not travel."""
+    """The function with which `apply` changes a dtype, and averages in place a gradient that does not travel."""
 
     dtype: torch.dtype
     divisor: int = 1
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if self.divisor == 1 else tensor.to(self.dtype) / self.divisor
+        return tensor.to(self.dtype) if self.divisor == 1 else tensor.to(self.dtype).div_(self.divisor)
 
     def __repr__(self) -> str:
         return f"to_{str(self.dtype).removeprefix('torch.')}" + f"/{self.divisor}" * (self.divisor > 1)

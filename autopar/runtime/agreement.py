@@ -19,7 +19,7 @@ from ..ir import Axis, Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
 from ..ir.rewrite import gradients as gradients_of
-from ..ir.rewrite import placeholders, regions_of
+from ..ir.rewrite import placeholders, redistributions, regions_of
 from ..ir.values import Key, Sizes
 from ..ir.variants import Variant
 from .comm_context import CommContext, StreamUse
@@ -81,6 +81,7 @@ class Executable:
     transforms_early: bool  # a plugin does that to a schedule's gradients, before the loss's scale is known
     written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
+    transfers: str  # and of the activations that travel in its tensor group, as far as all members name them alike
     streams: list[StreamUse]
 
     @staticmethod
@@ -113,6 +114,7 @@ class Executable:
             transforms_early=any(n.target is ops.apply and not isinstance(n.args[0], ops.Cast) for n in delivered),
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
+            transfers=_transfers(plan),
             streams=streams_of(plan),
         )
 
@@ -128,6 +130,15 @@ def _sequence(plan: Plan) -> str:
     agreed = (c for c in collectives if c.steps and not c.redistribution)  # each tensor group has its own of those
     digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in agreed])
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
+
+
+def _transfers(plan: Plan) -> str:
+    found = []
+    for collective in (collective_of(node) for graph in plan.graphs() for node in redistributions(graph)):
+        moved: Any = collective.redistribution
+        widths = [size if isinstance(size, int) else None for size in moved.shape]
+        found.append((repr(moved), moved.batch, widths, str(collective.dtype), collective.stream))
+    return _digest(found)
 
 
 def agree_on_placement(placed: Plan, control: ControlPlane) -> None:

@@ -115,13 +115,14 @@ class Peers:
                 self._planner.cut(self._header.stand_in(first, call))
             groups, refusal = self._capture(call, description, descriptions), None
             captures = [self._planner.together([batch.capture for batch in group]) for group in groups]
-            for capture in captures:  # a pass's error is a refusal too
-                agreement.executable(capture, agreement.proposal(capture), reduces, accumulates)
+            # A pass's error is a refusal too.
+            proposed = [agreement.executable(each, agreement.proposal(each), reduces, accumulates) for each in captures]
         except Error as error:
-            groups, captures, refusal = [], [], error
+            groups, captures, proposed, refusal = [], [], [], error
         batches = [group[self._member] for group in groups]
         summaries = [self._summaries[batch.capture] for group in groups for batch in group]
-        graphs, staging = _digest([summary.graph for summary in summaries]), summaries[0].staging if summaries else 0
+        graphs = [_digest([summary.graph for summary in summaries]), _digest([each.transfers for each in proposed])]
+        staging = summaries[0].staging if summaries else 0
         flags = _AnyRank.REFUSES * bool(refusal) | _AnyRank.UNCOVERED * (not agreement.covers(captures))
         flags |= _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for group in groups for batch in group)
         flags |= _AnyRank.NOT_LINEAR * (not all(summary.linear for summary in summaries))
@@ -133,7 +134,7 @@ class Peers:
         order = agreement.follow("forward", captures, _AnyRank.UNCOVERED in of_captures)
         executables = [agreement.executable(capture, order, reduces, accumulates) for capture in captures]
         own = executables[self._pp_rank]
-        flags = _AnyRank.OTHER_GRAPHS * (set(theirs.values()) != {graphs})
+        flags = _AnyRank.OTHER_GRAPHS * any(each != graphs for each in theirs.values())
         of_plans, buffers, _ = self._exchange(flags, buffers, {"collectives": own.sequence})
         if _AnyRank.OTHER_GRAPHS in of_plans:
             return self._refuse(None, graphs, staging)
@@ -165,7 +166,7 @@ class Peers:
                 self._summaries[capture] = _Summary.of(capture, planner.outline(capture), self._comm_context.device)
         return [[found[descriptions[rank]] for rank in group] for group in self._groups]
 
-    def _refuse(self, refusal: Error | None, graphs: int, staging: int) -> Meeting:
+    def _refuse(self, refusal: Error | None, graphs: list[int], staging: int) -> Meeting:
         """Collective: hear from all ranks, to name those at fault."""
         reports = self._control.all_gather_object("forward", [refusal and str(refusal), graphs, staging])
         return Meeting(refusal=refusal or next(self._disagreements(reports)))
@@ -174,18 +175,24 @@ class Peers:
         for rank, (refusal, *_) in enumerate(reports):
             if refusal:
                 yield RankError(f"Rank {rank} cannot run this call: {refusal}")
-        for rank, (_, digest, staging) in enumerate(reports):
+        for rank, (_, digests, staging) in enumerate(reports):
             if staging != reports[0][2]:
                 yield UsageError(
                     f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
                     f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
                 )
-            if digest != reports[first := self._groups_of(rank)[0][0]][1]:
+            expected = reports[first := self._groups_of(rank)[0][0]][1]
+            if digests[0] != expected[0]:
                 what = "pipeline" if len(self._groups) > 1 else "tensor group"
                 yield UsageError(
                     f"Ranks {first} and {rank} share a {what}, but trace different graphs for the same call: an "
                     f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
                     f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
+                )
+            if digests != expected:
+                yield UsageError(
+                    f"Ranks {first} and {rank} would send their activations in different orders: a pass treats their "
+                    f"parts differently. Leave it out of passes, or choose a tensor degree that splits evenly."
                 )
 
 

@@ -193,14 +193,7 @@ def _through_dcp(rank, world_size, make, folder):
     assert_same(contents(model), contents(plain))
 
 
-def unfused():
-    return models.llama(num_hidden_layers=1, num_key_value_heads=2)
-
-
-NEEDS_INDEX = pytest.mark.xfail(strict=True, reason="ShardedTensor does not tell dcp.part which chunk torch asks for")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [unfused, pytest.param(Woven, marks=NEEDS_INDEX)])
+@pytest.mark.parametrize("make", [gpt2, Woven])
 def test_torchs_checkpoints_go_both_ways(tmp_path, make):
     ranks.run(4, _through_dcp, make, tmp_path)

@@ -16,6 +16,7 @@ from tests.cuda.machines import on_devices
 from tests.memory import heads
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
 from tests.runtime.stack import Stack, batches
+from tests.tensor.layers import NanoGpt, both_kinds, fed
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,12 @@ def test_a_pipeline_equals_one_process(place):
     assert_trains(place, functools.partial(Stack, 4), batches, strategies)
     tied = functools.partial(models.llama, tie_word_embeddings=True)
     assert_trains(place, tied, models.tokens, [dict(pipeline=2, microbatches=4)])
+
+
+@on_devices(2, 4)
+def test_a_tensor_group_equals_one_process(place):
+    for strategy in both_kinds([dict(tensor=2, zero=3)]):
+        assert_trains(place, NanoGpt, fed(models.tokens, strategy), [strategy])
 
 
 @on_devices(2, 1)

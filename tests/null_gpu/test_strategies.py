@@ -12,6 +12,7 @@ from tests.null_gpu import log
 from tests.null_gpu.training import SMALL, compiled, nccl_calls, train
 from tests.passes.support import columns_plugin, keeping
 from tests.runtime.stack import WIDTH, Stack
+from tests.tensor.layers import both_kinds, decoder, fed
 
 pytestmark = pytest.mark.null_gpu
 
@@ -122,6 +123,26 @@ def train_llama(rank, strategy, calls):
 )
 def test_a_llama_trains(gpus, world_size, strategy, calls):
     gpus.run(world_size, train_llama, strategy, calls)
+
+
+def train_split(rank, strategies):
+    for strategy in both_kinds(strategies):
+        make = functools.partial(decoder, "llama", num_hidden_layers=2, attention_dropout=0.1, head_dim=16)
+        model = compiled(strategy | dict(compute_dtype="bfloat16"), make)
+        calls = nccl_calls(train(model, rank, fed(models.padded_tokens, strategy)))
+        assert calls >= (ROWS if strategy["shared_batch"] else OWNERS), strategy
+
+
+@pytest.mark.parametrize(
+    ("world_size", "strategies"),
+    [
+        (2, [dict(tensor=2, recompute="full"), dict(tensor=2, zero=3, offload=["weights", "activations"])]),
+        (4, [dict(tensor=2, zero=3, **SMALL), dict(tensor=2, pipeline=2)]),
+    ],
+    ids=["alone", "with-other-axes"],
+)
+def test_a_tensor_group_trains(gpus, world_size, strategies):
+    gpus.run(world_size, train_split, strategies)
 
 
 class Layer(nn.Module):

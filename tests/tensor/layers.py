@@ -2,7 +2,6 @@
 
 import math
 
-import peft
 import torch
 import transformers as hf
 from torch import nn
@@ -50,6 +49,8 @@ def decoder(family, heads=4, key_heads=2, **more):
 
 
 def with_lora():
+    import peft  # the environments of other releases of torch lack it
+
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(decoder("llama"), config).base_model.model
 

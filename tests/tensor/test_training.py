@@ -104,7 +104,7 @@ def test_recomputation_and_transfers_in_line(rank):
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_split_head_runs_in_chunks(rank):
-    make, batches = functools.partial(Blocks, vocabulary=16385), functools.partial(rows_of, rows=3, length=130)
+    make, batches = functools.partial(Blocks, vocabulary=16385), functools.partial(rows_of, rows=3, length=270)
     for strategy in both_kinds([dict(tensor=2, outputs=["loss"])]):
         model = assert_equals_plain(rank, 2, make, fed(batches, strategy), [strategy], steps=2)
         assert [each.width for each in engine_of(model).latest.trace.chunked] == [8193 - rank]

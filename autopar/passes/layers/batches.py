@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -55,6 +55,18 @@ def interleave_batches(plan: Plan) -> None:
         assert program.forward
         plan.order = replace(Order.of(program.forward, program.backward), spare=plan.order.spare)
     plan.progress |= Progress.BATCHES
+
+
+class _Turn(NamedTuple):
+    """What a batch does between two waits for the group's operands: until its owner waits for a sum, and after."""
+
+    together: list[Step]
+    after_sum: list[Step]
+
+    def halves(self) -> tuple[list[Step], list[Step]]:
+        """The first has no transfer. So members whose regions differ still start their transfers in one order."""
+        regions = list(itertools.takewhile(lambda step: isinstance(step, Region), self.together))
+        return self.together[: len(regions) // 2], self.together[len(regions) // 2 :]
 
 
 class _Batch:
@@ -122,32 +134,57 @@ class _Batch:
         results = tuple(value for value in region.results if value.role is Role.GRADIENT)
         return Region(name, operands, results, IdleBody.of(operands, results), layer=region.layer, batch=self.index)
 
-    def turns(self, graph: fx.Graph | None) -> list[list[Step]]:
-        """A graph's steps, in runs that each begin by waiting."""
-        turns, arriving = [list[Step]()], list[Value]()
+    def turns(self, graph: fx.Graph | None) -> list[_Turn]:
+        """A graph's steps, from each wait for the group's operands to the next."""
+        turns, arriving = [_Turn([], [])], list[Value]()
+        steps = turns[0].together
         for node in graph.nodes if graph else ():
             step: Any = node.args[0] if node.args else None
             if node.target is ops.wait:
-                turns += [[]] if turns[-1] else []
-                arriving += ops.yielded_by(node)
+                (result,) = ops.yielded_by(node)
+                if result.placements == Placements(tensor=OWNER):
+                    steps = turns[-1].after_sum
+                elif not arriving and any(turns[-1]):
+                    turns.append(_Turn([], []))
+                    steps = turns[-1].together
+                arriving.append(result)
             elif node.target is ops.start:
-                turns[-1].append(self.transfer(step))
+                steps.append(self.transfer(step))
             elif node.target is ops.run:
-                turns[-1].append(self.region(step, arriving))
+                steps.append(self.region(step, arriving))
                 arriving = []
         return turns
+
+
+def _staggered(batches: Sequence[Sequence[_Turn]]) -> Iterator[Step]:
+    """Yield the batches' turns in rounds. What follows a sum comes halfway to the batch's next turn.
+
+    So the sum travels to the owner beside the other batches' work, and so does what the owner sends back.
+    """
+    waiting: dict[int, tuple[int, list[Step]]] = {}  # by batch: after how many halves of turns they are due, and steps
+    halves = 0
+    for turns in itertools.zip_longest(*batches, fillvalue=_Turn([], [])):
+        for index, turn in enumerate(turns):
+            for half in turn.halves():
+                yield from half
+                halves += 1
+                for due in [batch for batch, (time, _) in waiting.items() if time <= halves]:
+                    yield from waiting.pop(due)[1]
+            waiting[index] = halves + len(batches) - 1, turn.after_sum
+    for _, steps in waiting.values():
+        yield from steps
 
 
 def _in_turns(batches: Sequence[_Batch], graphs: Sequence[fx.Graph | None]) -> Iterator[Step]:
     """Yield the batches' steps. One that adds to a pending sum takes it from the last that did."""
     sums: dict[str, Value] = {}
-    for turns in itertools.zip_longest(*(batch.turns(graph) for batch, graph in zip(batches, graphs)), fillvalue=()):
-        for step in itertools.chain(*turns):
-            if isinstance(step, Region):
-                operands = (sums.get(v.name, v) if v.role is Role.PENDING else v for v in step.operands)
-                step = replace(step, operands=tuple(operands))
-                sums |= {value.name: value for value in step.results if value.role is Role.GRADIENT}
-            yield step
+    for step in _staggered([batch.turns(graph) for batch, graph in zip(batches, graphs)]):
+        if isinstance(step, Region):
+            step = replace(
+                step, operands=tuple(sums.get(v.name, v) if v.role is Role.PENDING else v for v in step.operands)
+            )
+            sums |= {value.name: value for value in step.results if value.role is Role.GRADIENT}
+        yield step
 
 
 def _leave_out(graph: fx.Graph, batches: Sequence[_Batch], roles: Sequence[Role] = ()) -> None:

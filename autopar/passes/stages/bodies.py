@@ -21,6 +21,7 @@ from ...ir.redistribution import redistribute
 from ...ir.rewrite import add_placeholder, add_results, chain, mark_interim, placeholders, regions_of
 from ...ir.values import evaluate, size_of
 from .cut import mark_stages
+from .pieces import in_halves
 from .request import is_auto, schedule_name
 
 _WHOLE_BACKWARDS = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS")
@@ -156,9 +157,10 @@ class _StageBuilder:
 
     def body(self, nodes: Sequence[fx.Node], phase: str, returned: Iterable[fx.Node]) -> fx.Graph:
         outliner = self.outliner
+        found = runs(nodes, outliner.owned)
         graph, made = chain(
             outliner.transfer(run[0]) if run[0].target is redistribute else self.region(run, phase)
-            for run in runs(nodes, outliner.owned)
+            for run in (in_halves(outliner, found) if self.plan.own_batches else found)
         )
         for node in placeholders(graph, Role.WEIGHT).values():
             node.meta["kept"] = True  # the schedule hands it over

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from torch import fx
 
+from ...analysis.rules import rule_for
 from ...ir import Role
 from ...ir.aten import OPAQUE, ancestors, has_effect, origin_of, results_of, viewed
 from ...ir.outline import Outliner
@@ -51,6 +52,16 @@ def cut(outliner: Outliner, runs: list[list[fx.Node]], on_host: bool) -> Iterato
                 first, held = index, 0
             held += size
         yield run[first:]
+
+
+def in_halves(outliner: Outliner, runs: list[list[fx.Node]]) -> list[list[fx.Node]]:
+    """Split each run that a whole tensor group computes at its middle product, where another batch's owner works."""
+    found = []
+    for run in runs:
+        products = [index for index, node in enumerate(run) if rule_for(node.target).product]
+        middle = products[len(products) // 2] if products[1:] and run[0] not in outliner.owned else 0
+        found += [run[:middle], run[middle:]] if middle and not _parts_a_tuple(run, 0, middle) else [run]
+    return found
 
 
 def _gradients_early(run: list[fx.Node], gradients: Collection[fx.Node]) -> list[fx.Node]:

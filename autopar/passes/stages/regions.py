@@ -15,7 +15,7 @@ from ..registry import register_pass
 from .bodies import form_stages
 from .cut import add_to_sum
 from .layers import by_layer
-from .pieces import cut, last_gradient_first
+from .pieces import cut, in_halves, last_gradient_first
 
 
 @register_pass("form_regions")
@@ -38,6 +38,7 @@ def form_regions(plan: Plan) -> None:
         phases: dict[bool, list[Region | Collective]] = {False: [], True: []}
         scattered = plan.strategy.overlap and plan.mesh.shard > 1 and plan.mesh.tensor == 1
         layers = runs(last_gradient_first(outliner) if scattered else outliner.nodes, outliner.owned)
+        layers = in_halves(outliner, layers) if plan.own_batches else layers
         for run in cut(outliner, layers, plan.on_host) if plan.mesh.data_axes else layers:
             origin = origin_of(run[0])
             if run[0].target is redistribute:

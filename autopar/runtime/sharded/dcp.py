@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ...errors import UsageError
 from ...ir.placement import Layout
 
 if TYPE_CHECKING:
@@ -40,15 +39,10 @@ def write_items(tensor: ShardedTensor, name: str) -> list[Any]:
     ]
 
 
-def part(tensor: ShardedTensor, index: Any = None) -> Tensor:
+def part(tensor: ShardedTensor, index: Any) -> Tensor:
     """Return the memory of the chunk at `index`, which a save reads and a load fills."""
     local = tensor.settled() if tensor.dim() else tensor.settled().view(())
-    if not tensor.placed.split:
-        return local
-    indices = _indices(tensor.placed, tensor.shard_group.rank)
-    if index is None and len(indices) > 1:
-        raise UsageError("torch.distributed.checkpoint cannot take a fused weight that is split. Use autopar.save.")
-    return local if index is None else local[indices[index.offset]]
+    return local[_indices(tensor.placed, tensor.shard_group.rank)[index.offset]] if tensor.placed.split else local
 
 
 @functools.lru_cache(maxsize=16)  # torch asks for one chunk at a time, and a part may have thousands

@@ -225,8 +225,8 @@ class ShardedTensor(ShardedBase):
         self.to_overwrite()  # only a load asks for this
         return dcp.chunks(self)
 
-    def __get_tensor_shard__(self, _: Any) -> Tensor:
-        return dcp.part(self)
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return dcp.part(self, index)
 
     def fresh(self) -> Tensor | None:
         """The unsharded copy if it is up to date, once no transfer is in flight."""

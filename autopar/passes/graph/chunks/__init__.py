@@ -13,8 +13,10 @@ from ....analysis.rules import rule_for
 from ....analysis.tokens import PRODUCTS, TokenAnalysis, Unchunkable, shape_of, tensors_of
 from ....ir import Plan
 from ....ir.aten import Chunked, Trace, aten, origin_of, remove_dead
+from ....ir.cuts import Split
 from ....ir.outline import weights_shown
 from ....ir.plan import copy_graph
+from ....ir.redistribution import placement_of
 from ....ir.values import Size, evaluate
 from ...registry import register_pass
 from .rewriter import Rewriter
@@ -27,6 +29,8 @@ HOST_ELEMENTS, DEVICE_ELEMENTS = 2**21, 2**26
 ALWAYS_WIDTH = 4096
 #: About this many wide tensors of float32 exist at once in a loss's backward.
 _COPIES = 3
+#: A head that is split by vocabulary needs a fourth product to run in chunks, which so few do not pay for.
+_FEWEST_SPLIT_CHUNKS = 4
 #: The report says why a product stays whole if it widens by more than this, as no attention or MLP does.
 _HEAD_RATIO = 4
 
@@ -105,12 +109,17 @@ def _candidates(plan: Plan, graph: fx.Graph) -> Iterator[fx.Node]:
     sizes = plan.trace.example_sizes
     for product in _products(graph):
         (count, width), narrow = shape_of(product), shape_of(product.all_input_nodes[-1])[0]
+        split = held if isinstance(held := placement_of(product), Split) else None
+        if split and split.dim == 1:  # the members of a tensor group must all choose alike
+            width = split.cut.local_size(0)
         if origin_of(product).backward or not (isinstance(width, int) and isinstance(narrow, int) and width > narrow):
             continue
         if not sympy.sympify(count).free_symbols <= sizes.keys():
             continue
         tokens = evaluate(count, sizes)
         pays = _COPIES * (tokens - _step(plan, width)) > narrow
+        if split and not plan.thrift.chunks_layers:
+            pays = pays and tokens > _FEWEST_SPLIT_CHUNKS * _step(plan, width)
         if plan.staging:  # each microbatch in flight holds a sum of its own
             pays = pays and tokens >= narrow
         if pays or (not isinstance(count, int) and width >= ALWAYS_WIDTH and not plan.staging):
