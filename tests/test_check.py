@@ -108,6 +108,38 @@ def test_a_built_in_pass_at_fault_is_named_too(rank):
         autopar.check(Tiny(), dict(zero=1), batch(), 2)
 
 
+@pytest.mark.parametrize(
+    ("shared_batch", "world_size"), [(False, 2), (True, 2), pytest.param(True, 4, marks=pytest.mark.slow)]
+)
+def test_split_layers_pass(shared_batch, world_size):
+    result = autopar.check(Tiny(), dict(tensor=2, shared_batch=shared_batch), batch(), world_size)
+    assert result.difference <= result.tolerance < 1e-4 and not result.notes
+
+
+def test_draws_that_cannot_be_turned_off_are_refused_where_layers_are_split():
+    class Noisy(Tiny):
+        def forward(self, x):
+            return super().forward(x + torch.rand_like(x))
+
+    with pytest.raises(autopar.UsageError, match="draws random numbers"):
+        autopar.check(Noisy(), dict(tensor=2, shared_batch=True), batch(), 2)
+
+
+@pytest.mark.slow
+@ranks.on_ranks(1)
+def test_a_fault_that_goes_with_tensor_is_blamed_on_the_split(rank):
+    sound = registry._registry["overlap"].rewrite
+
+    def faulty(plan):
+        sound(plan)
+        if plan.strategy.tensor > 1:
+            scaling(2)(plan)
+
+    with scratch_registry(), pytest.raises(autopar.CheckError, match="'split_layers' changes"):
+        registry._registry["overlap"] = registry.Pass("overlap", faulty)
+        autopar.check(Tiny(), dict(tensor=2, shared_batch=True), batch(), 2)
+
+
 @ranks.on_ranks(1)
 def test_a_mask_that_is_wrongly_dropped_is_named_too(rank):
     model, example = Attention(MASKS["anticausal"][0]), heads(0, 0)

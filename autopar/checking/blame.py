@@ -23,7 +23,7 @@ from ..strategy import Strategy, StrategyLike, as_strategy
 from ..strategy.options import from_fields
 from .processes import forks_can_differentiate, without_gpus
 from .subject import Batch, are_alike, batch_for, cpu_copy, turn_off_dropout
-from .trial import Difference, Trial
+from .trial import Difference, Trial, sharers_of
 
 MAX_RANKS = 64
 #: Parameters times ranks. Each takes about 20 bytes.
@@ -33,6 +33,7 @@ MAX_ELEMENTS = 2**32
 _SWITCHES: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("split_hierarchical", ("hierarchical",)),
     ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts")),
+    ("split_layers", ("tensor", "shared_batch")),
     ("prune_outputs", ("outputs",)),
     ("cast", ("reduce_dtype",)),
 )
@@ -104,10 +105,10 @@ def _check(
     if strategy.offload:
         notes.append("Nothing was offloaded, as the ranks ran on CPUs.")
         strategy = from_fields({name: value for name, value in strategy.to_dict().items() if name != "offload"})
-    if are_alike([batch_for(batch, rank) for rank in range(world_size)]):
+    if are_alike([batch_for(batch, index) for index in range(world_size // sharers_of(strategy))]):
         notes.append("Every rank had the same data, as the example has no variety. A varied one checks more.")
     trial = Trial(model, batch, world_size, loss_fn, strategy)
-    if trial.draws and (strategy.pipeline > 1 or strategy.backend != "eager"):
+    if trial.draws and (mesh_for(strategy, world_size).divides_model or strategy.backend != "eager"):
         raise UsageError(
             "The model draws random numbers even with its dropout rates at 0, and under this strategy they match "
             "only in distribution. Check it after model.eval()."

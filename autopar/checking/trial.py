@@ -49,6 +49,11 @@ class StepResult:
     losses: tuple[Tensor, Tensor]  # before and after the step
 
 
+def sharers_of(strategy: Strategy) -> int:
+    """The number of consecutive ranks that feed one batch."""
+    return strategy.tensor if strategy.shared_batch else 1
+
+
 class Trial:
     """Holds the expected result of one step, and compares a strategy's with it.
 
@@ -59,6 +64,8 @@ class Trial:
         self.model, self.example, self.world_size, self.loss_fn = model, example, world_size, loss_fn
         self.compute_dtype: Any = strategy.compute_dtype
         self.fields = strategy.outputs
+        #: Ranks keep their batches under every strategy that is tried, so one expected result serves all.
+        self.sharers = sharers_of(strategy)
         #: Whether the model draws random numbers.
         self.draws = False
         masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
@@ -114,12 +121,12 @@ class Trial:
         except Error:
             raise
         except Exception as error:
-            batch = f"rank {rank}'s variation of the example" if rank else "the example"
+            batch = f"rank {rank}'s variation of the example" if rank >= self.sharers else "the example"
             raise UsageError(f"The plain model fails on {batch}: {type(error).__name__}: {error}") from error
 
     def _loss(self, model: Callable[..., Any], rank: int) -> Tensor:
-        args, kwargs = batch_for(self.example, rank)
-        state = torch.default_generator.manual_seed(rank).get_state()
+        args, kwargs = batch_for(self.example, rank // self.sharers)
+        state = torch.default_generator.manual_seed(rank // self.sharers).get_state()
         loss = loss_of(model(*args, **kwargs), self.fields)
         self.draws |= not torch.equal(state, torch.get_rng_state())
         if loss is None:
@@ -127,7 +134,7 @@ class Trial:
         return loss
 
     def _train(self, strategy: Strategy, rank: int) -> StepResult:
-        args, kwargs = batch_for(self.example, rank)
+        args, kwargs = batch_for(self.example, rank // self.sharers)
         unvalidated = strategy.to_dict() | {"validate": False}  # falling back to eager code would hide a fault
         model = api.compile(self.model, unvalidated, example=kwargs or args, loss_fn=self.loss_fn)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
