@@ -55,6 +55,14 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
     assert "torch.autocast" in read({"torch_autocast": {"enabled": True}})[1]
 
 
+def test_autotp_becomes_a_tensor_group_that_shares_a_batch():
+    strategy, said = read({"zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 4}})
+    assert strategy == Strategy(zero=1, tensor=4, shared_batch=True) and "autopar.data_parallel" in said
+    assert read({"tensor_parallel": {"autotp_size": 1}}) == (Strategy(zero=0), "")
+    with pytest.raises(StrategyError, match="must be a number of ranks"):
+        read({"tensor_parallel": {"autotp_size": 2.5}})
+
+
 @pytest.mark.parametrize(
     ("text", "fields", "said"),
     [
@@ -83,8 +91,8 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
         (
             "Distributed-Type: fsdp\nfsdp_config:\n  FSDP_Sharding_Strategy: HYBRID_SHARD\n"
             "parallelism_config:\n  parallelism_config_tp_size: 2\n  parallelism_config_cp_size: 1",
-            dict(zero=3, shard_degree=8),
-            "parallelism_config_tp_size: autopar has nothing like it",
+            dict(zero=3, shard_degree=4, tensor=2, shared_batch=True),
+            "parallelism_config_tp_size: each 2 ranks share a batch",
         ),
     ],
 )

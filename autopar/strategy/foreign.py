@@ -11,7 +11,7 @@ from .units import MIB
 
 _OF_DEEPSPEED = {
     *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "bfloat16", "fp16"),
-    *("gradient_clipping", "gradient_accumulation_steps", "torch_autocast"),
+    *("gradient_clipping", "gradient_accumulation_steps", "torch_autocast", "tensor_parallel"),
 }
 _OF_ACCELERATE = {"distributed_type", "compute_environment"}
 
@@ -40,6 +40,7 @@ _NEEDLESS = (
     *("stage3_", "steps_per_print", "wall_clock_breakdown", "zero_allow_untested", "zero_force_ds", "zero3_save"),
     *("fsdp_", "deepspeed_multinode", "deepspeed_host", "compute_environment", "debug", "machine_rank", "main_"),
     *("num_machines", "num_processes", "rdzv_", "same_network", "gpu_ids", "use_cpu", "enable_cpu_affinity", "tpu_"),
+    *("tp_grain_size", "tp_overlap_comm"),
 )
 _FSDP_STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
 
@@ -66,6 +67,17 @@ class Translation:
         self.fields["compute_dtype"] = dtype
         if dtype == "float16":
             self.advice.append("fp16: scale the loss with torch.amp.GradScaler, or set the trainer's fp16.")
+
+    def split_among(self, name: str, size: float) -> None:
+        """Note a tensor-parallel size. Both libraries feed one batch to such a group."""
+        if size != int(size) or size < 0:
+            raise StrategyError(f"{name}={size} is not allowed: {name} must be a number of ranks.")
+        if size > 1:
+            self.fields |= {"tensor": int(size), "shared_batch": True}
+            self.advice.append(
+                f"{name}: each {size:.0f} ranks share a batch. autopar's trainers see to that; in a loop of your own, "
+                f"pick batches by autopar.data_parallel(model)."
+            )
 
     def __str__(self) -> str:
         needless = [f"Not needed: {', '.join(self.needless)}."] if self.needless else []
@@ -139,12 +151,16 @@ def _deepspeed(settings: dict[str, Any], found: Translation) -> None:
         fields["param_bucket_mb"] = elements * element
     if (degree := _number(zero, "mics_shard_size")) > 1 and fields["zero"]:
         fields["shard_degree"] = int(degree)
-    found.leave(settings | zero)
+    tensor = _table(settings, "tensor_parallel")
+    found.split_among("autotp_size", _number(tensor, "autotp_size"))
+    found.leave(settings | zero | tensor)
 
 
 def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[str], Mapping[str, Any]]) -> None:
     kind, precision = _word(settings.pop("distributed_type", "no")), _word(settings.pop("mixed_precision", "no"))
     deepspeed, fsdp = _table(settings, "deepspeed_config"), _table(settings, "fsdp_config")
+    sizes = _table(settings, "parallelism_config")
+    found.split_among("parallelism_config_tp_size", _number(sizes, "parallelism_config_tp_size"))
     if kind == "deepspeed":
         if named := deepspeed.pop("deepspeed_config_file", None):
             _deepspeed(dict(read(str(named))), found)
@@ -169,7 +185,6 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
         found.fields["backend"] = "inductor"
     else:
         found.leave({"dynamo_backend": dynamo.get("dynamo_backend")})
-    sizes = _table(settings, "parallelism_config")
     if (degree := _number(sizes, "parallelism_config_dp_shard_size")) > 1 and found.fields["zero"]:
         found.fields["shard_degree"] = int(degree)
     sizes.pop("parallelism_config_dp_replicate_size", None)
@@ -185,7 +200,7 @@ def _fsdp(fsdp: dict[str, Any], launcher: Mapping[str, Any], found: Translation)
     found.fields["zero"] = _FSDP_STAGES[sharding]
     if sharding.startswith("hybrid"):
         processes, machines = (_number(dict(launcher), name) for name in ("num_processes", "num_machines"))
-        if machines and (degree := int(processes // machines)) > 1:
+        if machines and (degree := int(processes // machines) // found.fields.get("tensor", 1)) > 1:
             found.fields["shard_degree"] = degree
         else:
             found.advice.append(f"{sharding}: set shard_degree to the number of ranks in a node.")
