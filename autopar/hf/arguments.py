@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ..comm.discovery import discover
 from ..errors import LaunchError, UsageError
+from ..strategy import Strategy
 
 _WAYS_OUT = {
     "deepspeed": "Pass that file as the strategy.",
@@ -24,7 +25,7 @@ _WAYS_OUT = {
 }
 
 
-def refuse_unsupported(args: TrainingArguments) -> None:
+def refuse_unsupported(args: TrainingArguments, strategy: Strategy | None) -> None:
     def refuse(name: str, value: object, way_out: str) -> None:
         raise UsageError(f"Under autopar, the Trainer cannot honour {name}={value!r}. {way_out} Leave {name} out.")
 
@@ -35,6 +36,8 @@ def refuse_unsupported(args: TrainingArguments) -> None:
         refuse("ddp_broadcast_buffers", False, "Buffers always follow rank 0.")
     if (optimizer := getattr(args.optim, "value", args.optim)).endswith(("lomo", "layerwise")):
         refuse("optim", optimizer, "It steps during backward, before the gradients are averaged.")
+    if strategy and strategy.shared_batch:
+        _refuse_unshareable(args)
     if args.n_gpu > 1:
         raise LaunchError(
             f"This one process would drive {args.n_gpu} GPUs. Start a process for each: "
@@ -47,3 +50,16 @@ def refuse_unsupported(args: TrainingArguments) -> None:
             f"{ranks} ranks are running, but TrainingArguments sees {args.world_size}, so they would all read the "
             f"same batches. On CPUs, pass use_cpu=True. Otherwise launch with torchrun or accelerate launch."
         )
+
+
+def _refuse_unshareable(args: TrainingArguments) -> None:
+    """Refuse what would give each rank of a tensor group a batch of its own."""
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        cause, way_out = "'batch_rebalance' deals rows to each rank", "Sample with 'group_by_length', or"
+    elif getattr(args, "dataloader_in_order", True) is False:
+        cause, way_out = "dataloader_in_order=False lets each rank take another batch first", "Leave that out, or"
+    elif hasattr(args, "num_generations"):
+        cause, way_out = f"the trainer of a {type(args).__name__} samples completions on each rank", "Keep tensor, and"
+    else:
+        return
+    raise UsageError(f"Ranks cannot share a batch, since {cause}. {way_out} leave shared_batch out.")

@@ -20,7 +20,7 @@ class Trainer(ShardedTrainer):
     """`transformers.Trainer`, with the same arguments and a `strategy`. `docs/huggingface.md` has the details.
 
     The model is compiled in place. Leave `strategy` out for a model that is compiled already. `example` is as in
-    `autopar.compile`; a pipeline or an automatic strategy takes the dataset's first batch by default.
+    `autopar.compile`; a strategy that needs one takes the dataset's first batch by default.
     """
 
     def __init__(

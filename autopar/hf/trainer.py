@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .. import api
 from ..checkpoint import export, load, save
-from ..checkpoint.state import innermost
+from ..checkpoint.state import innermost, random_state, set_random_state
 from ..errors import CheckpointError, UsageError
 from ..integrations._modules import move_to
 from ..integrations._preparing import prepare_without_ddp, refuse_other_engines
+from ..integrations._sharing import SharingAccelerator
 from ..runtime.additions import WithWholeWeights
 from ..runtime.model import find_forward, forward_of, reading
 from ..runtime.sharded import ShardedTensor
@@ -46,11 +48,62 @@ class ShardedTrainer(transformers.Trainer):
 
     _strategy: Strategy | None = None
     _example: Any = None
+    #: The number of ranks that feed one batch.
+    _sharers = 1
+    _steps_per_sample: Any = None
+    current_flos: float
 
     def create_accelerator_and_postprocess(self) -> None:
-        refuse_unsupported(self.args)
+        forward = find_forward(getattr(self, "model", None))
+        strategy = forward.engine.strategy if forward else self._strategy
+        refuse_unsupported(self.args, strategy)
         super().create_accelerator_and_postprocess()
         refuse_other_engines(self.accelerator)
+        if strategy and strategy.shared_batch:
+            self.accelerator.__class__ = SharingAccelerator  # the stock Trainer takes no other class
+            self.accelerator.follow(strategy)
+            self._sharers = self.accelerator.sharers
+            self.gather_function = functools.partial(
+                self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+            )
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // self._sharers
+
+    def store_flos(self) -> None:
+        self.current_flos /= self._sharers
+        super().store_flos()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        loader = super().get_resumed_dataloader(dataloader, num_batches)
+        return self.accelerator.dispatching_to_groups(loader) if self._sharers > 1 else loader
+
+    def evaluation_loop(self, *args: Any, **options: Any) -> Any:
+        if self._sharers == 1:
+            return super().evaluation_loop(*args, **options)
+        self.accelerator.share_random_state()  # only rank 0 collates a stream, before this loop or in it
+        output = super().evaluation_loop(*args, **options)
+        self.accelerator.share_random_state()
+        if output.num_samples:
+            steps = math.ceil(output.num_samples / (self.args.eval_batch_size * self.accelerator.num_processes))
+            self._steps_per_sample = steps / output.num_samples
+        return output
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        self._recount_steps(logs)
+        super().log(logs, *args, **options)
+
+    def predict(self, *args: Any, **options: Any) -> Any:
+        output = super().predict(*args, **options)
+        self._recount_steps(output.metrics)
+        return output
+
+    def _recount_steps(self, metrics: dict[str, float]) -> None:
+        """Correct the latest evaluation's steps per second, for which the stock `Trainer` counts ranks."""
+        ratio, self._steps_per_sample = self._steps_per_sample, None
+        for name in list(metrics) if ratio else ():
+            if name.endswith("_samples_per_second"):
+                metrics[name.removesuffix("samples_per_second") + "steps_per_second"] = round(metrics[name] * ratio, 3)
 
     def _compile_models(self) -> None:
         """Compile the model, and those that it is compared with. Call this when all constructors have run."""
@@ -66,7 +119,7 @@ class ShardedTrainer(transformers.Trainer):
             raise UsageError(NEEDS_ONE_STRATEGY)
         prepare_without_ddp(self.accelerator, self.model)
         if (strategy := self._strategy) and not find_forward(self.model):
-            traced = self._example is None and (strategy.pipeline > 1 or isinstance(strategy, AutoStrategy))
+            traced = self._example is None and _needs_example(self.model, strategy)
             _compile(self.model, strategy, self._first_batch() if traced else self._example)
         _generate_with_whole_weights(self.model)
         return self.model
@@ -136,7 +189,9 @@ class ShardedTrainer(transformers.Trainer):
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        seeded = random_state(self.args.device)
         extra = load(Path(checkpoint, _SHARDS), self.model, self._own_optimizer())
+        set_random_state(seeded, self.args.device)  # the stock loop shuffles first, and restores the saved state later
         self.lr_scheduler.load_state_dict(extra["scheduler"])
 
     def _load_best_model(self) -> None:
@@ -174,6 +229,12 @@ class ShardedTrainer(transformers.Trainer):
                 if isinstance(tensor, ShardedTensor) and id(tensor) in wanted
             }
         super()._save(folder, state | wholes)
+
+
+def _needs_example(model: nn.Module, strategy: Strategy) -> bool:
+    """Whether `compile` must see a call. Real weights are split at the first, which a subclass may shape."""
+    splits_meta = strategy.tensor > 1 and any(parameter.is_meta for parameter in model.parameters())
+    return strategy.pipeline > 1 or isinstance(strategy, AutoStrategy) or splits_meta
 
 
 def _for_inference(strategy: Strategy) -> Strategy:

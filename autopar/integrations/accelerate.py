@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import accelerate
 from torch import nn
 
 from .. import api
@@ -20,11 +19,12 @@ from ..strategy import StrategyLike, as_strategy
 from ..torch_compat.dynamo import unwrapped
 from ._modules import move_to
 from ._preparing import prepare_without_ddp, refuse_other_engines
+from ._sharing import SharingAccelerator
 
 __all__ = ["Accelerator"]
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(SharingAccelerator):
     """`accelerate.Accelerator`, with the same arguments and a `strategy`. `docs/integrations.md` has the details.
 
     `prepare` compiles each model in place, unless it is compiled already. `example` is as in `autopar.compile`.
@@ -34,6 +34,7 @@ class Accelerator(accelerate.Accelerator):
         self._strategy, self._example = as_strategy(strategy), example
         super().__init__(*args, **options)
         refuse_other_engines(self)
+        self.follow(self._strategy)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

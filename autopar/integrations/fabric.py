@@ -6,14 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from lightning.fabric.strategies import DDPStrategy
-from torch import nn
+from torch import Tensor, nn
 
 from .. import api
 from ..checkpoint.gathering import gathered
 from ..runtime.model import find_forward
 from ..strategy import StrategyLike, as_strategy
-from ._modules import move_to, parts_of, refuse_ddp_options
+from ._modules import move_to, parts_of, refuse_ddp_options, seed_workers_by, warn_of_repeats
 
 __all__ = ["AutoparFabricStrategy"]
 
@@ -29,6 +30,27 @@ class AutoparFabricStrategy(DDPStrategy):
         refuse_ddp_options(self._ddp_kwargs)
         self._strategy, self._example = as_strategy(strategy), example
         self._backward_sync_control = _NoSync()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if not self._strategy.shared_batch:
+            return super().distributed_sampler_kwargs
+        index, count = api.data_parallel(self._strategy)
+        return {"num_replicas": count, "rank": index}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        seed_workers_by(dataloader, self.distributed_sampler_kwargs["rank"])
+        return super().process_dataloader(dataloader)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group is None or group is dist.group.WORLD:
+            warn_of_repeats(self._strategy, "all_gather")
+        return super().all_gather(tensor, group, sync_grads)
+
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if isinstance(reduce_op, str) and reduce_op == "sum" and (group is None or group is dist.group.WORLD):
+            warn_of_repeats(self._strategy, "a sum by all_reduce")
+        return super().all_reduce(tensor, group, reduce_op)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         for part in _parts(module):

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import nn
+from torch import Tensor, nn
 
 from .. import api
 from ..checkpoint.gathering import gathered
@@ -18,7 +19,7 @@ from ..runtime.engine import Engine
 from ..runtime.model import find_forward, forward_of
 from ..runtime.sharded import shard_state
 from ..strategy import StrategyLike, as_strategy
-from ._modules import move_to, parts_of, refuse_ddp_options
+from ._modules import move_to, parts_of, refuse_ddp_options, warn_of_repeats
 
 __all__ = ["AutoparStrategy"]
 
@@ -38,6 +39,30 @@ class AutoparStrategy(DDPStrategy):
         self._strategy, self._example = as_strategy(strategy), example
         self._parts: list[nn.Module] = []
         self._buffers_are_due = self._syncs = True
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if not self._strategy.shared_batch:
+            return super().distributed_sampler_kwargs
+        index, count = api.data_parallel(self._strategy)
+        return {"num_replicas": count, "rank": index}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        _auto_add_worker_init_fn(dataloader, self.distributed_sampler_kwargs["rank"])  # before Lightning does, by rank
+        return super().process_dataloader(dataloader)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group is None or group is dist.group.WORLD:
+            warn_of_repeats(self._strategy, "all_gather")
+        return super().all_gather(tensor, group, sync_grads)
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """Count a shared batch once in the sums that `self.log` asks for. Lightning's own votes pass a `ReduceOp`."""
+        repeats = self._strategy.shared_batch and self.global_rank % self._strategy.tensor
+        is_logged_sum = isinstance(reduce_op, str) and reduce_op == "sum" and group in (None, dist.group.WORLD)
+        if repeats and is_logged_sum and isinstance(tensor, Tensor):
+            tensor.zero_()  # the stock reduction is in place too
+        return super().reduce(tensor, group, reduce_op)
 
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
@@ -64,7 +89,7 @@ class AutoparStrategy(DDPStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for part in self._parts:
+            for part in () if self._reduces_at_once else self._parts:
                 stack.enter_context(api.no_sync(part))
             stack.callback(setattr, self, "_syncs", self._syncs)
             self._syncs = False
@@ -80,13 +105,20 @@ class AutoparStrategy(DDPStrategy):
         self._follow_buffers()
         return super().validation_step(*args, **kwargs)
 
-    def post_backward(self, closure_loss: torch.Tensor) -> None:
+    def post_backward(self, closure_loss: Tensor) -> None:
         """Average what no call of a part has: that of a part which this step left out, or whose layers it called."""
         for engine in self._engines() if self._syncs else ():
-            if engine.comm_context.mesh.world_size > 1 and engine.comm_context.mesh.pipeline == 1:
+            mesh = engine.comm_context.mesh
+            if mesh.world_size > 1 and (not mesh.divides_model or self._reduces_at_once):
                 with engine.collectively():
                     engine.gradients.average_all()
                 engine.shows_own = False
+
+    @property
+    def _reduces_at_once(self) -> bool:
+        """Whether to do without `no_sync`: only a call reduces split gradients, and a step may go around a part."""
+        may_go_around = len(self._parts) > 1 or self._parts[0] is self.model
+        return may_go_around and self._strategy.tensor > 1 and self._strategy.pipeline == 1
 
     def _engines(self) -> list[Engine]:
         return [forward_of(part).engine for part in self._parts]
