@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from ..errors import CheckpointError
 from ..ir.cuts import Split
-from ..ir.placement import Axis, Layout, Mesh, Placements, Shard
+from ..ir.placement import AXES, Axis, Layout, Mesh, Placements, Shard
 from ..runtime.engine import Engine
 from ..runtime.sharded import ShardedTensor
 from . import pretrained
@@ -209,7 +209,7 @@ def _assign(tensors: _Tensors, layouts: dict[str, Layout], buffers: set[str]) ->
 
 
 def _cutting_axes(placements: Placements) -> list[Axis]:
-    return [axis for axis in Axis if isinstance(placements.on(axis), Shard | Split)]
+    return [axis for axis in AXES if isinstance(placements.on(axis), Shard | Split)]
 
 
 def _side_by_side(layout: Layout, rank: int) -> tuple[int, list[int]] | None:

@@ -59,7 +59,10 @@ def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
         need, field = "Without a graph, no activation can be offloaded", "'activations' of offload"
     else:
         return
-    raise CaptureError(f"{capture.trace.notes[0]} {need}. Move that code into a submodule, or leave {field} out.")
+    generating = " To generate, enter `with autopar.unsharded(model):` on all ranks." * (not capture.mode.grad)
+    raise CaptureError(
+        f"{capture.trace.notes[0]} {need}. Move that code into a submodule, or leave {field} out.{generating}"
+    )
 
 
 def refuse_offload(strategy: Strategy, device_type: str) -> None:

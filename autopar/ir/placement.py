@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import EnumType, StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -16,13 +17,27 @@ from .boxes import Box, boxes_of_run, intersection, shape_of, slices, whole_box
 from .cuts import Split, SplitTokens
 
 
-class Axis(StrEnum):
-    """The mesh's axes, outermost first. A group along the innermost axis is a run of consecutive ranks."""
+class _Listed(EnumType):
+    def __iter__(cls) -> Iterator[Any]:
+        return itertools.islice(super().__iter__(), len(cls))
+
+    def __len__(cls) -> int:
+        return 3
+
+
+class Axis(StrEnum, metaclass=_Listed):
+    """The mesh's axes, outermost first. A group along the innermost axis is a run of consecutive ranks.
+
+    Iterating yields the three for which every `Mesh` has an entry.
+    """
 
     REPLICA = "replica"
     PIPELINE = "pipeline"
     SHARD = "shard"
     TENSOR = "tensor"
+
+
+AXES = tuple(Axis.__members__.values())
 
 
 class _ByAxis(tuple[Any, ...]):
@@ -31,7 +46,7 @@ class _ByAxis(tuple[Any, ...]):
     __slots__ = ()
 
     def _asdict(self) -> dict[str, Any]:
-        return {axis.value: entry for axis, entry in zip(Axis, self)}
+        return {axis.value: entry for axis, entry in zip(AXES, self)}
 
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | changes)
@@ -76,7 +91,7 @@ class Mesh(_ByAxis, _Sizes):
         return int(getattr(self, axis))
 
     def stride(self, axis: Axis) -> int:
-        return math.prod(self[list(Axis).index(axis) + 1 :])
+        return math.prod(self[AXES.index(axis) + 1 :])
 
     def coordinate(self, rank: int, axis: Axis) -> int:
         return rank // self.stride(axis) % self.size(axis)
@@ -187,7 +202,7 @@ class Layout:
     @cached_property
     def _cuts(self) -> list[tuple[Axis, int]]:
         """Each axis that cuts the tensor, outermost first, with the dimension that it cuts."""
-        return [(axis, self._dim_of(each)) for axis, each in zip(Axis, self.placements) if isinstance(each, Shard)]
+        return [(axis, self._dim_of(each)) for axis, each in zip(AXES, self.placements) if isinstance(each, Shard)]
 
     @cached_property
     def dim(self) -> int:
@@ -198,7 +213,7 @@ class Layout:
         """Whether no `Owned` placement leaves this rank out. Its part may still be empty."""
         return all(
             self.mesh.coordinate(rank, axis) in placement.indices
-            for axis, placement in zip(Axis, self.placements)
+            for axis, placement in zip(AXES, self.placements)
             if isinstance(placement, Owned)
         )
 

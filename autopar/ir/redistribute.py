@@ -6,7 +6,7 @@ import functools
 
 from .cuts import Split, SplitTokens
 from .ops import Kind, Step
-from .placement import Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
+from .placement import AXES, Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
 
 
 @functools.lru_cache(maxsize=1024)
@@ -15,7 +15,7 @@ def steps_between(mesh: Mesh, source: Placements, target: Placements) -> tuple[S
 
     Reductions start with the innermost data axis, so that only parts cross the others. Gathers end with it.
     """
-    changed = [axis for axis in Axis if source.on(axis) != target.on(axis) and mesh.size(axis) > 1]
+    changed = [axis for axis in AXES if source.on(axis) != target.on(axis) and mesh.size(axis) > 1]
     if Partial() in source:
         data = [axis for axis in reversed(changed) if axis in mesh.data_axes]
         changed = data + [axis for axis in changed if axis not in data]

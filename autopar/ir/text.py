@@ -16,7 +16,7 @@ from . import ops
 from .bundles import Bundle, BundleSignature
 from .loops import loops_in
 from .ops import Collective, Purpose, value_of
-from .placement import Axis, Owned, Placements, Replicate, Shard
+from .placement import AXES, Owned, Placements, Replicate, Shard
 from .plan import Plan, Progress
 from .redistribution import placement_text
 from .region import IdleBody, Region
@@ -274,7 +274,7 @@ def _type(dtype: torch.dtype | None, shape: Iterable[object]) -> str:
 
 def _placements(placements: Placements) -> str:
     words: list[str] = []
-    for axis, placement in zip(Axis, placements):
+    for axis, placement in zip(AXES, placements):
         if isinstance(placement, Owned):
             words.append(f"{axis}:owned{list(placement.indices)}")
         elif isinstance(placement, Shard):

@@ -13,6 +13,7 @@ from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program,
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
 from ...ir.order import Names
+from ...ir.placement import AXES
 from ...ir.plan import Progress
 from ...ir.redistribute import steps_between
 from ...ir.rewrite import (
@@ -95,7 +96,7 @@ def _refresh_weights(plan: Plan, program: Program) -> None:
 
 
 def _sync_buffers(plan: Plan, program: Program) -> None:
-    source = Placements(**{axis.value: Owned((0,)) for axis in Axis if plan.mesh.size(axis) > 1})
+    source = Placements(**{axis.value: Owned((0,)) for axis in AXES if plan.mesh.size(axis) > 1})
     steps = steps_between(plan.mesh, source, Placements())
     if not steps or not plan.buffers:
         return
