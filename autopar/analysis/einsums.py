@@ -340,6 +340,32 @@ def batched_backward(call: Signature) -> Factors:
     return _per_sample(call, 1, weight_gradients=True)
 
 
+def convolution(call: Signature) -> Factors:
+    """A convolution or its backward is alike for each sample, and for each group of channels."""
+    is_backward, groups = "grad_output" in call.given, call.given["groups"]
+    factors = _per_sample(call, 1, weight_gradients=is_backward)
+    if not isinstance(groups, int) or groups == 1 or call.given["transposed"]:
+        return factors
+    outputs, inputs = call.shapes[OperandKey("weight")][:2]
+    read, made = ("group", "input"), ("group", "output")
+    channels = {"input": (1, read), "grad_output": (1, made), "weight": (0, made), "bias": (0, made)}
+
+    def grouped(name: str, dims: Dims) -> Dims:
+        dim, held = channels[name]
+        return (*dims[:dim], held, *dims[dim + 1 :])
+
+    likes = ("input", "weight", "bias") if is_backward else ("grad_output",)
+    spelled: dict[str, Dims] = {"bias_sizes": (made,)} if call.given.get("bias_sizes") not in (None, [0]) else {}
+    return replace(
+        factors,
+        sizes={**factors.sizes, "group": groups, "input": inputs, "output": outputs // groups},
+        operands={key: grouped(key.argument, dims) for key, dims in factors.operands.items()},
+        results=tuple(dims and grouped(name, dims) for name, dims in zip(likes, factors.results)),
+        whole=factors.whole | {"input", "output"},
+        size_arguments={"groups": (("group",),), **spelled},
+    )
+
+
 def batch_norm(call: Signature) -> Factors | None:
     """With running statistics a batch norm is `batched`. With the batch's own, it mixes the batch."""
     if call.given.get("training") or call.given.get("train"):

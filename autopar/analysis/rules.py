@@ -183,8 +183,9 @@ _ROWS: list[tuple[str, Rule]] = [
     ("autopar::block_attention", Rule(einsums.block_attention, product=True, flops=flops.attention)),
     ("autopar::block_attention_backward", Rule(einsums.block_attention, product=True, flops=flops.attention_backward)),
     # Layers
-    ("convolution", Rule(einsums.batched, product=True)),
-    ("convolution_backward native_group_norm_backward", Rule(einsums.batched_backward)),
+    ("convolution", Rule(einsums.convolution, product=True)),
+    ("convolution_backward", Rule(einsums.convolution)),
+    ("native_group_norm_backward", Rule(einsums.batched_backward)),
     ("avg_pool2d im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle", Rule(einsums.batched, Linear.FIRST)),
     (f"{_IMAGES} {_backward(_IMAGES)} avg_pool2d_backward native_group_norm", Rule(einsums.batched)),
     ("native_batch_norm native_batch_norm_backward cudnn_batch_norm miopen_batch_norm", Rule(einsums.batch_norm)),

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from .. import api
 from ..checkpoint.gathering import gathered
-from ..errors import UsageError
 from ..runtime.engine import Engine
 from ..runtime.model import find_forward, forward_of
 from ..runtime.sharded import shard_state
@@ -110,11 +109,6 @@ class AutoparStrategy(DDPStrategy):
         """Average what no call of a part has: that of a part which this step left out, or whose layers it called."""
         for engine in self._engines() if self._syncs else ():
             mesh = engine.comm_context.mesh
-            if not engine.planner.is_cut and any(weight.grad is not None for weight in engine.model.parameters()):
-                raise UsageError(
-                    f"The step trains layers of {type(engine.model).__name__} without calling it, and this strategy "
-                    f"divides it at its first call. Call its forward, or pass example= to AutoparStrategy."
-                )
             if mesh.world_size > 1 and (not mesh.divides_model or self._reduces_at_once):
                 with engine.collectively():
                     engine.gradients.average_all()

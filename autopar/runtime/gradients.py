@@ -81,6 +81,9 @@ class Gradients:
                 if not isinstance(parameter, ShardedTensor):
                     self._plain.add(name)
                 put_first(parameter, functools.partial(_on_arrival, weakref.ref(self), name))
+        for name, parameter in parameters.items() if mesh.divides_model else ():
+            if not isinstance(parameter, ShardedTensor):  # placing it replaces the hook
+                put_first(parameter, functools.partial(_averaged, comm_context, self._bits[name].bit_length()))
 
     def flags(self, names: Collection[str]) -> int:
         """A set of parameters, as bits for a header."""
@@ -405,6 +408,15 @@ def _unreadable(name: str, divider: str | None) -> str:
         f"The gradient of {name} is used after a backward under no_sync. DDP would give this rank's own, but {why}. "
         f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {divider or 'pipeline'}."
     )
+
+
+def _averaged(comm_context: CommContext, subject: int, gradient: Tensor | None) -> Tensor | None:
+    """Collective: average a gradient from outside the model, for a parameter that is yet to be placed."""
+    if gradient is None or returns_gradient():
+        return None
+    gradient = gradient.to_dense().clone(memory_format=torch.contiguous_format)
+    comm_context.average(gradient, subject)
+    return gradient
 
 
 def _on_arrival(reference: weakref.ref[Gradients], name: str, gradient: Tensor | None) -> Tensor | None:

@@ -183,9 +183,3 @@ def test_options_of_ddp_are_refused():
         cls({}, find_unused_parameters=True)
         with pytest.raises(autopar.UsageError, match="bucket_cap_mb is an option of DDP's"):
             cls({}, bucket_cap_mb=5)
-
-
-@ranks.on_ranks(2)
-def test_layers_that_are_trained_before_they_are_split_are_refused(rank, tmp_path):
-    with pytest.raises(autopar.UsageError, match=r"without calling it.*example="):
-        fit(Bare, for_trainer.AutoparStrategy(dict(tensor=2)), tmp_path, 1)

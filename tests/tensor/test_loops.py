@@ -9,7 +9,7 @@ from torch import nn
 
 import autopar
 from tests import models
-from tests.oracle import assert_equals_ddp, sgd, train
+from tests.oracle import assert_close, assert_equals_ddp, sgd, train, whole_state
 from tests.ranks import on_ranks
 
 from .layers import Block, Blocks, both_kinds, fed, rows_of
@@ -118,6 +118,28 @@ def test_a_module_that_runs_eagerly_only_later_gets_its_split_weights_whole(rank
         return losses + train(model, lambda step, _: batch(step), rank, steps=2)
 
     assert_script(rank, script, opaque=True)
+
+
+@on_ranks(2)
+def test_layers_that_train_before_the_first_call_get_averaged_gradients(rank):
+    def fit(model, ranks):
+        optimizer = sgd(model.parameters())
+        for through_layers in (True, False):
+            for each in ranks:
+                batch = rows_of(0, each)
+                (model.blocks[0](model.table(batch["input_ids"])).square().mean() / len(ranks)).backward()
+                if not through_layers:
+                    (model(**batch)["loss"] / len(ranks)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    torch.manual_seed(0)
+    expected = fit(Blocks(), range(2)).state_dict()
+    for strategy in (dict(tensor=2), dict(pipeline=2)):
+        torch.manual_seed(0)
+        assert_close(whole_state(fit(autopar.compile(Blocks(), strategy), [rank])), expected, strategy)
 
 
 @on_ranks(2)

@@ -82,6 +82,26 @@ def test_a_norm_over_all_heads_sums_only_its_statistics():
     check_against_eager(model, batch, capture, splits, 2)
 
 
+class ShortConvolution(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 20), nn.Linear(20, 16)
+        self.mix = nn.Conv1d(10, 10 * 2, 3, padding=2, groups=10)
+
+    def forward(self, x):
+        gate, value = self.up(x[None]).chunk(2, -1)
+        return self.down(self.mix((gate * value).transpose(1, 2))[..., : len(x)].transpose(1, 2))
+
+
+def test_a_convolution_is_split_by_its_groups_of_channels():
+    torch.manual_seed(0)
+    model, batch = ShortConvolution(), models.features(0, 0, width=16)
+    capture = captured(model, batch)
+    splits = choose_splits(capture.trace, 3).splits
+    assert splits.keys() == dict(model.named_parameters()).keys() - {"down.bias"}
+    check_against_eager(model, batch, capture, splits, 3)
+
+
 class Scored(NanoGpt):
     def __init__(self, score):
         super().__init__()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import fx
 
 from ...ir.aten import arguments, aten
 from ...ir.cuts import Cut, Segment, Split
 from ...ir.placement import Partial
-from ...ir.values import Role
+from ...ir.values import Role, Size
 from ..einsums import NO_REDUCTION
 from ..factors import OperandKey
 from ..tokens import shape_of
@@ -29,10 +29,22 @@ def vocabulary_tables(graph: fx.Graph, members: int) -> dict[fx.Node, Split]:
     tables = [table for lookup in lookups if _is_weight(table := lookup.args[0])]
     rows = max((shape_of(table)[0] for table in tables), default=0)
     return {
-        table: Split(0, Cut.of([Segment(1, rows, 1)], members))
+        table: Split(0, in_runs(rows, members))
         for table in tables
         if shape_of(table)[0] == rows and rows > shape_of(table)[1] and rows >= members
     }
+
+
+def vocabularies(graph: fx.Graph, tables: Iterable[fx.Node]) -> set[Size]:
+    """Return the numbers of rows in these tables, and of the classes over which the graph takes a log-softmax."""
+    softmaxes = graph.find_nodes(op="call_function", target=aten._log_softmax.default)
+    classes = {shape[arguments(softmax)["dim"]] for softmax in softmaxes if (shape := shape_of(softmax))}
+    return {size for size in classes if isinstance(size, int)} | {shape_of(table)[0] for table in tables}
+
+
+def in_runs(size: int, members: int) -> Cut:
+    """Return the cut that gives each member one run of a vocabulary."""
+    return Cut.of([Segment(1, size, 1)], members)
 
 
 def _is_weight(node: fx.Node) -> bool:

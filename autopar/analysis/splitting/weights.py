@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import sympy
 from torch import Tensor, fx
@@ -17,12 +17,12 @@ from torch import Tensor, fx
 from ...ir.aten import Trace, is_number, origin_of
 from ...ir.cuts import Cut, Segment, Split, joined
 from ...ir.plan import WeightSplits
-from ...ir.values import Role
+from ...ir.values import Role, Size
 from ..factors import OperandKey
 from ..rules import factors_of, rule_for
 from ..tokens import maker_of, shape_of
 from .calls import SplitCall, Unsplittable, follow, follow_operands, operands_read, readers_of, results_held, slicing_of
-from .vocabulary import vocabulary_tables
+from .vocabulary import in_runs, vocabularies, vocabulary_tables
 
 #: A pair of products around a narrower waist than this, as in an adapter, has too little work to pay for its sum.
 _WIDEST_PER_WAIST = 8
@@ -43,7 +43,7 @@ def choose_splits(trace: Trace, members: int) -> WeightSplits:
         if all(chosen.get(weight, split) == split for weight, split in group.items()):
             chosen |= group
     tables = vocabulary_tables(trace.graph, members)
-    for group in (tables, *finder.heads_of(tables.values())):
+    for group in (tables, *finder.heads_over(vocabularies(trace.graph, tables))):
         if all(chosen.get(weight, split) == split for weight, split in group.items()):
             chosen |= group
     reasons = {
@@ -89,24 +89,26 @@ class _GroupFinder:
 
     def groups_ending_at(self, product: fx.Node) -> Iterator[Group]:
         """Yield a group for each way to split a product by input that earlier products can supply."""
-        for key, dim, size in self._summed_dimensions(product):
+        for key, dim, size in self._summed_dimensions(product, _WIDEST_PER_WAIST):
             for cut in _cuts_of(size, self.members):
                 if group := self._group(product, follow(product, key, Split(dim, cut))):
                     yield group
 
-    def heads_of(self, tables: Iterable[Split]) -> Iterator[Group]:
-        """Yield the weights of each product that has an output for every row of one of these tables."""
-        for cut in {split.cut for split in tables}:
-            for product in (product for product in self.products if shape_of(product)[-1] == cut.size):
+    def heads_over(self, sizes: Collection[Size]) -> Iterator[Group]:
+        """Yield the weights of each product that widens its input to one of these sizes."""
+        for product in self.products:
+            *others, width = shape_of(product)
+            inner = [size for _, _, size in self._summed_dimensions(product, waist=math.inf)]
+            if width in sizes and width >= self.members and inner and width > max(inner):
                 with contextlib.suppress(Unsplittable):
-                    found, group = follow(product, 0, Split(len(shape_of(product)) - 1, cut)), Group()
+                    found, group = follow(product, 0, Split(len(others), in_runs(width, self.members))), Group()
                     for key, operand in operands_read(product).items():
                         if operand in self.made_of and isinstance(held := found.operands.get(key), Split):
                             self._claim(operand, held, group)
                     yield group
 
-    def _summed_dimensions(self, product: fx.Node) -> list[tuple[OperandKey, int, int]]:
-        """The dimension of its weight over which a product sums, with its size, if that is worth splitting."""
+    def _summed_dimensions(self, product: fx.Node, waist: float) -> list[tuple[OperandKey, int, int]]:
+        """The dimension of its weight that a product sums over, unless the result is over `waist` times as wide."""
         factors, operands = factors_of(product), operands_read(product)
         if factors is None or not factors.summed or not isinstance(width := shape_of(product)[-1], int):
             return []
@@ -115,7 +117,7 @@ class _GroupFinder:
             for key, dims in factors.operands.items()
             for dim, size in enumerate(shape_of(operands[key]))
             if operands[key] in self.made_of and factors.summed.intersection(dims[dim])
-            if isinstance(size, int) and size * _WIDEST_PER_WAIST >= width
+            if isinstance(size, int) and size * waist >= width
         ]
 
     def why_whole(self, product: fx.Node) -> str:

@@ -41,6 +41,10 @@ def on_parts(builder: PartBuilder, call: fx.Node, found: SplitCall, given: dict[
     for name in factors.size_arguments.keys() - {"end"}:
         if name == "N":
             given[name] = builder.size(size_of(given[first].meta["val"].shape[0]))
+        elif name == "bias_sizes":
+            given[name] = [given["weight"].meta["val"].shape[0]]
+        elif name == "groups":
+            given[name] = given[name] * given["weight"].meta["val"].shape[0] // shape_of(arguments(call)["weight"])[0]
         elif isinstance(result := found.results.get(0), Split | SplitTokens):
             given[name] = [builder.size(size) for size in builder.local_shape(shape_of(call), result)]
     if isinstance(held, Split) and (slicing := slicing_of(call)) and slicing.dim == held.dim:
