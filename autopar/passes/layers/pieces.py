@@ -20,8 +20,6 @@ from .parts import PartBuilder
 
 #: In a larger group, a member's own tokens take too little time to pay for joining the pieces.
 MOST_MEMBERS = 4
-#: Joining copies the result, so one that is more than this many times as wide as its input stays in one piece.
-_WIDEST = 4
 _ROWS = SplitTokens((0,))
 
 
@@ -56,12 +54,15 @@ def _products_of(tensor: fx.Node) -> Iterator[fx.Node]:
     for user in tensor.users:
         if user.op == "output" or origin_of(user).backward or origin_of(user).block != origin_of(tensor).block:
             continue
-        if user.target is aten.view.default and shape_of(user)[-1:] == shape_of(tensor)[-1:]:
+        if user.target in (aten.view.default, aten.alias.default) and shape_of(user)[-1:] == shape_of(tensor)[-1:]:
             yield from _products_of(user)
-        elif user.target in PRODUCTS and user.args[-2] is tensor and all(map(weights_shown, _others(user))):
-            width, inner = shape_of(user)[1], shape_of(tensor)[1]
-            if _is_alike_for_rows(user) and isinstance(width + inner, int) and width <= _WIDEST * inner:
-                yield user
+        elif _multiplies_by_a_weight(user, tensor):
+            yield user
+
+
+def _multiplies_by_a_weight(call: fx.Node, rows: fx.Node) -> bool:
+    is_product = call.target in PRODUCTS and call.args[-2] is rows
+    return is_product and _is_alike_for_rows(call) and all(map(weights_shown, _others(call)))
 
 
 def _others(product: fx.Node) -> list[Any]:
