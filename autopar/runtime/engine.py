@@ -56,6 +56,7 @@ class Engine:
         self.agreement = Agreement(planner, comm_context)
         self.steps, self.loss_scale = Steps(), LossScale(comm_context)
         self._is_placed = planner.is_cut
+        self._aliases = weights.count_aliases() if mesh.tensor > 1 and not planner.is_cut else {}
         self.gathers = placed.gathers
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
         self.always_meets = self.gathers or mesh.divides_model  # every call needs the other ranks
@@ -116,9 +117,9 @@ class Engine:
         self.validator.count_call()
         meeting = self._meet_or_refuse(call, reduces, meets)
         with self.collectively(meets):
-            if self.group:
-                self.group.compare_batches(call)
             alike = self._follow_buffers(meeting.buffers)
+            if self.group:
+                self.group.compare_batches(meeting.batches[self.pp_rank])
             self._prepare_weights()
         while meeting.validates and self._validate(meeting):
             meeting = self._meet_or_refuse(call, reduces, self.always_meets)
@@ -198,6 +199,7 @@ class Engine:
     def _prepare_weights(self) -> None:
         """Place the parameters if they have waited for a call to cut the model, and start refreshing stale ones."""
         if not self._is_placed:
+            self.weights.refuse_new_aliases(self._aliases)
             self._is_placed = True
             self.placed = self.refresh_plan = self.planner.placement()
             with torch.inference_mode(False):

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from ..capture import Call
 from ..capture.checksums import checksums
 from ..distributed.transport.channel import FlatBuffer, even_spans
 from ..errors import UsageError
@@ -15,6 +14,7 @@ from ..ir import Axis
 from ..ir.ops import COMPUTE
 from ..ir.redistribution import of_batch
 from .comm_context import CommContext
+from .meeting import Batch
 from .recorder import TransferInfo
 
 _DOING = "the comparison of a shared batch"
@@ -34,18 +34,24 @@ class TensorGroup:
     def __init__(self, comm_context: CommContext, shares_batch: bool) -> None:
         self._comm_context, self._shares_batch = comm_context, shares_batch
         self._ranks, self._has_compared = comm_context.group(Axis.TENSOR), False
+        #: Whether the first member's draws decide for this one which weights an eager module has used.
+        self.follows = shares_batch and comm_context.rank != self._ranks[0]
         if shares_batch:
             comm_context.connect([(COMPUTE, Axis.TENSOR, None)])
 
-    def compare_batches(self, call: Call) -> None:
-        """Collective: raise if members that share a batch have other values in it.
+    def compare_batches(self, batch: Batch) -> None:
+        """Collective: raise if members that share a batch have other values in it, or in the state read beside it.
 
         The host waits for a device only the first time. After that, a call soon after the one at fault raises.
         """
-        if not (self._shares_batch and call.tensors):
+        if not self._shares_batch:
             return
+        state = {name: slot.get() for name, slot in batch.capture.state.items()}
+        if not (tensors := [*batch.call.tensors, *state.values()]):
+            return
+        refuse = functools.partial(_refuse_differences, self._ranks, [None] * len(batch.call.tensors) + list(state))
         comm_context, members = self._comm_context, len(self._ranks)
-        own = torch.cat([checksums([tensor]).to(comm_context.device, non_blocking=True) for tensor in call.tensors])
+        own = torch.cat([checksums([tensor]).to(comm_context.device, non_blocking=True) for tensor in tensors])
         with torch.inference_mode(False):
             table = own.repeat(members)
         job = comm_context.transport.channel(COMPUTE, self._ranks).gather(
@@ -55,11 +61,9 @@ class TensorGroup:
             comm_context.launch(COMPUTE, job, _DOING, TransferInfo("all_gather", table.nbytes, self._ranks)), _DOING
         )
         if self._has_compared:
-            comm_context.streams.read_later(
-                table.view(members, -1), functools.partial(_refuse_differences, self._ranks)
-            )
+            comm_context.streams.read_later(table.view(members, -1), refuse)
         else:
-            _refuse_differences(self._ranks, table.view(members, -1).tolist())
+            refuse(table.view(members, -1).tolist())
         self._has_compared = True
 
     def agree_on_tangents(self, call: int, given: Collection[str], refusal: str | None) -> set[str]:
@@ -79,8 +83,15 @@ class TensorGroup:
         return {of_batch(name, member) for member, names in enumerate(theirs) for name in names}
 
 
-def _refuse_differences(ranks: Sequence[int], rows: Sequence[Sequence[int]]) -> None:
+def _refuse_differences(ranks: Sequence[int], names: Sequence[str | None], rows: Sequence[Sequence[int]]) -> None:
+    """Raise if the members' checksums differ. A tensor has a name if the model holds it."""
     for rank, row in zip(ranks, rows):
         for position, (first, other) in enumerate(zip(rows[0], row)):
+            if first != other and names[position]:
+                raise UsageError(
+                    f"Ranks {ranks[0]} and {rank} compute one batch together under shared_batch=True, but the model's "
+                    f"tensor {names[position]} differs between them. Give it the same values on both, for example by "
+                    f"seeding with the index from autopar.data_parallel(model). Or leave shared_batch out."
+                )
             if first != other:
                 raise unshared(ranks[0], rank, f"the values in tensor {position} of their calls differ")

@@ -297,7 +297,8 @@ class Invocation:
         late, own = self._late(run), run.own or {}
         own |= {name: add_terms(own.get(name), late.pop(name)) for name in late.keys() & set(run.unreduced)}
         # A parameter that no rank used keeps `grad` None.
-        flags = gradients.flags([name for name in trainable if name not in run.unused or name in late])
+        unused = set(trainable) if engine.group and engine.group.follows else run.unused
+        flags = gradients.flags([name for name in trainable if name not in unused or name in late])
         flags |= gradients.flags(late) << len(parameters)
         flags = control.check_equal("the end of a call's backward", flags=flags).result()
         used = gradients.named(flags)

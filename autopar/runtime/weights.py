@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from ..errors import CaptureError, UsageError
 from ..ir import Parameter, Placements, Plan, Role, Value
 from ..ir.placement import Layout
 from ..ir.values import Key
-from ..torch_compat.tensors import version_of
+from ..torch_compat.tensors import storage_use_count, version_of
 from .collectives import Bucket, Transfer
 from .comm_context import CommContext
 from .edits import Edits
@@ -44,6 +45,22 @@ class Weights:
             else:
                 self._comm_context.broadcast(parameter.detach())
             self.hold(spec, parameter.detach(), in_group=plan.mesh.tensor > 1 and plan.is_cut)
+
+    def count_aliases(self) -> dict[str, int]:
+        """For each parameter that has yet to be placed, how many tensors share its memory."""
+        return {name: storage_use_count(parameter) for name, parameter in self.parameters.items()}
+
+    def refuse_new_aliases(self, counted: Mapping[str, int]) -> None:
+        """Raise if the script has kept an alias of a parameter since `count_aliases`, which placement would strand."""
+        if any(storage_use_count(self.parameters[name]) > count for name, count in counted.items()):
+            gc.collect()
+        for name, count in counted.items():
+            if storage_use_count(self.parameters[name]) > count:
+                raise UsageError(
+                    f"The script holds a state_dict or another alias of {name}, which would stop following that weight "
+                    f"now that the first call splits the layers. Copy it, delete it or take it after this call, or "
+                    f"pass example= to compile, which then splits them."
+                )
 
     def hold(self, spec: Parameter, whole: Tensor, in_group: bool = False) -> None:
         """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`.

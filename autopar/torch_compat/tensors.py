@@ -25,6 +25,7 @@ __all__ = [
     "pytree",
     "set_gradient_hooks",
     "storage_id",
+    "storage_use_count",
     "swap_contents",
     "use_count",
     "version_of",
@@ -93,6 +94,11 @@ def base_of(tensor: Tensor) -> Tensor:
 def storage_id(tensor: Tensor) -> int:
     """A number that tells a tensor's storage from all others, even where it has no address."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def storage_use_count(tensor: Tensor) -> int:
+    """The references to a tensor's memory: one for each tensor that views it, and one for this question."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def use_count(tensor: Any) -> int:

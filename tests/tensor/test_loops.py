@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import pytest
 import torch
@@ -58,6 +59,55 @@ def test_losses_that_differ_between_the_members(rank):
     assert_script(rank, own_losses)
 
 
+class Revealing(Blocks):
+    def forward(self, input_ids, labels):
+        states = [self.table(input_ids)]
+        for block in self.blocks:
+            states.append(block(states[-1]))
+        logits = self.head(states[-1]).cumsum(-1).transpose(1, 2)  # whole, and not contiguous
+        return dict(loss=nn.functional.cross_entropy(logits, labels), states=states)
+
+
+@on_ranks(2)
+def test_hooks_change_the_gradients_of_hidden_states(rank):
+    def script(model, module, rank):
+        optimizer, seen = sgd(module.parameters()), []
+        if model is not module:  # DDP returns copies, which the loss does not come from
+            module.register_forward_hook(lambda _, __, output: seen.append(output))
+        for step in range(3):
+            output = model(**rows_of(step, rank, rows=1 + step))
+            hooked = (seen.pop() if seen else output)["states"][step]
+            hooked.register_hook(lambda gradient: gradient * (3 + rank))
+            output["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_equals_ddp(rank, Revealing, script, [dict(tensor=2)])
+
+
+@on_ranks(2)
+def test_an_alias_that_the_first_call_would_leave_behind_is_refused(rank):
+    model = autopar.compile(Blocks(), dict(tensor=2))
+    alias = model.head.bias.detach()
+    with pytest.raises(autopar.Error, match=r"alias of head\.bias.*example="):
+        model(**rows_of(0, rank))
+    assert torch.equal(alias, model.head.bias)
+
+
+class Scaled(Block):
+    def forward(self, x):
+        return super().forward(x * self.scale)
+
+
+@on_ranks(2)
+def test_members_that_share_a_batch_and_not_an_attribute_are_told(rank):
+    module = Scaled(16)
+    module.scale = torch.full((16,), 1.0 + rank)
+    model = autopar.compile(module, dict(tensor=2, shared_batch=True))
+    with pytest.raises(autopar.Error, match=r"Ranks 0 and 1 .* tensor scale differs"):
+        model(torch.ones(3, 16))
+
+
 @on_ranks(2)
 def test_a_weight_that_no_rank_uses_keeps_no_gradient(rank):
     for strategy in both_kinds([dict(tensor=2)]):
@@ -108,6 +158,24 @@ def test_what_cannot_be_split_stays_right(rank):
     assert_script(
         rank, lambda model, module, rank, batch: train(model, lambda step, _: batch(step), rank), Mixed, opaque=True
     )
+
+
+class Skipped(Untraceable):
+    def forward(self, x):
+        return self.linear(x) if x.sum().item() > self.threshold else x * 2
+
+
+@on_ranks(2)
+def test_a_layer_that_the_first_member_skips_gets_no_gradient_from_a_shared_batch(rank):
+    module = Mixed()
+    module.eager = Skipped()
+    module.eager.threshold = (math.inf, -math.inf)[rank]
+    model = autopar.compile(module, dict(tensor=2, shared_batch=True, opaque=["eager"]))
+    model(**rows_of(0, 0))["loss"].backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None] == [
+        "eager.linear.weight",
+        "eager.linear.bias",
+    ]
 
 
 @on_ranks(2)

@@ -40,6 +40,9 @@ class _Softmax:
         #: For a gradient that a loss has made, its sum over the vocabulary.
         self.totals: dict[fx.Node, fx.Node] = {}
         with self.graph.inserting_before(softmax):
+            if not self.logits.meta["val"].is_contiguous():  # the readers of its results count on their strides
+                layout = torch.contiguous_format
+                self.logits = add_node(self.graph, aten.clone.default, self.logits, memory_format=layout, like=softmax)
             wide = self.widened(self.logits, softmax)
             self.normaliser = add_node(self.graph, aten.logsumexp.default, wide, [dim], True, like=softmax)
 

@@ -254,6 +254,8 @@ class MemberWriter:
         call = maker_of(node)[0]
         if call.op != "call_function" or isinstance(self._held(node), Split | Partial):
             return False
+        if completed_output(call) is not None:  # a hook may have changed its result
+            return False
         is_blocks = call.target is torch.ops.autopar.mask_blocks.default
         copies = (moves_elements(call) or _broadcasts(call)) and self._changing.isdisjoint(
             map(owner, call.all_input_nodes)

@@ -65,7 +65,8 @@ class ScheduledInvocation:
         with own_randomness(engine.comm_context) if meeting.draws else contextlib.nullcontext():
             results = engine.executor.run(self._executable.forward, run)
         self._returned = {key: t for part in results.pop(OWN_OUTPUTS.key).values() for key, t in part.items()}
-        self._gradients, self._used = results, {key.name for key in results} - run.unused
+        self._gradients = results
+        self._used = set() if engine.group and engine.group.follows else {key.name for key in results} - run.unused
         if meeting.runs_eagerly:
             frames = [microbatch.frame for microbatch in batches.microbatches.values() if microbatch.frame]
             self.frozen.update(*(frame.frozen for frame in frames))
