@@ -244,10 +244,11 @@ class FakeDevice(TorchDispatchMode):
     def collective(self, function):
         """As under NCCL, the call returns at once, and its stream is held until the peers have taken part."""
 
-        def call(written, *args):
+        def call(buffer, *args):
             self._opened.add(args[-1])
             self.issued.append((function.__name__, args[-1].group_name, dist.get_process_group_ranks(args[-1])))
-            self._launch(function.__name__, function, (written, *args), {}, written)
+            only_sends = function.__name__ == "broadcast" and args[0] == dist.get_rank()
+            self._launch(function.__name__, function, (buffer, *args), {}, () if only_sends else buffer)
 
         return call
 
