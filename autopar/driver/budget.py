@@ -159,7 +159,7 @@ def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], f
 
 def check_resting(placed: Plan) -> None:
     """Refuse a plan whose weights and optimizer state alone exceed `memory_limit`, before the first call."""
-    if placed.strategy.memory_limit and placed.mesh.pipeline == 1:
+    if placed.strategy.memory_limit and placed.mesh.pipeline == 1 and placed.is_cut:
         _refuse_excess(placed, predict(placed), "Between steps a rank holds")
 
 

@@ -17,6 +17,7 @@ from tests.passes.support import columns_plugin, plugin
 from tests.ranks import on_ranks, run
 from tests.runtime import fake_device as simulated
 from tests.runtime.fake_device import fake_device
+from tests.tensor.layers import Blocks, both_kinds, fed, rows_of
 
 SMALL = dict(grad_bucket_mb=0.0004, param_bucket_mb=0.0004, validate=False)
 ALL = ["optimizer", "weights", "activations"]
@@ -61,6 +62,20 @@ def test_it_composes(rank):
             dict(zero=3, pipeline=2, microbatches=4, offload=["optimizer"]),
         ]
         assert_equals_plain(rank, 4, strategies, oracle.adamw)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_split_layers_are_offloaded(rank):
+    strategies = [dict(tensor=2, zero=3, offload=ALL), dict(tensor=2, pipeline=2, offload=["activations"])]
+    for strategy in both_kinds(strategies):
+        feed = fed(rows_of, strategy)
+        losses, state = oracle.train_plain(Blocks, feed, 4, oracle.adamw)
+        with quick_device():
+            torch.manual_seed(rank)
+            model = autopar.compile(Blocks(), SMALL | strategy)
+            oracle.assert_close(oracle.train(model, feed, rank, oracle.adamw), losses[rank], strategy)
+            oracle.assert_close(oracle.whole_state(model), state, strategy)
 
 
 def accumulating(model, module, rank):

@@ -94,6 +94,15 @@ def test_an_alias_that_the_first_call_would_leave_behind_is_refused(rank):
     assert torch.equal(alias, model.head.bias)
 
 
+@on_ranks(2)
+def test_a_memory_limit_may_be_below_what_the_whole_model_needs(rank):
+    module = nn.Sequential(nn.Linear(512, 2048), nn.Tanh(), nn.Linear(2048, 512))
+    weights, x = sum(parameter.nbytes for parameter in module.parameters()), torch.ones(2, 512)
+    model = autopar.compile(module, dict(tensor=2, memory_limit=23 * weights // 8))  # whole, with moments: 24
+    model(x).sum().backward()
+    assert model[0].weight.grad is not None
+
+
 class Scaled(Block):
     def forward(self, x):
         return super().forward(x * self.scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import operator
 from collections import defaultdict
@@ -50,7 +51,7 @@ def offload_activations(plan: Plan) -> None:
 def _offload(plan: Plan, forward: fx.Graph, backwards: Sequence[fx.Graph], sent: Collection[Value]) -> set[Key]:
     """Rewrite a forward and each form of its backward. Returns the values that wait on the host."""
     layers, results = _layers(forward), results_of(forward)
-    made_in = {result: index for index, layer in enumerate(layers) for run in layer for result in run.users}
+    ends = [_after(layer[-1]) for layer in layers]
     wanted = {key for graph in backwards for key in placeholders(graph, Role.ACTIVATION)} & results.keys()
     saved = [value_of(node) for key, node in results.items() if key in wanted]
     held = _held_anyway(plan, forward) | {value.storage.name for value in sent if value.storage}
@@ -59,11 +60,13 @@ def _offload(plan: Plan, forward: fx.Graph, backwards: Sequence[fx.Graph], sent:
         if value.dtype and value.storage and value.storage.name not in held:
             blocks[value.storage].append(value)
     batches: list[Blocks] = [{} for _ in layers]
-    for block, values in blocks.items() if layers else ():
-        batches[max(made_in.get(results[value.key], 0) for value in values)][block] = values
+    for block, values in blocks.items():
+        made_in = bisect.bisect(ends, max(results[value.key] for value in values))
+        if made_in < len(layers):  # what a transfer delivers after the last layer stays
+            batches[made_in][block] = values
     if not plan.stages:
         _keep_last(plan, batches)
-    _store(plan, forward, layers, batches)
+    _store(plan, forward, ends, batches)
     moved = {block: values for batch in batches for block, values in batch.items()}
     for graph in backwards:
         _load(plan, graph, moved)
@@ -114,8 +117,8 @@ def _after(run: fx.Node) -> fx.Node:
     return following
 
 
-def _store(plan: Plan, graph: fx.Graph, layers: list[list[fx.Node]], batches: list[Blocks]) -> None:
-    ends, nodes = [_after(layer[-1]) for layer in layers], results_of(graph)
+def _store(plan: Plan, graph: fx.Graph, ends: list[fx.Node], batches: list[Blocks]) -> None:
+    nodes = results_of(graph)
     for index, batch in enumerate(batches):
         if batch:
             collective = _copy(plan, batch, to_host=True)
@@ -128,12 +131,12 @@ def _store(plan: Plan, graph: fx.Graph, layers: list[list[fx.Node]], batches: li
 def _load(plan: Plan, graph: fx.Graph, blocks: Blocks) -> None:
     layers, nodes = _layers(graph), placeholders(graph, Role.ACTIVATION)
     starts = [*(layer[0] for layer in layers), graph.output_node()]  # the half of a backward hands some on
-    read_in = {run: index for index, layer in enumerate(layers) for run in layer}
+    starts[0] = min([starts[0], *(user for node in nodes.values() for user in node.users)])  # a transfer may read one
     batches: list[Blocks] = [{} for _ in starts]
     for block, values in blocks.items():
         if values := [value for value in values if value.key in nodes]:
             readers = (user for value in values for user in nodes[value.key].users)
-            batches[min(read_in.get(reader, len(layers)) for reader in readers)][block] = values
+            batches[bisect.bisect(starts, min(readers)) - 1][block] = values
     for index, batch in enumerate(batches):
         if batch:
             collective = _copy(plan, batch, to_host=False)

@@ -16,7 +16,7 @@ def offload_optimizer_states(plan: Plan) -> None:
     Needs: placements. Parameters that are `tied` stay on the device.
     Leaves: `state_on_host`. The device keeps weights in the compute dtype, which are refreshed after each update.
     """
-    if not offloads_state(plan.strategy) or (plan.staging and not plan.staging.placement):
+    if not offloads_state(plan.strategy) or not plan.is_cut:
         return
     plan.parameters = {name: replace(p, state_on_host=not p.tied) for name, p in plan.parameters.items()}
 
