@@ -50,7 +50,9 @@ def test_loops_and_checkpoints_work_with_parts_on_the_host(gpus, world_size, tmp
         dict(zero=3, offload=ALL, compute_dtype="bfloat16", **SMALL),
         dict(zero=world_size, offload=["optimizer"]),
     ]
-    gpus.run(world_size, loops, strategies + [dict(pipeline=2, zero=3, offload=ALL)] * (world_size - 1), tmp_path)
+    if world_size > 1:
+        strategies += [dict(pipeline=2, zero=3, offload=ALL), dict(tensor=2, zero=3, offload=ALL)]
+    gpus.run(world_size, loops, strategies, tmp_path)
 
 
 def peak(rank, layers, offload):

@@ -136,7 +136,7 @@ def train_split(rank, strategies):
 @pytest.mark.parametrize(
     ("world_size", "strategies"),
     [
-        (2, [dict(tensor=2, recompute="full"), dict(tensor=2, zero=3, offload=["weights", "activations"])]),
+        (2, [dict(tensor=2, recompute="full"), dict(tensor=2, offload=["activations"])]),
         (4, [dict(tensor=2, zero=3, **SMALL), dict(tensor=2, pipeline=2)]),
     ],
     ids=["alone", "with-other-axes"],
