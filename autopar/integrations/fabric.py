@@ -15,11 +15,12 @@ from ..checkpoint.gathering import gathered
 from ..runtime.model import find_forward
 from ..strategy import StrategyLike, as_strategy
 from ._modules import move_to, parts_of, refuse_ddp_options, seed_workers_by, warn_of_repeats
+from ._strategies import SharingBatches
 
 __all__ = ["AutoparFabricStrategy"]
 
 
-class AutoparFabricStrategy(DDPStrategy):
+class AutoparFabricStrategy(SharingBatches, DDPStrategy):
     """Trains as `strategy="ddp"` does, under an autopar strategy. `docs/integrations.md` has the details.
 
     `example` is as in `autopar.compile`. The other options are those that `DDPStrategy` has for its processes.
@@ -31,21 +32,9 @@ class AutoparFabricStrategy(DDPStrategy):
         self._strategy, self._example = as_strategy(strategy), example
         self._backward_sync_control = _NoSync()
 
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if not self._strategy.shared_batch:
-            return super().distributed_sampler_kwargs
-        index, count = api.data_parallel(self._strategy)
-        return {"num_replicas": count, "rank": index}
-
     def process_dataloader(self, dataloader: Any) -> Any:
         seed_workers_by(dataloader, self.distributed_sampler_kwargs["rank"])
         return super().process_dataloader(dataloader)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if group is None or group is dist.group.WORLD:
-            warn_of_repeats(self._strategy, "all_gather")
-        return super().all_gather(tensor, group, sync_grads)
 
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if isinstance(reduce_op, str) and reduce_op == "sum" and (group is None or group is dist.group.WORLD):

@@ -19,12 +19,13 @@ from ..runtime.engine import Engine
 from ..runtime.model import find_forward, forward_of
 from ..runtime.sharded import shard_state
 from ..strategy import StrategyLike, as_strategy
-from ._modules import move_to, parts_of, refuse_ddp_options, warn_of_repeats
+from ._modules import move_to, parts_of, refuse_ddp_options
+from ._strategies import SharingBatches
 
 __all__ = ["AutoparStrategy"]
 
 
-class AutoparStrategy(DDPStrategy):
+class AutoparStrategy(SharingBatches, DDPStrategy):
     """Trains as `strategy="ddp"` does, under an autopar strategy. `docs/integrations.md` has the details.
 
     `example` is as in `autopar.compile`. The other options are those that `DDPStrategy` has for its processes.
@@ -40,21 +41,9 @@ class AutoparStrategy(DDPStrategy):
         self._parts: list[nn.Module] = []
         self._buffers_are_due = self._syncs = True
 
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if not self._strategy.shared_batch:
-            return super().distributed_sampler_kwargs
-        index, count = api.data_parallel(self._strategy)
-        return {"num_replicas": count, "rank": index}
-
     def process_dataloader(self, dataloader: Any) -> Any:
         _auto_add_worker_init_fn(dataloader, self.distributed_sampler_kwargs["rank"])  # before Lightning does, by rank
         return super().process_dataloader(dataloader)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if group is None or group is dist.group.WORLD:
-            warn_of_repeats(self._strategy, "all_gather")
-        return super().all_gather(tensor, group, sync_grads)
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """Count a shared batch once in the sums that `self.log` asks for. Lightning's own votes pass a `ReduceOp`."""
