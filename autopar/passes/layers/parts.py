@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...analysis.tokens import shape_of
 from ...ir import Role
 from ...ir.aten import Origin, aten
 from ...ir.cuts import Cut, Segment, Split, SplitTokens, share_of
@@ -115,29 +116,29 @@ class PartBuilder:
         return self._shaped(aten.view.default, tensor, shape, placement, [self.size(size) for size in shape])
 
     def slice(self, tensor: fx.Node, dim: int, start: Size, end: Size, placement: Placement) -> fx.Node:
-        shape = resized(_shape(tensor), dim, end - start)
+        shape = resized(shape_of(tensor), dim, end - start)
         return self._shaped(aten.slice.Tensor, tensor, shape, placement, dim, self.size(start), self.size(end))
 
     def cat(self, tensors: Sequence[fx.Node], dim: int, placement: Placement) -> fx.Node:
         if len(tensors) == 1:
             return tensors[0]
-        shape = resized(_shape(tensors[0]), dim, sum(_shape(tensor)[dim] for tensor in tensors))
+        shape = resized(shape_of(tensors[0]), dim, sum(shape_of(tensor)[dim] for tensor in tensors))
         return self.add(aten.cat.default, (list(tensors), dim), self.fake(tensors[0].meta["val"], shape), placement)
 
     def clone(self, tensor: fx.Node, placement: Placement) -> fx.Node:
-        fake = self.fake(tensor.meta["val"], _shape(tensor))
+        fake = self.fake(tensor.meta["val"], shape_of(tensor))
         return self.add(aten.clone.default, (tensor,), fake, placement, {"memory_format": torch.contiguous_format})
 
     def _permute(self, tensor: fx.Node, dims: Sequence[int], placement: Placement) -> fx.Node:
         if list(dims) == sorted(dims):
             return tensor
-        return self._shaped(aten.permute.default, tensor, tuple(_shape(tensor)[dim] for dim in dims), placement, dims)
+        return self._shaped(aten.permute.default, tensor, tuple(shape_of(tensor)[dim] for dim in dims), placement, dims)
 
     def take(self, whole: fx.Node, placement: Split | SplitTokens) -> fx.Node:
         """This member's part of a whole tensor."""
         if isinstance(placement, SplitTokens):
             return self._take_tokens(whole, placement)
-        dim, shape, first, pieces = placement.dim, _shape(whole), 0, []
+        dim, shape, first, pieces = placement.dim, shape_of(whole), 0, []
         for segment in placement.cut.segments:
             start, end = self._span(placement.cut, segment)
             if segment.outer == 1:
@@ -155,7 +156,7 @@ class PartBuilder:
         return units.start * segment.inner, units.stop * segment.inner
 
     def _take_tokens(self, whole: fx.Node, placement: SplitTokens) -> fx.Node:
-        shape, dims = _shape(whole), placement.dims
+        shape, dims = shape_of(whole), placement.dims
         others = [dim for dim in range(len(shape)) if dim not in dims]
         order, tokens = [*dims, *others], math.prod(shape[dim] for dim in dims)
         rows = self.view(
@@ -167,7 +168,7 @@ class PartBuilder:
 
     def pad(self, part: fx.Node, split: Split) -> fx.Node:
         """This member's term of a split tensor: its part, with zeros for the others'."""
-        dim, shape, first, pieces = split.dim, _shape(part), 0, []
+        dim, shape, first, pieces = split.dim, shape_of(part), 0, []
         for segment in split.cut.segments:
             start, end = self._span(split.cut, segment)
             run = self.slice(part, dim, first, first + segment.outer * (end - start), split)
@@ -191,10 +192,6 @@ def mark(node: fx.Node, placement: Placement) -> fx.Node:
     fx.map_arg((node.args, node.kwargs), operands.append)
     node.meta.update(placement=placement, reads=tuple(map(placement_of, operands)))
     return node
-
-
-def _shape(node: fx.Node) -> Shape:
-    return tuple(map(size_of, node.meta["val"].shape))
 
 
 def resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
