@@ -226,8 +226,8 @@ def plan(
 def data_parallel(model_or_strategy: nn.Module | StrategyLike) -> tuple[int, int]:
     """Return the index of the batch that this rank is to feed in each step, and the number of batches, for a sampler.
 
-    They are the rank and the number of ranks, unless the ranks of a tensor group share a batch. Given a strategy, it
-    counts the ranks of the default process group, or those that the launcher has announced.
+    They are the rank and the number of ranks, unless the ranks of a tensor or context group share a batch. Given a
+    strategy, it counts the ranks of the default process group, or those that the launcher has announced.
     """
     if isinstance(model_or_strategy, nn.Module):
         engine = compiled.forward_of(model_or_strategy).engine
@@ -236,7 +236,7 @@ def data_parallel(model_or_strategy: nn.Module | StrategyLike) -> tuple[int, int
         strategy, (rank, size) = as_strategy(model_or_strategy), rank_and_size()
     if not strategy.shared_batch:
         return rank, size
-    sharers = mesh_for(strategy, size).tensor
+    sharers = mesh_for(strategy, size).team_size
     return rank // sharers, size // sharers
 
 

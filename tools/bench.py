@@ -3,6 +3,7 @@
   tools/bench.py                           the sharding suite, on both links (the shaped one needs root)
   tools/bench.py --suite pipeline --link loopback
   tools/bench.py --suite tensor
+  tools/bench.py --suite context --workload long --link 1gbit
   tools/bench.py --suite memory --workload vocabulary --link loopback
   tools/bench.py --only fsdp2 autopar:zero=3 autopar:zero=3,grad_bucket_mb=8
   tools/bench.py --device cuda
@@ -14,6 +15,7 @@ It fails if a contender fails, strays from the others' losses or goes round the 
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import signal
@@ -49,6 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     who.add_argument("--suite", nargs="+", choices=SUITES, help="default: sharding, gpu on CUDA, or the host's")
     who.add_argument("--only", nargs="+", metavar="CONTENDER", help="these contenders instead of a suite")
     parser.add_argument("--workload", choices=WORKLOADS, help="default: reference, or one for the device")
+    parser.add_argument("--length", type=positive, help="tokens in a row; the default is the workload's")
     parser.add_argument("--link", nargs="+", choices=LINKS, help="default: both, or loopback on CUDA")
     parser.add_argument("--device", choices=("cpu", "cuda", "null"), default="cpu")
     parser.add_argument("--host", action="store_true", help="race the host's CPU time, as --device null always does")
@@ -111,6 +114,7 @@ def main() -> int:
         raise BenchmarkError("The workloads need transformers: pip install '.[bench]'")
     usual = {"cpu": "narrow" if arguments.host else "reference", "cuda": "llama-1b", "null": "llama-8b"}
     workload = WORKLOADS[arguments.workload or usual[device]]
+    workload = dataclasses.replace(workload, length=arguments.length or workload.length)
     modules = [module for contender in contenders for module in contender.modules(device)]
     launch.preload(["benchmark.session", "transformers.models.auto.modeling_auto", workload.module, *modules])
     if arguments.host:

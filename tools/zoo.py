@@ -2,7 +2,8 @@
 
 Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
 if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
-With --tensor, the two ranks split the layers, and a model that draws noise is left out: they would draw other noise.
+With --tensor the two ranks split the layers, and with --context the sequence. A model that draws noise is then left out:
+they would draw other noise.
 """
 
 import argparse
@@ -119,9 +120,11 @@ def shrunk(settings: dict[str, Any], dropout: float) -> dict[str, Any]:
     return small
 
 
-def build(name: str, dropout: float = 0.0) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.Tensor]]]:
+def build(
+    name: str, dropout: float = 0.0, length: int = 8
+) -> tuple[torch.nn.Module, Callable[[int], dict[str, torch.Tensor]]]:
     def tokens(seed: int) -> dict[str, torch.Tensor]:
-        ids = torch.randint(3, VOCABULARY - 1, (2, 8), generator=torch.Generator().manual_seed(seed))
+        ids = torch.randint(3, VOCABULARY - 1, (2, length), generator=torch.Generator().manual_seed(seed))
         return dict(input_ids=ids, labels=ids)
 
     def noise(seed: int, *shape: int) -> torch.Tensor:
@@ -181,13 +184,13 @@ def split_share(model: torch.nn.Module, plain: torch.nn.Module, batch: dict[str,
 
 def trial(strategy: autopar.Strategy, dtype: torch.dtype, name: str, rank: int, store: str) -> Result:
     try:
-        model, own_batches = build(name)
+        model, own_batches = build(name, length=11 if strategy.context > 1 else 8)
         plain = copy.deepcopy(model.to(dtype))
 
         def batches(seed: int) -> dict[str, torch.Tensor]:
             return own_batches(seed // RANKS if strategy.shared_batch else seed)
 
-        if strategy.tensor > 1 and draws_noise(model, batches(0)):
+        if strategy.tensor * strategy.context > 1 and draws_noise(model, batches(0)):
             raise ValueError("it draws noise")
         expected = train(plain, batches, list(range(RANKS)))
         if not all(parameter.isfinite().all() for parameter in plain.parameters()):
@@ -215,7 +218,8 @@ def trial(strategy: autopar.Strategy, dtype: torch.dtype, name: str, rank: int, 
     if wrong := [f"{what} is off by {gap:.1e}" for what, gap in gaps.items() if not gap <= TOLERANCE]:
         return Result(name, "wrong", wrong[0], len(notes))
     share = split_share(model, plain, batches(0)) if strategy.tensor > 1 else None
-    return Result(name, "right", " ".join(notes), len(notes), share)
+    mixing = [f"{path} {text}." for path, text in autopar.explain(model).mixing.items() if "whole" in text]
+    return Result(name, "right", " ".join([*notes, *mixing[:1]]), len(notes), share)
 
 
 def validation(name: str, rank: int, store: str) -> Result:
@@ -290,6 +294,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="append one line for each model")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--tensor", choices=("own", "shared"), help="split the layers, with this kind of batch")
+    mode.add_argument("--context", action="store_true", help="split the sequence, which then has an odd length")
     mode.add_argument("--alarms", action="store_true", help="look for false alarms of validation, with dropout on")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
@@ -297,15 +302,13 @@ def main() -> int:
     torch.set_num_threads(1)
     if torch.version.cuda is None:  # a first trace fills caches for seconds; with CUDA it would forbid forking
         autopar.plan(torch.nn.Linear(2, 2), {}, torch.ones(3, 2), RANKS, symbolic=True)
-    strategy = (
-        autopar.Strategy(tensor=RANKS, shared_batch=args.tensor == "shared")
-        if args.tensor
-        else autopar.Strategy(zero=3)
-    )
+    strategy = autopar.Strategy(zero=3, context=RANKS if args.context else 1)
+    if args.tensor:
+        strategy = autopar.Strategy(tensor=RANKS, shared_batch=args.tensor == "shared")
     verdicts, opaque, split = Counter[str](), 0, 0
     test = validation if args.alarms else functools.partial(trial, strategy, torch.float32)
     for result in run(args.names or known, test):
-        if args.tensor and result.verdict == "wrong":
+        if (args.tensor or args.context) and result.verdict == "wrong":
             result = in_float64(strategy, result)
         split += (result.split or 0) >= 0.9
         share = "" if result.split is None else f"{result.split:4.0%} split  "

@@ -72,7 +72,7 @@ def from_inputs_alone(graph: fx.Graph) -> set[fx.Node]:
         if node.op == "placeholder":
             pure = node.meta["value"].role in (Role.INPUT, Role.SIZE, Role.CONSTANT, Role.STATE)
         else:
-            known = op_name(node) or node.target is operator.getitem or is_number(node)
+            known = op_name(node) or rule_for(node.target).pure or node.target is operator.getitem or is_number(node)
             pure = bool(known) and not is_random(node) and not written(node) and found.issuperset(node.all_input_nodes)
         if pure and node not in changing:
             found.add(node)

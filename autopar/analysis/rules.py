@@ -64,6 +64,10 @@ class Rule:
     unordered: bool = False
     #: The host reads its operands, and so waits for an accelerator.
     waits: bool = False
+    #: It is one of autopar's own, whose result depends on its arguments alone.
+    pure: bool = False
+    #: While it runs, it holds this many times the bytes of its results beside them.
+    scratch: int = 0
 
 
 _POINTWISE = Rule(einsums.elementwise)
@@ -182,6 +186,10 @@ _ROWS: list[tuple[str, Rule]] = [
     ("autopar::mask_blocks", Rule(waits=True)),
     ("autopar::block_attention", Rule(einsums.block_attention, product=True, flops=flops.attention)),
     ("autopar::block_attention_backward", Rule(einsums.block_attention, product=True, flops=flops.attention_backward)),
+    ("autopar::positions", Rule(pure=True)),
+    ("autopar::mask_spans", Rule(waits=True, pure=True)),
+    ("autopar::attention", replace(_ATTENTION, flops=flops.attention, scratch=3)),
+    ("autopar::attention_backward", replace(_ATTENTION, flops=flops.attention_backward, scratch=3)),
     # Layers
     ("convolution", Rule(einsums.convolution, product=True)),
     ("convolution_backward", Rule(einsums.convolution)),
@@ -219,7 +227,7 @@ def rule_for(op: Any) -> Rule:
 
 def is_foreign(op: Any) -> bool:
     """Whether this is a custom op of which the table knows nothing."""
-    return hasattr(op, "overloadpacket") and op.namespace != "aten" and not rule_for(op).product
+    return hasattr(op, "overloadpacket") and op.namespace != "aten" and not (rule_for(op).product or rule_for(op).pure)
 
 
 def factors_of(node: fx.Node) -> Factors | None:

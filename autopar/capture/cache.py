@@ -54,6 +54,10 @@ class Captures:
             self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic)
         return self._variants[key]
 
+    def apart(self) -> Captures:
+        """Return a second cache with the same settings, whose shapes have no bearing on this one's captures."""
+        return self._variants.setdefault((("apart", True),), Captures(self.settings))
+
     def __iter__(self) -> Iterator[Capture]:
         return iter(self._captures)
 

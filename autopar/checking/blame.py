@@ -20,10 +20,10 @@ from ..ir import Plan, calls, collective_of, ops, value_of
 from ..passes.registry import BUILT_IN, Pass, adopt, pass_order
 from ..runtime.model import find_forward
 from ..strategy import Strategy, StrategyLike, as_strategy
-from ..strategy.options import from_fields
+from ..strategy.options import from_fields, sharers_of
 from .processes import forks_can_differentiate, without_gpus
 from .subject import Batch, are_alike, batch_for, cpu_copy, turn_off_dropout
-from .trial import Difference, Trial, sharers_of
+from .trial import Difference, Trial
 
 MAX_RANKS = 64
 #: Parameters times ranks. Each takes about 20 bytes.
@@ -33,6 +33,7 @@ MAX_ELEMENTS = 2**32
 _SWITCHES: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("split_hierarchical", ("hierarchical",)),
     ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts")),
+    ("split_sequence", ("context", "context_exchange")),
     ("split_layers", ("tensor", "shared_batch")),
     ("prune_outputs", ("outputs",)),
     ("cast", ("reduce_dtype",)),

@@ -19,6 +19,7 @@ from ..capture.tracing.attention import keeping_masks
 from ..errors import Error, UsageError
 from ..runtime.sharded import ShardedTensor
 from ..strategy import Strategy
+from ..strategy.options import sharers_of
 from .processes import on_ranks
 from .subject import Batch, batch_for, loss_of
 
@@ -47,11 +48,6 @@ class StepResult:
     weights: dict[str, Tensor]
     buffers: dict[str, Tensor]
     losses: tuple[Tensor, Tensor]  # before and after the step
-
-
-def sharers_of(strategy: Strategy) -> int:
-    """The number of consecutive ranks that feed one batch."""
-    return strategy.tensor if strategy.shared_batch else 1
 
 
 class Trial:

@@ -14,6 +14,7 @@ from ..distributed.transport.gloo import PACKED_BYTES
 from ..distributed.transport.nccl import JOINED_BYTES
 from ..ir import Axis, Collective, Kind, Mesh, Owned, Placements, Replicate, Step, Value
 from ..ir.cuts import Split
+from ..ir.deals import Dealt
 from ..ir.packing import small_tensors
 from ..ir.placement import Layout
 from ..ir.redistribution import Redistribution
@@ -123,13 +124,19 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
 def redistribution_traffic(
     step: Step, moved: Redistribution, nbytes: int, mesh: Mesh, hardware: Hardware, member: int
 ) -> Traffic:
-    """Estimate what moving an activation of so many bytes costs one member of a tensor group."""
+    """Estimate what moving an activation of so many bytes costs one member of a tensor or context group."""
     result, group = Traffic(host_seconds=_OPS_PER_TENSOR * hardware.op_seconds), _Group(step, mesh, hardware)
     span = -(-nbytes // group.members)
     if step.kind in (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE):
         group.rows(result, [nbytes], [span], reduces=True, in_place=False)
     if step.kind in (Kind.ALL_GATHER, Kind.ALL_REDUCE):
         group.rows(result, [nbytes], [span], reduces=False, in_place=False)
+    if step.kind is Kind.ALL_TO_ALL:
+        group.rows(result, [span], [-(-span // group.members)], reduces=False, in_place=False)
+    if isinstance(moved.source, Dealt) or isinstance(moved.target, Dealt):  # the parts travel in tables
+        copied = 2 * span if step.kind is Kind.ALL_TO_ALL else nbytes
+        result.scratch += copied
+        result.host_seconds += 2 * copied / hardware.update_bandwidth
     if holders := next((each for each in (moved.source, moved.target) if isinstance(each, Owned)), None):
         (owner,), each = holders.indices, span if step.kind is Kind.GATHER else nbytes
         group.owners(result, Counter({owner: each}), [each], step.kind is not Kind.BROADCAST, member, in_place=True)

@@ -20,6 +20,7 @@ from ..ir import Region, Role
 from ..ir.aten import arguments, aten, viewed, written
 from ..ir.loops import ADD_PRODUCT, Loop, in_chunks, shortcut
 from ..ir.values import Size, Sizes, evaluate, size_of
+from ..kernels.attention import Keys
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state, schema_of
 from .hardware import Hardware
 
@@ -184,12 +185,22 @@ def _op(node: Any, position: dict[Any, int], overwrites: int | None = None) -> _
         formula = args[0]
     elif rule_for(target).flops:
         causal = target is node.target and bool(arguments(node).get("is_causal"))
-        formula = *map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]), causal
+        shapes = list(map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]))
+        formula = *(_attended(node, shapes) if target is node.target else shapes), causal
     elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
         formula = _shapes(args)
     sources = tuple(position[source] for source in node.all_input_nodes)
     exponentials = rule_for(aten.tanh.default if node.kwargs.get("approximate") == "tanh" else target).exponentials
     return _Op(target, sources, results, position.get(view), item, formula, overwrites, exponentials)
+
+
+def _attended(call: fx.Node, shapes: list[Any]) -> list[Any]:
+    """The shapes of a product's operands, without the keys that attention leaves to a call on the member's own."""
+    if (given := arguments(call)).get("keys") != Keys.OTHERS:
+        return shapes
+    place = list(given).index("key")
+    rows, heads, length, size = shapes[place]
+    return [*shapes[:place], (rows, heads, length - length // given["members"], size), *shapes[place + 1 :]]
 
 
 def _tensor(fake: Any) -> _Tensor | None:
@@ -293,6 +304,9 @@ def _memory(body: _Body, sizes: Sizes) -> tuple[tuple[Footprint | None, ...], in
     for index, op in enumerate(body.ops):
         if op.target is in_chunks:
             changes[index][1] += (size := _chunk_bytes(op.arguments, sizes))
+            changes[index + 1][1] -= size
+        elif times := rule_for(op.target).scratch:
+            changes[index][1] += (size := times * sum(map(nbytes, blocks[index])))
             changes[index + 1][1] -= size
     live = peak = (0, 0)
     for change in changes:

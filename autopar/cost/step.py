@@ -10,6 +10,7 @@ import torch
 
 from ..errors import UsageError
 from ..ir import Plan
+from ..ir.aten import Share
 from ..ir.redistribution import symbol_of_batch
 from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
@@ -110,7 +111,9 @@ def hardware_of(plan: Plan) -> Hardware:
 
 def sizes_for(plan: Plan, given: Mapping[Any, int] | None = None) -> Sizes:
     """The example's sizes, but for those given. A name, such as `batch`, also sets the inputs that shared its size."""
-    symbols = plan.trace.symbols if plan.trace else {}
+    symbols = (
+        {key: each for key, each in plan.trace.symbols.items() if not isinstance(each, Share)} if plan.trace else {}
+    )
     sizes = {symbol: dimension.example for symbol, dimension in symbols.items()}
     for name, size in (given or {}).items():
         named = [dimension for symbol, dimension in symbols.items() if name in (symbol, dimension.name)]
@@ -124,4 +127,4 @@ def sizes_for(plan: Plan, given: Mapping[Any, int] | None = None) -> Sizes:
             twin = isinstance(name, str) and (dimension.dim, dimension.example) == (named[0].dim, named[0].example)
             if dimension is named[0] or (twin and dimension.name not in (given or {})):
                 sizes[symbol] = size
-    return sizes
+    return plan.trace.with_shares(sizes) if plan.trace else sizes

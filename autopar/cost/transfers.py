@@ -166,7 +166,7 @@ class Transfers:
         return self._untidied[-1]
 
     def _redistribution(self, collective: Collective, moved: Redistribution, operand: Allocation | None) -> InFlight:
-        track, member = self.track, self.plan.member
+        track, member = self.track, self.plan.member if moved.axis is Axis.TENSOR else 0
         if moved.tangents is not None and moved.tangents.isdisjoint(self.tangents):
             return InFlight([track.ledger.now], [None])
         nbytes = evaluate(math.prod(moved.shape), self.sizes) * collective.dtype.itemsize

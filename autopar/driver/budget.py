@@ -86,10 +86,10 @@ def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
 def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
     """A call's sizes as the plan reads them. A pipeline that splits batches runs its regions on a share of the rows."""
     trace, sizes = front.trace, {**sizes_for(front), **sizes}
-    if not (trace and trace.whole_rows):
-        return sizes
-    rows, splits = sizes[trace.rows], front.microbatches // front.mesh.pipeline
-    return {**sizes, **dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
+    if trace and trace.whole_rows:
+        rows, splits = sizes[trace.rows], front.microbatches // front.mesh.pipeline
+        sizes |= {**dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
+    return trace.with_shares(sizes) if trace else sizes
 
 
 def _gradient_bytes(plan: Plan) -> int:

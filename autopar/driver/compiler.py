@@ -288,21 +288,21 @@ class Compiler:
             hold_to_placement(plan, self._placed)
         return plan
 
-    def unsplit(self) -> Compiler:
-        """Return the compiler for the same captures with whole layers, whose regions one rank can run alone.
+    def unsplit(self, apart: bool = False) -> Compiler:
+        """Return the compiler for whole layers and sequences, whose regions one rank can run alone.
 
-        If that rank has room only for its share of the activations, it recomputes layers.
+        If that rank has room only for its share of the activations, it recomputes layers. It has the same captures,
+        or keeps its own `apart` from them.
         """
         strategy = self._blank.strategy
-        if self.mesh.tensor == 1:
+        if self.mesh.team_size == 1:
             return self
         changes: dict[str, Any] = {"tensor": 1, "shared_batch": False, "memory_limit": None}
         if strategy.shared_batch or strategy.memory_limit:
             changes |= {"recompute": "full", "recompute_layers": ()}
-        whole = Compiler(
-            self.captures, replace(strategy, **changes), self.mesh._replace(tensor=1), hardware=self._blank.hardware
-        )
-        whole.captures = self.captures
+        mesh = self.mesh._replace(tensor=1, context=1)
+        whole = Compiler(self.captures, replace(strategy, **changes), mesh, hardware=self._blank.hardware)
+        whole.captures = self.captures.apart() if apart else self.captures
         return whole
 
     def for_layer(

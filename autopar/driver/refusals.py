@@ -31,7 +31,7 @@ def refuse_undividable(ties: Sequence[Tie], settings: Settings, mesh: Mesh) -> N
     if not mesh.divides_model:
         return
     field, group, parts = (
-        ("pipeline", "pipeline", "stages") if mesh.pipeline > 1 else ("tensor", "tensor group", "members")
+        ("pipeline", "pipeline", "stages") if mesh.pipeline > 1 else (mesh.team_field, mesh.team_name, "members")
     )
     if ties:
         raise StrategyError(
@@ -53,6 +53,8 @@ def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
         need, field = "A pipeline needs a graph to cut into stages", "pipeline"
     elif strategy.tensor > 1:
         need, field = "Without a graph, no layer can be split", "tensor"
+    elif strategy.context > 1:
+        need, field = "Without a graph, no sequence can be split", "context"
     elif strategy.outputs and capture.mode.grad and any(capture.trainable):
         need, field = "Without a graph, no output can be left out", "outputs"
     elif "activations" in strategy.offload and capture.mode.grad and any(capture.trainable):

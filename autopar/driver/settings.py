@@ -73,23 +73,31 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
     def divisors(number: int) -> str:
         return ", ".join(str(size) for size in range(2, number + 1) if number % size == 0) or "none"
 
-    if world_size % strategy.tensor:
-        raise StrategyError(
-            f"tensor={strategy.tensor} does not divide the {world_size} ranks. Degrees that do: {divisors(world_size)}."
-        )
-    groups = world_size // strategy.tensor
+    groups, what = world_size, "ranks"
+    for field in ("tensor", "context"):
+        if groups % (degree := getattr(strategy, field)):
+            raise StrategyError(
+                f"{field}={degree} does not divide the {groups} {what}. Degrees that do: {divisors(groups)}."
+            )
+        if degree > 1:
+            groups, what = groups // degree, f"groups of {field}={degree} {what}"
     if groups % strategy.pipeline:
-        what = f"groups of tensor={strategy.tensor} ranks" if strategy.tensor > 1 else "ranks"
         raise StrategyError(
             f"pipeline={strategy.pipeline} does not divide the {groups} {what}. Depths that do: {divisors(groups)}."
         )
-    data = groups // strategy.pipeline
-    shard = 1 if strategy.zero == 0 else strategy.shard_degree or data
+    data = groups * strategy.context // strategy.pipeline
+    least = strategy.context if strategy.pipeline > 1 else 1  # a context group's ranks hold one stage
+    shard = least if strategy.zero == 0 else strategy.shard_degree or data
     if data % shard:
         raise StrategyError(
             f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
         )
-    return Mesh(data // shard, strategy.pipeline, shard, strategy.tensor)
+    if shard % least:
+        raise StrategyError(
+            f"shard_degree={shard} counts the ranks of a context group too, and in a pipeline must take in whole "
+            f"groups. Make it a multiple of context={least}, or leave it out."
+        )
+    return Mesh(data // shard, strategy.pipeline, shard, strategy.tensor, strategy.context)
 
 
 def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:

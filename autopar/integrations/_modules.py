@@ -13,6 +13,7 @@ from torch import nn
 from ..errors import UsageError
 from ..runtime.model import find_forward
 from ..strategy import Strategy
+from ..strategy.options import sharers_of
 from ..torch_compat.dynamo import unwrapped
 from ..torch_compat.modules import convert_tensors
 
@@ -45,8 +46,8 @@ def warn_of_repeats(strategy: Strategy, collective: str) -> None:
     """Warn that a collective among all ranks meets each shared batch more than once."""
     if strategy.shared_batch:
         warnings.warn(
-            f"Under shared_batch=True, {collective} has each batch's values {strategy.tensor} times, from consecutive "
-            f"ranks. Count one rank of each {strategy.tensor}, or leave shared_batch out.",
+            f"With a shared batch, {collective} has each batch's values {sharers_of(strategy)} times, from consecutive "
+            f"ranks. Count one rank of each {sharers_of(strategy)}, or leave shared_batch and context out.",
             stacklevel=3,
         )
 

@@ -19,6 +19,7 @@ from ..runtime.engine import Engine
 from ..runtime.model import find_forward, forward_of
 from ..runtime.sharded import shard_state
 from ..strategy import StrategyLike, as_strategy
+from ..strategy.options import sharers_of
 from ._modules import move_to, parts_of, refuse_ddp_options
 from ._strategies import SharingBatches
 
@@ -47,7 +48,7 @@ class AutoparStrategy(SharingBatches, DDPStrategy):
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """Count a shared batch once in the sums that `self.log` asks for. Lightning's own votes pass a `ReduceOp`."""
-        repeats = self._strategy.shared_batch and self.global_rank % self._strategy.tensor
+        repeats = self.global_rank % sharers_of(self._strategy)
         is_logged_sum = isinstance(reduce_op, str) and reduce_op == "sum" and group in (None, dist.group.WORLD)
         if repeats and is_logged_sum and isinstance(tensor, Tensor):
             tensor.zero_()  # the stock reduction is in place too
@@ -107,7 +108,7 @@ class AutoparStrategy(SharingBatches, DDPStrategy):
     def _reduces_at_once(self) -> bool:
         """Whether to do without `no_sync`: only a call reduces split gradients, and a step may go around a part."""
         may_go_around = len(self._parts) > 1 or self._parts[0] is self.model
-        return may_go_around and self._strategy.tensor > 1 and self._strategy.pipeline == 1
+        return may_go_around and self._strategy.tensor * self._strategy.context > 1 and self._strategy.pipeline == 1
 
     def _engines(self) -> list[Engine]:
         return [forward_of(part).engine for part in self._parts]

@@ -18,7 +18,8 @@ from torch import Tensor, fx
 from ..torch_compat.operators import schema_of
 from ..torch_compat.tensors import pytree
 from ..torch_compat.tracing import faking, is_fake, mode_of
-from .values import Key, Role, Value, size_of
+from .deals import Deal
+from .values import Key, Role, Size, Sizes, Value, evaluate, size_of
 
 aten = torch.ops.aten
 
@@ -57,6 +58,28 @@ class Dimension:
     input: int
     dim: int
     example: int
+
+
+@dataclass(frozen=True)
+class Share(Dimension):
+    """A symbol for what the members of a context group differ in: their numbers of a deal's positions, or their index.
+
+    So all have one plan. Its `example` is the most that any of them has.
+    """
+
+    deal: Deal | None = None
+
+    def at(self, sizes: Sizes, member: int | None) -> int:
+        """Return its value for a member, or else the largest."""
+        if self.deal is None:
+            return member or 0
+        deal = evaluated(self.deal, sizes)
+        return max(map(deal.held_by, range(deal.members) if member is None else [member]))
+
+
+def evaluated(deal: Deal, sizes: Sizes) -> Deal:
+    """Return a deal with numbers for its sizes."""
+    return Deal(**{name: evaluate(size, sizes) for name, size in vars(deal).items()})
 
 
 @dataclass(frozen=True)
@@ -118,6 +141,9 @@ class Trace:
     recomputed: Recomputed | None = None
     #: The outputs whose complete gradient no rank holds, so that a hook cannot be given it.
     unobservable: frozenset[int] = frozenset()
+    #: The lengths of the sequences that a context group deals out, and by module, what must travel there and why.
+    lengths: frozenset[Size] = frozenset()
+    mixing: tuple[tuple[str, str], ...] = ()
 
     @property
     def operands(self) -> list[Value]:
@@ -151,6 +177,11 @@ class Trace:
     @property
     def example_sizes(self) -> dict[sympy.Symbol, int]:
         return {symbol: dimension.example for symbol, dimension in self.symbols.items()}
+
+    def with_shares(self, sizes: Sizes, member: int | None = None) -> dict[sympy.Symbol, int]:
+        """Return a call's sizes with those of a member of the context group, or else with the largest of any."""
+        shares = {symbol: each.at(sizes, member) for symbol, each in self.symbols.items() if isinstance(each, Share)}
+        return {**sizes, **shares}
 
 
 def results_of(graph: fx.Graph) -> dict[Key, fx.Node]:

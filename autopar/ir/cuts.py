@@ -45,7 +45,7 @@ class Cut:
                 units, inner = members, units // members * inner
             if merged and merged[-1][1:] == (units, inner):
                 outer += merged.pop().outer
-            merged.append(Segment(_plain(outer), units, _plain(inner)))
+            merged.append(Segment(plain(outer), units, plain(inner)))
         return Cut(tuple(merged), members)
 
     @property
@@ -72,7 +72,7 @@ class Cut:
         """Return the cut of the middle of `[before, middle, after]`, if this dimension is that and only it is cut."""
         if before != 1 and len(self.segments) > 1:
             return None
-        segments = [(_quotient(outer, before), units, _quotient(inner, after)) for outer, units, inner in self.segments]
+        segments = [(quotient(outer, before), units, quotient(inner, after)) for outer, units, inner in self.segments]
         if any(None in segment for segment in segments):
             return None
         return Cut.of(map(Segment._make, segments), self.members)
@@ -146,13 +146,15 @@ def joined(parts: dict[range, Cut], size: int) -> Cut | None:
     return whole if all(whole.sliced(indices) == cut for indices, cut in parts.items()) else None
 
 
-def _quotient(size: Size, divisor: Size) -> Size | None:
+def quotient(size: Size, divisor: Size) -> Size | None:
     """Divide a size, if it is a multiple of the divisor whatever its symbols stand for."""
     if isinstance(size, int) and isinstance(divisor, int):
         return None if size % divisor else size // divisor
-    quotient, denominator = sympy.fraction(sympy.cancel(sympy.sympify(size) / divisor))
-    return quotient if denominator == 1 and quotient.is_integer else None
+    whole, denominator = sympy.fraction(sympy.cancel(sympy.sympify(size) / divisor))
+    return whole if denominator == 1 and whole.is_integer else None
 
 
-def _plain(size: Size) -> Size:
+def plain(size: Size) -> Size:
+    """Return a size in its one form, so that equal ones compare equal."""
+    size = size if isinstance(size, int) else sympy.expand(size)
     return size if isinstance(size, int) or not size.is_number else int(size)

@@ -18,7 +18,7 @@ from .aten import aten, origin_of
 from .bodies import Bodies
 from .members import owners_nodes, tangents_of
 from .ops import Collective
-from .placement import Axis, Placements
+from .placement import Placements
 from .plan import Plan, copy_graph
 from .redistribute import step_between
 from .redistribution import OWNER, placement_of, redistribute
@@ -155,7 +155,7 @@ class Outliner:
         """The collective for a `redistribute` node."""
         args: Any = node.args
         moved = replace(args[0], tangents=self._tangents.get(node))
-        step = replace(step_between(self._plan.mesh, Axis.TENSOR, moved.source, moved.target), divisor=moved.divisor)
+        step = replace(step_between(self._plan.mesh, moved.axis, moved.source, moved.target), divisor=moved.divisor)
         operands, results = (self.value(args[1]),), (self.value(node),)
         return Collective((step,), operands, results, node.meta["val"].dtype, redistribution=moved)
 

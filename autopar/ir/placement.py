@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .boxes import Box, boxes_of_run, intersection, shape_of, slices, whole_box
 from .cuts import Split, SplitTokens
+from .deals import Dealt
 
 
 class _Listed(EnumType):
@@ -28,25 +29,28 @@ class _Listed(EnumType):
 class Axis(StrEnum, metaclass=_Listed):
     """The mesh's axes, outermost first. A group along the innermost axis is a run of consecutive ranks.
 
-    Iterating yields the three for which every `Mesh` has an entry.
+    The context axis adds no ranks: its groups are runs of the ranks along the data axes. Iterating yields the three
+    axes for which every `Mesh` has an entry.
     """
 
     REPLICA = "replica"
     PIPELINE = "pipeline"
     SHARD = "shard"
     TENSOR = "tensor"
+    CONTEXT = "context"
 
 
-AXES = tuple(Axis.__members__.values())
+#: The axes along which weights are placed. Their sizes multiply to the number of ranks.
+AXES = (Axis.REPLICA, Axis.PIPELINE, Axis.SHARD, Axis.TENSOR)
 
 
 class _ByAxis(tuple[Any, ...]):
-    """A named tuple with an entry for each axis. It has one for the tensor axis only if that axis is in use."""
+    """A named tuple with an entry for each axis. After the third, it ends with the last axis that is in use."""
 
     __slots__ = ()
 
     def _asdict(self) -> dict[str, Any]:
-        return {axis.value: entry for axis, entry in zip(AXES, self)}
+        return {axis.value: entry for axis, entry in zip(Axis.__members__.values(), self)}
 
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | changes)
@@ -66,32 +70,57 @@ class Mesh(_ByAxis, _Sizes):
 
     __slots__ = ()
 
-    def __new__(cls, replica: int = 1, pipeline: int = 1, shard: int = 1, tensor: int = 1) -> Self:
-        return tuple.__new__(cls, (replica, pipeline, shard) + (tensor,) * (tensor > 1))
+    def __new__(cls, replica: int = 1, pipeline: int = 1, shard: int = 1, tensor: int = 1, context: int = 1) -> Self:
+        others = [tensor, context]
+        while others[-1:] == [1]:
+            others.pop()
+        return tuple.__new__(cls, (replica, pipeline, shard, *others))
 
     @property
     def tensor(self) -> int:
-        return math.prod(self[3:])
+        return math.prod(self[3:4])
+
+    @property
+    def context(self) -> int:
+        return math.prod(self[4:5])
+
+    @property
+    def team_size(self) -> int:
+        """The number of consecutive ranks that compute each layer together, along the tensor and the context axis."""
+        return self.tensor * self.context
+
+    @property
+    def team_field(self) -> str:
+        """The fields of a strategy that make its teams, for a message."""
+        return " and ".join(axis for axis in (Axis.TENSOR, Axis.CONTEXT) if self.size(axis) > 1)
+
+    @property
+    def team_name(self) -> str:
+        return f"{self.team_field} group"
+
+    def team(self, rank: int) -> tuple[int, ...]:
+        first = rank - rank % self.team_size
+        return tuple(range(first, first + self.team_size))
 
     @property
     def divides_model(self) -> bool:
         """Whether several ranks work on each batch, so that none has a gradient of its own batch alone."""
-        return self.pipeline > 1 or self.tensor > 1
+        return self.pipeline > 1 or self.team_size > 1
 
     @property
     def world_size(self) -> int:
-        return math.prod(self)
+        return math.prod(self[: len(AXES)])
 
     @property
     def data_axes(self) -> tuple[Axis, ...]:
-        """The axes along which ranks compute gradients for different batches, which are then averaged."""
+        """The axes along which ranks compute gradients for different tokens, which are then averaged."""
         return tuple(axis for axis in (Axis.REPLICA, Axis.SHARD) if self.size(axis) > 1)
 
     def size(self, axis: Axis) -> int:
         return int(getattr(self, axis))
 
     def stride(self, axis: Axis) -> int:
-        return math.prod(self[AXES.index(axis) + 1 :])
+        return self.tensor if axis is Axis.CONTEXT else math.prod(self[AXES.index(axis) + 1 : len(AXES)])
 
     def coordinate(self, rank: int, axis: Axis) -> int:
         return rank // self.stride(axis) % self.size(axis)
@@ -130,8 +159,8 @@ class Owned:
     indices: tuple[int, ...]
 
 
-#: Only the tensor axis has the last two. Along it, `Shard` is not used.
-Placement = Replicate | Shard | Partial | Owned | Split | SplitTokens
+#: Only the tensor axis has `Split` and `SplitTokens`, and only the context axis `Dealt`. Neither has `Shard`.
+Placement = Replicate | Shard | Partial | Owned | Split | SplitTokens | Dealt
 _REPLICATED = Replicate()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from .cuts import Split, SplitTokens
+from .deals import Dealt
 from .ops import Kind, Step
 from .placement import AXES, Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
 
@@ -28,11 +29,13 @@ def step_between(mesh: Mesh, axis: Axis, source: Placement, target: Placement) -
     match source, target:
         case Split(), Owned():
             return Step(Kind.GATHER, axis)
-        case Shard() | Split() | SplitTokens(), Replicate():
+        case Dealt(), Dealt():
+            return Step(Kind.ALL_TO_ALL, axis)
+        case Shard() | Split() | SplitTokens() | Dealt(), Replicate():
             return Step(Kind.ALL_GATHER, axis)
         case Owned(), Replicate():
             return Step(Kind.BROADCAST, axis)
-        case Partial(), Shard() | SplitTokens():
+        case Partial(), Shard() | SplitTokens() | Dealt():
             return Step(Kind.REDUCE_SCATTER, axis, divisor=divisor)
         case Partial(), Replicate():
             return Step(Kind.ALL_REDUCE, axis, divisor=divisor)

@@ -1,4 +1,4 @@
-"""Redistributions: the transfers that change how the members of a tensor group hold an activation."""
+"""Redistributions: the transfers that change how the members of a tensor or context group hold an activation."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import sympy
 from torch import fx
 
 from .cuts import Split, SplitTokens
-from .placement import Owned, Partial, Placement, Replicate
+from .deals import Dealt
+from .placement import Axis, Owned, Partial, Placement, Replicate
 from .values import Size
 
 #: In a trace: held by the member whose batch it is. Of a shared batch, that is the first.
@@ -32,6 +33,7 @@ class Redistribution:
     #: For a gradient, the tangents that feed it. If all of them are None, nothing travels.
     tangents: frozenset[str] | None = None
     batch: int | None = None  # the member whose own batch it belongs to
+    axis: Axis = Axis.TENSOR
 
     def __repr__(self) -> str:
         return f"{placement_text(self.source)} to {placement_text(self.target)}"
@@ -58,6 +60,8 @@ def placement_text(placement: Placement) -> str:
             return f"split[{dim}]"
         case SplitTokens(dims):
             return f"tokens{list(dims)}"
+        case Dealt(dim, _):
+            return f"dealt[{dim}]"
         case Owned(indices):
             return f"owned{list(indices)}"
         case Partial():

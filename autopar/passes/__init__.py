@@ -9,6 +9,8 @@ from .manager import Instrument, hold_to_placement, run_passes
 from .offload import activations, parameters  # noqa: F401
 from .registry import Pass, pass_order, register_pass
 from .scheduling import memory, overlap  # noqa: F401
+from .sequence import exchange, tiling  # noqa: F401
+from .sequence import split as _split_sequence  # noqa: F401
 from .sharding import buckets, collectives, hierarchy, reshard, zero  # noqa: F401
 from .stages import cut, order, regions  # noqa: F401
 

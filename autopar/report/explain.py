@@ -9,6 +9,7 @@ from typing import Any
 from ..cost.memory import Memory
 from ..cost.step import Prediction
 from ..ir import Mesh
+from ..ir.placement import AXES
 from ..search.choice import Choice
 from ..strategy import Strategy
 from ..strategy.units import format_bytes, format_seconds
@@ -35,6 +36,7 @@ class Report:
     quantised: tuple[str, ...] = ()  # which of a compiled model's quantised weights are sharded, and which replicated
     savings: tuple[str, ...] = ()  # what runs in chunks, and what is recomputed by its cost
     layouts: Mapping[str, str] = field(default_factory=dict)  # how a tensor group holds each matrix, and why
+    mixing: Mapping[str, str] = field(default_factory=dict)  # what a context group exchanges for each module, and why
 
     @property
     def peak_bytes(self) -> int:
@@ -88,6 +90,7 @@ class Report:
             **{name: getattr(self, name) for name in ("peak_bytes", "bound_bytes", "host_bytes", "wire_bytes", *times)},
             "memory": self.memory._asdict(),
             **({"layouts": dict(self.layouts)} if self.layouts else {}),
+            **({"mixing": dict(self.mixing)} if self.mixing else {}),
             "savings": list(self.savings),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
@@ -98,7 +101,8 @@ class Report:
 
     def __repr__(self) -> str:
         hardware, ranks = self.prediction.hardware, self.mesh.world_size
-        axes = " x ".join(f"{size} {axis}" for axis, size in self.mesh._asdict().items() if size > 1)
+        axes = " x ".join(f"{size} {axis}" for axis, size in zip(AXES, self.mesh) if size > 1)
+        axes += f", in context groups of {self.mesh.context}" * (self.mesh.context > 1)
         sizes = "".join(f", {name} {size}" for name, size in self.sizes.items() if name in ("batch", "length"))
         times = {"computation": self.computation_seconds, "exposed communication": self.exposed_communication_seconds}
         if self.mesh.pipeline > 1:
@@ -121,6 +125,8 @@ class Report:
         ]
         if self.layouts:
             lines += ["", "Weights in the tensor group:", *(f"  {line}" for line in layout_lines(self.layouts))]
+        if self.mixing:
+            lines += ["", "Across the context group:", *(f"  {line}" for line in layout_lines(self.mixing))]
         if self.savings:
             lines += ["", "To save memory:", *(f"  {line}" for line in self.savings)]
         if self.choice:

@@ -12,13 +12,13 @@ from ..cost.hardware import HardwareLike
 from ..cost.step import predict, sizes_for
 from ..errors import UsageError
 from ..ir import Plan
-from ..ir.aten import Trace
+from ..ir.aten import Share, Trace
 from ..runtime import model as compiled
 from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
 from ..strategy.options import MAX_RANKS
 from ..strategy.units import format_bytes
 from .explain import Report
-from .splits import layouts_of
+from .splits import layouts_of, mixing_of
 
 
 def explain(
@@ -53,7 +53,8 @@ def explain(
             "The model has not been called yet, so its step is unknown. Call it once, or use autopar.plan."
         )
     prediction = predict(plan, hardware, sizes, optimizer)
-    named = {plan.trace.symbols[symbol].name: size for symbol, size in sizes_for(plan, sizes).items()}
+    dimensions = ((plan.trace.symbols[symbol], size) for symbol, size in sizes_for(plan, sizes).items())
+    named = {dimension.name: size for dimension, size in dimensions if not isinstance(dimension, Share)}
     notes = tuple(plan.trace.notes)
     return Report(
         plan.strategy,
@@ -68,6 +69,7 @@ def explain(
         quantised,
         tuple(_savings(plan.trace)),
         layouts_of(plan),
+        mixing_of(plan.trace),
     )
 
 

@@ -1,4 +1,4 @@
-"""Says how a tensor group holds each weight, and why."""
+"""Says how a tensor group holds each weight, and what a context group exchanges."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ..ir import Parameter, Plan
+from ..ir.aten import Trace
 from ..ir.cuts import Split
 
 
@@ -22,6 +23,14 @@ def layouts_of(plan: Plan) -> dict[str, str]:
     return found
 
 
+def mixing_of(trace: Trace) -> dict[str, str]:
+    """Describe how each module that mixes positions gets the other members'."""
+    found: dict[str, str] = {}
+    for path, text in trace.mixing:
+        found[path] = f"{found[path]}, and {text}" if path in found else text
+    return found
+
+
 def _split_text(parameter: Parameter, split: Split) -> str:
     dim, cut = split
     sizes = [cut.local_size(member) for member in range(cut.members)]
@@ -32,7 +41,7 @@ def _split_text(parameter: Parameter, split: Split) -> str:
 
 
 def layout_lines(layouts: Mapping[str, str]) -> Iterator[str]:
-    """Yield a line for each weight. Those that differ only in a layer's number share one."""
+    """Yield a line for each weight or module. Those that differ only in a layer's number share one."""
     alike: dict[tuple[str, str], list[str]] = {}
     for name, text in layouts.items():
         alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", name), text), []).append(name)

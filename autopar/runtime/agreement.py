@@ -45,8 +45,8 @@ class Planner(Protocol):
     def together(self, captures: Sequence[Capture]) -> Capture:
         """What to plan for the calls of a tensor group's members."""
 
-    def unsplit(self) -> Planner:
-        """The planner for the same captures with whole layers."""
+    def unsplit(self, apart: bool = False) -> Planner:
+        """The planner for whole layers and sequences, with the same captures or with its own."""
 
     def outline(self, capture: Capture) -> Plan:
         """The plan as far as its regions."""
@@ -136,6 +136,8 @@ def _transfers(plan: Plan) -> str:
     found = []
     for collective in (collective_of(node) for graph in plan.graphs() for node in redistributions(graph)):
         moved: Any = collective.redistribution
+        if moved.axis is Axis.CONTEXT:  # that group's members have one plan
+            continue
         widths = [size if isinstance(size, int) else None for size in moved.shape]
         found.append((repr(moved), moved.batch, widths, str(collective.dtype), collective.stream))
     return _digest(found)

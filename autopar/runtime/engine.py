@@ -22,7 +22,7 @@ from .buffers import Buffers
 from .comm_context import CommContext
 from .executor import Executor, Run
 from .gradients import Gradients
-from .group import TensorGroup
+from .group import Team
 from .invocation import Invocation
 from .join import Join
 from .layers import Layers
@@ -35,6 +35,7 @@ from .regions import Regions
 from .sharded import on_parts, shard_state
 from .steps import Steps
 from .validation import Validator
+from .validation.shortened import shortened
 from .weights import Weights
 
 
@@ -61,14 +62,14 @@ class Engine:
         self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
         self.always_meets = self.gathers or mesh.divides_model  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
-        self._unsplit = planner.unsplit()
+        self._unsplit, self._for_shortened = planner.unsplit(), planner.unsplit(apart=mesh.context > 1)
         self.validator = validating(self._unsplit, "", weights.whole, self.always_meets)
         self.layers = Layers(planner, self.executor.regions, comm_context.streams, validating)
         is_due, shares = self.validator.is_due, self.strategy.shared_batch
         self._peers = (
             Peers(planner, self.agreement, weights.edits, comm_context, is_due, shares) if mesh.divides_model else None
         )
-        self.group = TensorGroup(comm_context, shares) if mesh.tensor > 1 else None
+        self.group = Team(comm_context, shares) if mesh.team_size > 1 else None
 
         self.join = Join(self)
 
@@ -161,6 +162,8 @@ class Engine:
         batch, plan = meeting.batches[self.pp_rank], meeting.executables[self.pp_rank].plan
         with self.collectively(), self.comm_context.recorder.span("call", "validation", Activity.CALL):
             if self.group and self.validator.is_due(batch.capture):  # this rank runs it alone
+                if shorter := shortened(batch.call, plan, batch.sizes):
+                    return self.validator.validate_shortened(batch.capture, *shorter, self._for_shortened)
                 plan = self._unsplit.plan(batch.capture, self._unsplit.own_order(batch.capture))
             return self.validator.validate(batch, plan)
 

@@ -65,7 +65,7 @@ class Gradients:
         self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
         mesh = comm_context.mesh
         #: What several ranks make up that work on each batch, if they do.
-        self._divider = "pipeline" if mesh.pipeline > 1 else "tensor group" if mesh.tensor > 1 else None
+        self._divider = "pipeline" if mesh.pipeline > 1 else mesh.team_name if mesh.team_size > 1 else None
         self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
         self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one

@@ -82,7 +82,7 @@ class Header:
             return Constant(rest[0])
         if tag in ("named", "object") and rest[0] not in self._known:
             raise UsageError(
-                f"Another rank of the pipeline or the tensor group calls the model with {rest[0][:200]}, and this rank "
+                f"Another rank that works on this one's batch calls the model with {rest[0][:200]}, and this rank "
                 f"never has. Ranks' arguments may differ only in tensors, numbers, strings, None, and lists, tuples "
                 f"and dicts of them."
             )

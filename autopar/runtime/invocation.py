@@ -14,7 +14,7 @@ from ..capture import Capture, Frame
 from ..capture.eager.opaque import add_terms
 from ..capture.guarded import stale_backward
 from ..errors import UsageError
-from ..ir import Role
+from ..ir import Axis, Role
 from ..ir.redistribution import ESCAPES
 from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph, passed_over
@@ -49,7 +49,10 @@ class Invocation:
         self._syncs, self._met, self._by_layer = syncs, met, meeting.by_layer
         (self._planned,), self._number = meeting.planned, engine.validator.calls
         others = [member.sizes for group in meeting.members for member in group]
-        sizes = {**batch.sizes, **sizes_of_others(others, meeting.executables[0].plan.member)}
+        plan, comm_context = meeting.executables[0].plan, engine.comm_context
+        assert plan.trace
+        own = plan.trace.with_shares(batch.sizes, comm_context.mesh.coordinate(comm_context.rank, Axis.CONTEXT))
+        sizes = own | sizes_of_others(others, plan.member)
         self._frame: Frame | None = Frame(batch.call, sizes)
         #: The weights that opaque modules have frozen.
         self.frozen = self._frame.frozen
@@ -129,20 +132,22 @@ class Invocation:
         return self._syncs or self._engine.always_reduces or self._engine.always_meets
 
     def _meet_the_group(self, run: Run, seen: Collection[str] = ()) -> None:
-        """Collective: learn which tangents the tensor group has. `seen` are the gradients that the script will see."""
+        """Collective: learn which tangents the team has. `seen` are the gradients that the script will see."""
         if (group := self._engine.group) is None:
             return
         frame, trace, refusal = run.frame, self._executable().plan.trace, None
         assert frame and trace
+        mesh = self._engine.comm_context.mesh
         for index in trace.unobservable.intersection(run.observers or ()):
             refusal = (
                 f"a hook, retain_grad or torch.autograd.grad waits for the gradient of the output "
-                f"{trace.field_name(index)!r}, which is spread over the tensor group. Leave that out, or tensor."
+                f"{trace.field_name(index)!r}, which is spread over the {mesh.team_name}. Leave that out, or "
+                f"{mesh.team_field}."
             )
         for name in sorted(seen)[:1]:
             refusal = (
-                f"a hook or torch.autograd.grad waits for that rank's own gradient of {name}, but a tensor group "
-                f"computes its gradients together. Read or edit `.grad` after backward, or leave tensor out."
+                f"a hook or torch.autograd.grad waits for that rank's own gradient of {name}, but a {mesh.team_name} "
+                f"computes its gradients together. Read or edit `.grad` after backward, or leave {mesh.team_field} out."
             )
         given = [key.name for key, tensor in run.given.items() if key.role is Role.TANGENT and tensor is not None]
         given += [ESCAPES] * any(tangent is not None for escape in frame.escapes for tangent in escape.tangents)
@@ -190,7 +195,7 @@ class Invocation:
         engine, (skipped, returned) = self._engine, passed_over()
         parameters, trainable = engine.weights.parameters, self._trainable()
         if engine.group:
-            refuse_second_derivatives("the model's layers are split among a tensor group")
+            refuse_second_derivatives(f"the model's layers are split among a {engine.comm_context.mesh.team_name}")
         if observers:
             refuse_second_derivatives("a gradient of an output is hooked or asked for, and other outputs come from it")
         if any(id(parameters[name]) not in skipped for name in trainable):

@@ -101,6 +101,8 @@ def _chunk(rows: Tensor, tokens: Tokens, chunk: slice, sources: Any) -> Tensor:
 def _finished(rows: Tensor, tokens: Tokens, shape: Sequence[int], window: Any) -> Tensor:
     """A result in its traced shape. It has memory of its own, of just its size."""
     if tokens.window:
-        kept = rows.unflatten(0, (-1, window.length, window.inner)).narrow(1, window.start, window.kept)
+        kept = rows.unflatten(
+            0, (len(rows) // max(window.length * window.inner, 1), window.length, window.inner)
+        ).narrow(1, window.start, window.kept)
         rows = kept.clone(memory_format=torch.contiguous_format).flatten(0, 2)
     return _shaped(rows, tokens, [shape[dim] for dim in tokens.dims]).contiguous()

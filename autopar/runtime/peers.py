@@ -1,4 +1,4 @@
-"""Tells each rank of a pipeline or a tensor group the others' calls, since it works on their batches too.
+"""Tells each rank of a pipeline or a team the others' calls, since it works on their batches too.
 
 In a steady step a rank hears only from those peers. What the whole world must know travels as flags.
 """
@@ -25,8 +25,6 @@ from .edits import Edits, digest_flags, digests_differ
 from .group import unshared
 from .header import Header
 from .meeting import Batch, Meeting
-
-_AXES = (Axis.PIPELINE, Axis.TENSOR)
 
 
 class _AnyRank(IntFlag):
@@ -72,7 +70,7 @@ def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> N
 
 
 class Peers:
-    """The ranks of this rank's pipeline, and their tensor groups.
+    """The ranks of this rank's pipeline, and their teams.
 
     Each traces all their calls, in one order, and must get the same graphs.
     """
@@ -91,13 +89,14 @@ class Peers:
         self._comm_context, self._control = comm_context, comm_context.control
         self._groups, self._shares_batch = self._groups_of(comm_context.rank), shares_batch
         self._ranks, self._header = [rank for group in self._groups for rank in group], Header(comm_context.device)
-        self._pp_rank, self._member = (comm_context.mesh.coordinate(comm_context.rank, axis) for axis in _AXES)
+        mesh, rank = comm_context.mesh, comm_context.rank
+        self._pp_rank, self._member = mesh.coordinate(rank, Axis.PIPELINE), rank % mesh.team_size
         self._summaries: WeakKeyDictionary[Capture, _Summary] = WeakKeyDictionary()
 
     def _groups_of(self, rank: int) -> list[tuple[int, ...]]:
-        """A rank's peers: the tensor group at each place in its pipeline."""
+        """A rank's peers: the team at each place in its pipeline."""
         mesh = self._comm_context.mesh
-        return [mesh.group(other, Axis.TENSOR) for other in mesh.group(rank, Axis.PIPELINE)]
+        return [mesh.team(other) for other in mesh.group(rank, Axis.PIPELINE)]
 
     def meet(self, call: Call, facts: Mapping[str, object], reduces: bool, has_pending: bool, buffers: int) -> Meeting:
         """Collective: check that all ranks have the same `facts`, and plan the peers' calls.
@@ -157,7 +156,9 @@ class Peers:
         planner, found = self._planner, dict[str, Batch]()
         for first, *others in self._groups if self._shares_batch else ():
             for rank in (rank for rank in others if descriptions[rank] != descriptions[first]):
-                raise unshared(first, rank, "their calls differ in shapes, dtypes or arguments")
+                raise unshared(
+                    self._comm_context.mesh, first, rank, "their calls differ in shapes, dtypes or arguments"
+                )
         for text in dict.fromkeys(descriptions[rank] for rank in self._ranks):
             other = call if text == own else self._header.stand_in(text, call)
             capture, sizes = planner.capture(other)
@@ -183,7 +184,7 @@ class Peers:
                 )
             expected = reports[first := self._groups_of(rank)[0][0]][1]
             if digests[0] != expected[0]:
-                what = "pipeline" if len(self._groups) > 1 else "tensor group"
+                what = "pipeline" if len(self._groups) > 1 else self._comm_context.mesh.team_name
                 yield UsageError(
                     f"Ranks {first} and {rank} share a {what}, but trace different graphs for the same call: an "
                     f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "

@@ -14,10 +14,10 @@ from .initialise import seeded
 def own_randomness(comm_context: CommContext) -> contextlib.AbstractContextManager[None]:
     """A block in which each rank that works on a batch draws from a seed of its own.
 
-    Ranks are often seeded alike. Their stages, or their heads, would then all drop the same units.
+    Ranks are often seeded alike. Their stages, heads or positions would then all drop the same units.
     """
     mesh, rank = comm_context.mesh, comm_context.rank
-    place = mesh.coordinate(rank, Axis.PIPELINE) * mesh.tensor + mesh.coordinate(rank, Axis.TENSOR)
+    place = mesh.coordinate(rank, Axis.PIPELINE) * mesh.team_size + rank % mesh.team_size
     return seeded(int(torch.randint(2**31, (), device="cpu")) + place, comm_context.device)
 
 

@@ -1,4 +1,4 @@
-"""Carries out a `Collective` of the IR that moves an activation within a tensor group."""
+"""Carries out a `Collective` of the IR that moves an activation within a tensor or context group."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from ..distributed.transport.channel import Channel, FlatBuffer, Job, even_spans
-from ..ir import Axis, Collective, Kind, Mesh, Owned, Placements
+from ..ir import Collective, Kind, Mesh, Owned, Placements
+from ..ir.aten import evaluated
 from ..ir.cuts import Cut, Segment, Split, SplitTokens, share_of
+from ..ir.deals import Dealt
 from ..ir.ops import COMPUTE
 from ..ir.placement import Layout
 from ..ir.values import Size, Sizes, evaluate
 from .collectives import Transfer
 from .comm_context import CommContext
+from .deals import put_part, shape_held, take_part
 from .recorder import TransferInfo
 
 #: What a transfer does on its stream, and its result, which is None where the member gets none.
@@ -30,7 +33,7 @@ class Redistributor:
     def __init__(self, collective: Collective, comm_context: CommContext) -> None:
         assert collective.redistribution
         self._collective, self._comm_context, self.moved = collective, comm_context, collective.redistribution
-        self._kind, self._ranks = collective.steps[0].kind, comm_context.group(Axis.TENSOR)
+        self._kind, self._ranks = collective.steps[0].kind, comm_context.group(self.moved.axis)
         self._me, self._doing = self._ranks.index(comm_context.rank), f"{collective!r} of {collective.names[0]}"
         self._symbols = sorted(
             {s for size in self.moved.shape if not isinstance(size, int) for s in size.free_symbols}, key=str
@@ -44,6 +47,8 @@ class Redistributor:
         part = None if operand is None else operand.to(comm_context.device)
         if isinstance(moved.source, Split):
             work, result = self._gather_parts(part, shape, _evaluated(moved.source, sizes))
+        elif dealt := [_dealt_at(each, sizes) for each in (moved.source, moved.target) if isinstance(each, Dealt)]:
+            work, result = _DEALING[self._kind](self, part, shape, *dealt)
         else:
             work, result = _WAYS[self._kind](self, part, shape)
         traffic = TransferInfo(str(self._kind), math.prod(shape) * self._collective.dtype.itemsize, self._ranks)
@@ -147,7 +152,65 @@ class Redistributor:
 
         return work, whole
 
+    def _rows(self, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, list[Tensor]]:
+        """A table with a row for each of these parts, which has room for the largest, and the parts as views of it."""
+        table = self._empty([len(shapes), max(map(math.prod, shapes))])
+        return table, list(map(self._within, table, shapes))
 
+    def _within(self, flat: Tensor, shape: Sequence[int]) -> Tensor:
+        """The first elements of a flat tensor, laid out as a result is."""
+        order = self.moved.order
+        return flat[: math.prod(shape)].view([shape[dim] for dim in order]).movedim(tuple(range(len(order))), order)
+
+    def _shapes_held(self, shape: Sequence[int], dealt: Dealt) -> list[list[int]]:
+        return [shape_held(shape, dealt, member) for member in range(len(self._ranks))]
+
+    def _gather_positions(self, part: Tensor | None, shape: tuple[int, ...], dealt: Dealt) -> Work:
+        whole, (table, parts) = self._empty(shape, self.moved.order), self._rows(self._shapes_held(shape, dealt))
+        parts[self._me].copy_(self._given(part, parts[self._me].shape))
+
+        def work(channel: Channel) -> Job:
+            yield from channel.gather([FlatBuffer(table.view(-1), even_spans(table.numel(), len(table)))], rows=True)
+            for member, each in enumerate(parts):
+                put_part(whole, dealt, member, each)
+
+        return work, whole
+
+    def _reduce_positions(self, part: Tensor | None, shape: tuple[int, ...], dealt: Dealt) -> Work:
+        shapes, term = self._shapes_held(shape, dealt), self._given(part, shape)
+        table, parts = self._rows(shapes)
+        total = self._empty(table.shape[1:])
+        for member, each in enumerate(parts):
+            take_part(term, dealt, member, each)
+        buffer = FlatBuffer(table.view(-1), even_spans(table.numel(), len(table)))
+        return (lambda channel: channel.reduce([buffer], [total], self.moved.divisor, rows=True)), self._within(
+            total, shapes[self._me]
+        )
+
+    def _trade(self, part: Tensor | None, shape: tuple[int, ...], source: Dealt, target: Dealt) -> Work:
+        given = self._given(part, shape_held(shape, source, self._me))
+        result = self._empty(shape_held(shape, target, self._me), self.moved.order)
+        sent, leaving = self._rows(self._shapes_held(given.shape, target))
+        received, arriving = self._rows(self._shapes_held(result.shape, source))
+        for member, each in enumerate(leaving):
+            take_part(given, target, member, arriving[member] if member == self._me else each)
+
+        def work(channel: Channel) -> Job:
+            yield from channel.exchange(
+                {peer: [sent[peer, : leaving[peer].numel()]] for peer in channel.others},
+                {peer: [received[peer, : arriving[peer].numel()]] for peer in channel.others},
+            )
+            for member, each in enumerate(arriving):
+                put_part(result, source, member, each)
+
+        return work, result
+
+
+_DEALING: dict[Kind, Callable[..., Work]] = {
+    Kind.ALL_GATHER: Redistributor._gather_positions,
+    Kind.REDUCE_SCATTER: Redistributor._reduce_positions,
+    Kind.ALL_TO_ALL: Redistributor._trade,
+}
 _WAYS: dict[Kind, Callable[[Redistributor, Tensor | None, tuple[int, ...]], Work]] = {
     Kind.BROADCAST: Redistributor._broadcast,
     Kind.REDUCE: Redistributor._reduce,
@@ -173,6 +236,10 @@ class _TokenRuns:
 
 def _shape(shape: Sequence[Size], symbols: Sequence[Any], values: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(evaluate(size, dict(zip(symbols, values))) for size in shape)
+
+
+def _dealt_at(dealt: Dealt, sizes: Sizes) -> Dealt:
+    return Dealt(dealt.dim, evaluated(dealt.cut, sizes))
 
 
 def _evaluated(split: Split, sizes: Sizes) -> Split:

@@ -44,7 +44,7 @@ class Weights:
                 convert(parameter, blank(parameter, self._comm_context.device))
             else:
                 self._comm_context.broadcast(parameter.detach())
-            self.hold(spec, parameter.detach(), in_group=plan.mesh.tensor > 1 and plan.is_cut)
+            self.hold(spec, parameter.detach(), in_group=plan.mesh.team_size > 1 and plan.is_cut)
 
     def count_aliases(self) -> dict[str, int]:
         """For each parameter that has yet to be placed, how many tensors share its memory."""
@@ -65,7 +65,7 @@ class Weights:
     def hold(self, spec: Parameter, whole: Tensor, in_group: bool = False) -> None:
         """Make a parameter keep the part that its placements give this rank. Every rank passes the same `whole`.
 
-        In a tensor group, even one that stays whole becomes a sharded tensor: no rank has a gradient of its own for it.
+        In a team, even one that stays whole becomes a sharded tensor: no rank has a gradient of its own for it.
         """
         name, comm_context = spec.name, self._comm_context
         self._specs[name] = spec

@@ -68,12 +68,12 @@ class Translation:
         if dtype == "float16":
             self.advice.append("fp16: scale the loss with torch.amp.GradScaler, or set the trainer's fp16.")
 
-    def split_among(self, name: str, size: float) -> None:
-        """Note a tensor-parallel size. Both libraries feed one batch to such a group."""
+    def split_among(self, name: str, size: float, field: str = "tensor") -> None:
+        """Note a tensor- or context-parallel size. Both libraries feed one batch to such a group."""
         if size != int(size) or size < 0:
             raise StrategyError(f"{name}={size} is not allowed: {name} must be a number of ranks.")
         if size > 1:
-            self.fields |= {"tensor": int(size), "shared_batch": True}
+            self.fields |= {field: int(size), "shared_batch": True}
             self.advice.append(
                 f"{name}: each {size:.0f} ranks share a batch. autopar's trainers see to that; in a loop of your own, "
                 f"pick batches by autopar.data_parallel(model)."
@@ -153,6 +153,7 @@ def _deepspeed(settings: dict[str, Any], found: Translation) -> None:
         fields["shard_degree"] = int(degree)
     tensor = _table(settings, "tensor_parallel")
     found.split_among("autotp_size", _number(tensor, "autotp_size"))
+    found.split_among("sequence_parallel_size", _number(settings, "sequence_parallel_size"), "context")
     found.leave(settings | zero | tensor)
 
 
@@ -161,6 +162,8 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
     deepspeed, fsdp = _table(settings, "deepspeed_config"), _table(settings, "fsdp_config")
     sizes = _table(settings, "parallelism_config")
     found.split_among("parallelism_config_tp_size", _number(sizes, "parallelism_config_tp_size"))
+    for name in ("parallelism_config_cp_size", "parallelism_config_sp_size"):
+        found.split_among(name, _number(sizes, name), "context")
     if kind == "deepspeed":
         if named := deepspeed.pop("deepspeed_config_file", None):
             _deepspeed(dict(read(str(named))), found)
@@ -186,7 +189,7 @@ def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[st
     else:
         found.leave({"dynamo_backend": dynamo.get("dynamo_backend")})
     if (degree := _number(sizes, "parallelism_config_dp_shard_size")) > 1 and found.fields["zero"]:
-        found.fields["shard_degree"] = int(degree)
+        found.fields["shard_degree"] = int(degree) * found.fields.get("context", 1)
     sizes.pop("parallelism_config_dp_replicate_size", None)
     found.leave(settings | {name: size for name, size in sizes.items() if name.endswith("size") and size != 1})
 

@@ -19,11 +19,13 @@ MAX_STREAMS = 16
 MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
 MAX_TENSOR = 256
+MAX_CONTEXT = 1024
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
     "recompute": ("auto", "none", "selective", "full"),
     "backend": ("eager", "inductor"),
+    "context_exchange": ("auto", "keys", "heads"),
 }
 OFFLOADS = ("optimizer", "weights", "activations")
 DTYPES = {
@@ -41,6 +43,7 @@ _INTEGERS = {
     "grad_streams": (1, MAX_STREAMS),
     "param_streams": (1, MAX_STREAMS),
     "tensor": (1, MAX_TENSOR),
+    "context": (1, MAX_CONTEXT),
     "pipeline": (1, MAX_RANKS),
     "microbatches": (1, MAX_MICROBATCHES),
     "stages_per_rank": (1, 64),
@@ -75,6 +78,8 @@ class Strategy:
     offload: Sequence[str] = ()
     tensor: int = 1
     shared_batch: bool = False
+    context: int = 1
+    context_exchange: str = "auto"
     pipeline: int = 1
     schedule: str | os.PathLike[str] | None = None
     microbatches: int | None = None
@@ -92,6 +97,8 @@ class Strategy:
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _normalise(field.name, value))
+        if self.context > 1:
+            object.__setattr__(self, "shared_batch", True)
         self._refuse_idle_options()
 
     @staticmethod
@@ -108,7 +115,8 @@ class Strategy:
             (self.zero == 3, "zero=3", ("prefetch",)),
             (recomputes_layers(self), "recompute='selective' or 'full'", ("recompute_layers",)),
             (self.overlap, "overlap=True", ("grad_streams", "param_streams", "prefetch")),
-            (self.tensor > 1, "tensor=2 or more", ("shared_batch",)),
+            (self.tensor > 1 or self.context > 1, "tensor=2 or more", ("shared_batch",)),
+            (self.context > 1, "context=2 or more", ("context_exchange",)),
             (self.pipeline > 1, "pipeline=2 or more", ("schedule", "microbatches", "stages_per_rank", "cuts")),
         )
         given = self.to_dict()
@@ -122,6 +130,8 @@ class Strategy:
     def to_dict(self) -> dict[str, Any]:
         """The fields that differ from their defaults, as JSON or TOML can hold them."""
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
+        if self.context > 1:  # which implies it
+            del values["shared_batch"]
         return {name: _plain(value) for name, value in values.items()}
 
     def __repr__(self) -> str:
@@ -138,8 +148,8 @@ class AutoStrategy(Strategy):
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
         fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
-        if fixed.get("tensor", 1) != 1:
-            raise StrategyError("The search does not cover tensor. Write the strategy out, as Strategy(tensor=...).")
+        for name in (name for name in ("tensor", "context") if fixed.get(name, 1) != 1):
+            raise StrategyError(f"The search does not cover {name}. Write the strategy out, as Strategy({name}=...).")
         widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline else 1}
         example = from_fields(widest | fixed)
         for name in fixed:
@@ -158,6 +168,11 @@ class AutoStrategy(Strategy):
 def recomputes_layers(strategy: Strategy) -> bool:
     """Whether backward runs layers again from their inputs, whatever that costs."""
     return strategy.recompute in ("selective", "full")
+
+
+def sharers_of(strategy: Strategy) -> int:
+    """The number of consecutive ranks that feed one batch."""
+    return strategy.tensor * strategy.context if strategy.shared_batch else 1
 
 
 def offloads_state(strategy: Strategy) -> bool:

@@ -18,6 +18,8 @@ PEERS: Mapping[str, Mapping[str, Any]] = {
     "deepspeed": {"compile": False, "stage": 2, "bucket_mb": 16, "leaves": True, "reuse": True},
     "pipelining": {"compile": False, "schedule": "1F1B", "microbatches": 8},
     "torch-tp": {"plan": "shared"},
+    "one-rank": {"compile": False},
+    "ulysses": {"stage": 0},
     "autotp": {"loss": "vocab", "overlap": True},
 }
 CHOICES = {"plan": ("plain", "shared", "sp"), "loss": ("plain", "vocab", "fused")}
@@ -65,8 +67,16 @@ class Contender:
         return self.kind in TENSOR_PEERS or self.options.get("tensor", 1) > 1
 
     @property
+    def context_parallel(self) -> bool:
+        return self.kind == "ulysses" or self.options.get("context", 1) > 1
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in ("alone", "one-rank")
+
+    @property
     def needs_deepspeed(self) -> bool:
-        return self.kind in ("deepspeed", "autotp")
+        return self.kind in ("deepspeed", "autotp", "ulysses")
 
     @property
     def zero(self) -> int:
@@ -108,6 +118,10 @@ SUITES = {
         *("alone", "ddp", "torch-tp:plan=shared", "torch-tp:plan=sp", "autotp:loss=vocab", "autotp:loss=fused"),
         *('autopar:tensor=2,shared_batch=true,outputs=["loss"]', "autopar:tensor=2,shared_batch=true"),
         *('autopar:tensor=2,outputs=["loss"]', "autopar:tensor=2"),
+    ),
+    "context": (
+        *("one-rank", "ulysses:stage=0", "ulysses:stage=1", 'autopar:context=2,outputs=["loss"]'),
+        *('autopar:context=2,context_exchange=heads,outputs=["loss"]', "autopar:context=2"),
     ),
     "host": (
         "fsdp2",

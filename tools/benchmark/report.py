@@ -29,7 +29,7 @@ def _percent(share: float | None) -> str:
 
 
 def as_text(contest: Contest) -> str:
-    header = "contender,step s,range,of limit,first s,peak MiB,RSS MiB,sent MiB,idle,bubble,loss".split(",")  # noqa: SIM905
+    header = "contender,step s,range,of limit,first s,peak MiB,activations,RSS MiB,sent MiB,idle,bubble,loss".split(",")  # noqa: SIM905
     rows = [
         (
             result.contender.name,
@@ -38,6 +38,7 @@ def as_text(contest: Contest) -> str:
             _percent(share_of_limit(contest, result)),
             f"{result.first_step_seconds:.1f}",
             f"{result.peak_bytes / MIB:.0f}",
+            f"{result.activation_bytes / MIB:.0f}",
             f"{result.peak_rss_bytes / MIB:.0f}",
             f"{result.bytes_sent / MIB:.1f}" if contest.setting.device == "cpu" else "",
             _percent(result.idle),

@@ -26,6 +26,7 @@ class RankEnd:
     peak_bytes: int
     peak_rss_bytes: int
     predicted_bubble: float | None
+    activation_bytes: int  # what the peak has beyond the memory that lasts from step to step
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Result:
     idle: float | None  # the share of a step in which a rank's compute thread waits; the mean of the ranks
     predicted_bubble: float | None
     losses: tuple[float, ...]  # at each step; the mean of the ranks
+    activation_bytes: int = 0  # the largest rank's
 
     @property
     def step_seconds(self) -> float:

@@ -76,4 +76,5 @@ def _turns(
         idle=median(idle) if idle else None,
         predicted_bubble=ends[0].predicted_bubble,
         losses=tuple(fmean(loss for loss in step if loss is not None) for step in zip(*losses)),
+        activation_bytes=max(end.activation_bytes for end in ends),
     )

@@ -61,7 +61,11 @@ class Session:
         """Take one more step, untimed, to watch its memory."""
         batch = self.trainer.batch(len(self.losses))
         peak = self.memory.peak_bytes(lambda: self._step(batch))
-        return RankEnd(peak, probes.peak_rss_bytes(), self.trainer.predicted_bubble())
+        self.trainer.update(self.loss)
+        self._drain()
+        gc.collect()
+        activations = peak - self.memory.live_bytes()
+        return RankEnd(peak, probes.peak_rss_bytes(), self.trainer.predicted_bubble(), activations)
 
     def _step(self, batch: dict[str, torch.Tensor]) -> None:
         self.trainer.update(self.loss)

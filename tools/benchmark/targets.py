@@ -23,6 +23,8 @@ BEST_PIPELINE_TARGET = 1.15
 TENSOR_TARGETS = {"1gbit": 1.3, "loopback": 1.05}
 TENSOR_MEMORY_TARGET = 0.9
 TENSOR_DDP_TARGETS = {"1gbit": 1.2}
+#: Context parallelism at 1 Gbit/s: speed against Ulysses and against one rank, and activations against that one's.
+ULYSSES_TARGET, ONE_RANK_TARGET, ACTIVATIONS_TARGET = 1.1, 1.85, 0.55
 BUBBLE_POINTS = 5
 FIRST_STEP_SECONDS = 10
 
@@ -47,7 +49,7 @@ def least_bytes(setting: Setting, result: Result, zero: int) -> float:
     """What a rank must send in a step at this stage, if at stage 3 it keeps no gathered weight."""
     workload, ranks = setting.workload, setting.world_size
     itemsize = 4 if workload.compute_dtype is None else 2
-    if result.contender.kind == "alone":
+    if not result.contender.communicates:
         return 0
     hidden_bytes = workload.rows * workload.length * workload.width * itemsize
     if result.contender.pipelined:  # every token crosses one boundary, each way
@@ -99,7 +101,9 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
     peers = [result for result in contest.results if result.contender.kind not in ("autopar", "alone")]
     for result in ours:
         rivals = [peer for peer in peers if _class(peer) == _class(result)]
-        if result.contender.tensor_parallel:
+        if result.contender.context_parallel:
+            yield from _context(contest.setting, result, peers)
+        elif result.contender.tensor_parallel:
             yield from _tensor(contest.setting, result, rivals, peers)
         elif result.contender.pipelined:
             yield from _pipeline(result, rivals, [other for other in ours if _class(other) == _class(result)])
@@ -167,6 +171,20 @@ def _tensor(setting: Setting, result: Result, rivals: list[Result], peers: list[
         yield Verdict(contender.name, "memory", fastest.contender.name, ratio, TENSOR_MEMORY_TARGET, at_most=True)
     ddp = [peer for peer in peers if peer.contender.kind == "ddp" and peer.contender.compiled == contender.compiled]
     yield from _speed(result, ddp, TENSOR_DDP_TARGETS.get(link))
+
+
+def _context(setting: Setting, result: Result, peers: list[Result]) -> Iterator[Verdict]:
+    if (setting.workload.name, setting.world_size, setting.link.name) != ("long", 2, "1gbit"):
+        return
+    if result.contender.options.get("outputs") != ["loss"]:  # Ulysses never gathers the logits
+        return
+    yield from _speed(result, [peer for peer in peers if peer.contender.context_parallel], ULYSSES_TARGET)
+    for alone in (peer for peer in peers if peer.contender.kind == "one-rank"):
+        yield from _speed(result, [alone], ONE_RANK_TARGET)
+        ratio = result.activation_bytes / alone.activation_bytes
+        yield Verdict(
+            result.contender.name, "activations", alone.contender.name, ratio, ACTIVATIONS_TARGET, at_most=True
+        )
 
 
 def _pipeline(result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:

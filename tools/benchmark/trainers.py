@@ -196,7 +196,7 @@ class Autopar(CastingTrainer):
             fields.setdefault("compute_dtype", self.workload.compute_dtype)
         self.pipelined = fields.get("pipeline", 1) > 1
         strategy = autopar.Strategy(**fields)
-        if fields.get("shared_batch"):
+        if strategy.shared_batch and not self.workload.one_batch:
             _, batches = autopar.data_parallel(strategy)
             self.sharing = self.rank.world_size // batches
         example = {"example": self.batch(0)} if self.pipelined or fields.get("tensor", 1) > 1 else {}
@@ -217,6 +217,10 @@ def make_trainer(contender: Contender, model: torch.nn.Module, workload: Workloa
         from .tensor_parallel import TorchTp
 
         return TorchTp(model, contender.options, workload, rank)
+    if contender.kind in ("one-rank", "ulysses"):
+        from .context_parallel import OneRank, Ulysses
+
+        return (Ulysses if contender.kind == "ulysses" else OneRank)(model, contender.options, workload, rank)
     kinds = {
         "alone": Trainer,
         "ddp": Ddp,

@@ -23,6 +23,7 @@ class Workload:
     compute_dtype: str | None = None
     clips: bool = False
     fused: bool = True  # or AdamW runs as torch chooses by default
+    one_batch: bool = False  # all ranks feed the same
 
     @property
     def module(self) -> str:
@@ -63,7 +64,8 @@ class Workload:
         """Tokens are skewed, as in text, so that the loss falls and a wrong update shows in it."""
         import torch
 
-        uniform = torch.rand(self.rows, self.length, generator=torch.Generator().manual_seed(step * 4096 + rank))
+        seed = step * 4096 + (0 if self.one_batch else rank)
+        uniform = torch.rand(self.rows, self.length, generator=torch.Generator().manual_seed(seed))
         tokens = (self.config["vocab_size"] ** uniform - 1).long().to(device)
         return {"input_ids": tokens, "labels": tokens.clone()}
 
@@ -97,6 +99,7 @@ _NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 _LLAMA_1B = _llama(22, 2048, 5632, 32, 32000, num_key_value_heads=4)
 _OFFLOADED = _LLAMA_1B | {"num_hidden_layers": 16}
 _LLAMA_8B = _llama(32, 4096, 14336, 32, 128256, num_key_value_heads=8, max_position_embeddings=8192)
+_LONG = _llama(4, 256, 704, 8, 8192, num_key_value_heads=2, max_position_embeddings=2**16)
 _NARROW = _llama(48, 64, 176, 4, 512)
 _LINEARS = dict(vocab_size=64, width=32, blocks=150, depth=10)
 
@@ -107,6 +110,7 @@ WORKLOADS = {
         Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 256, rank_gib=0.9),
         Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1, steps=1),
         Workload("vocabulary", "llama", _llama(2, 256, 704, 8, 32768, num_key_value_heads=2), 2, 1024, rank_gib=1.6),
+        Workload("long", "llama", _LONG, 1, 4096, rank_gib=1.3, steps=1, one_batch=True),
         Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2, steps=4),
         Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
         Workload("offload", "llama", _OFFLOADED, 1, 2048, rank_gib=10, rounds=1, steps=1, compute_dtype="bfloat16"),

@@ -45,7 +45,7 @@ def place_by_tokens(graph: fx.Graph, placements: GraphPlacements) -> None:
 
     Each member draws its own random numbers. Where a call that draws runs whole, the first member's result counts.
     """
-    strided = _read_by_strides(graph)
+    strided = read_by_strides(graph)
     totals: set[fx.Node] = set()  # the partial sums over tokens
     for call in graph.nodes:
         if not _is_unplaced(call, placements):
@@ -56,11 +56,15 @@ def place_by_tokens(graph: fx.Graph, placements: GraphPlacements) -> None:
             found: SplitCall | None = on_terms(call)
         else:
             found = None if call in strided else _by_tokens(call, operands, totals, placements)
-        if found is None and _may_draw(call):
-            has_context = call.target is OPAQUE and not origin_of(call).backward  # which only this rank can read
-            found = SplitCall({}, dict.fromkeys(_positions(call)[has_context:], OWNER))
+        found = found or by_first_member(call)
         placements.note(call, found)
         totals.update(tensor for tensor in tensors_of(call) if found and placements.is_partial(tensor))
+
+
+def by_first_member(call: fx.Node) -> SplitCall | None:
+    """The way to run a call on whole tensors, if the members might get different results."""
+    has_context = call.target is OPAQUE and not origin_of(call).backward  # which only this rank can read
+    return SplitCall({}, dict.fromkeys(_positions(call)[has_context:], OWNER)) if _may_draw(call) else None
 
 
 def _is_unplaced(node: fx.Node, placements: GraphPlacements) -> bool:
@@ -86,7 +90,7 @@ def _waits_for_the_reduction(
     return not totals.isdisjoint(terms) and (whole_or_terms or not adds_alike(call))
 
 
-def _read_by_strides(graph: fx.Graph) -> set[fx.Node]:
+def read_by_strides(graph: fx.Graph) -> set[fx.Node]:
     """The views between some memory and a call that depends on its layout."""
     views: set[fx.Node] = set()
     for node in graph.nodes:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from ...ir.aten import OPAQUE, aten, written
 from ...ir.cuts import Cut, Split, SplitTokens, joined
+from ...ir.deals import Dealt
 from ...ir.placement import Owned, Partial
+from ...ir.redistribution import redistribution_of
 from ...ir.values import Size
 from .. import einsums
 from ..factors import Dims, Factor, Factors, OperandKey, Signature
@@ -19,7 +21,7 @@ from ..rules import factors_of, reads_values, rule_for
 from ..tokens import MEANS, SLICES, Slot, maker_of, tensors_of
 
 #: How a group holds a tensor that is not whole on every member.
-Held = Split | Partial | SplitTokens | Owned
+Held = Split | Partial | SplitTokens | Dealt | Owned
 
 _SPLITS = (
     aten.split.Tensor,
@@ -72,25 +74,34 @@ def readers_of(tensor: fx.Node) -> list[fx.Node]:
 
 def follow(call: fx.Node, slot: Slot, split: Split) -> SplitCall:
     """Work out how all tensors of a call are held, given the split of one. Raises `Unsplittable`."""
+    if moved := redistribution_of(call):
+        if any(isinstance(each, Dealt) and each.dim == split.dim for each in (moved.source, moved.target)):
+            raise Unsplittable("the context group deals out that dimension")
+        return SplitCall(dict.fromkeys(operands_read(call), split), {0: split})
+    slicing = slicing_of(call)
+    if slicing and slicing.dim == split.dim:
+        return follow_slicing(call, slicing, {slot: split.cut})
+    return follow_factors(call, slot, split)
+
+
+def follow_factors(call: fx.Node, slot: Slot, split: Split | Dealt) -> SplitCall:
+    """Like `follow`, by the call's factors alone."""
     if call.target is OPAQUE:
         raise Unsplittable("a module that runs eagerly needs whole tensors")
     if written(call):
         raise Unsplittable(f"{call.target} writes over its operand")
-    slicing = slicing_of(call)
-    if slicing and slicing.dim == split.dim:
-        return follow_slicing(call, slicing, {slot: split.cut})
     factors = factors_of(call)
     if factors is None:
         raise Unsplittable(f"no rule says how to split {call.target}")
     dims = factors.operands[slot] if isinstance(slot, OperandKey) else factors.results[slot]
     factor, cut = _split_factor(call, factors, dims[split.dim] if dims else (), split.cut)
 
-    def located(dims: Dims) -> Split | None:
+    def located(dims: Dims) -> Split | Dealt | None:
         for dim, held in enumerate(dims):
             if factor in held:
                 if (flattened := cut.around(*_sizes_around(factors, held, factor))) is None:
                     raise Unsplittable(f"{call.target} interleaves the parts of a fused dimension")
-                return Split(dim, flattened)
+                return split._replace(dim=dim, cut=flattened)
         return None
 
     found = SplitCall({key: held for key, dims in factors.operands.items() if (held := located(dims))}, {})
@@ -118,8 +129,8 @@ def follow_operands(call: fx.Node, splits: dict[OperandKey, Split]) -> SplitCall
     return found
 
 
-def _split_factor(call: fx.Node, factors: Factors, held: tuple[Factor, ...], cut: Cut) -> tuple[Factor, Cut]:
-    """Find the one factor of a dimension that a cut divides, and its own cut."""
+def _split_factor(call: fx.Node, factors: Factors, held: tuple[Factor, ...], cut: Any) -> tuple[Factor, Any]:
+    """Find the one factor of a dimension that a cut or a deal divides, and its own."""
     for factor in held:
         if (own := cut.within(*_sizes_around(factors, held, factor))) is None:
             continue

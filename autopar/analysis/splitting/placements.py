@@ -15,6 +15,7 @@ from ...ir.aten import arguments, aten, origin_of
 from ...ir.cuts import Cut, Split
 from ...ir.placement import Partial
 from ...ir.values import Role
+from .. import einsums
 from ..factors import OperandKey
 from ..rules import rule_for
 from ..tokens import SUMS, shape_of
@@ -98,7 +99,7 @@ class GraphPlacements:
         if splits:
             with contextlib.suppress(Unsplittable):
                 return self._on_parts(call, splits)
-            is_partial = _leads_to_a_sum(call)
+            is_partial = leads_to_a_sum(call)
         else:
             is_partial = is_linear_in_terms(call) and all(map(self.is_partial, operands.values()))
             is_partial = is_partial and all(readers_of(operand) == [call] for operand in operands.values())
@@ -106,6 +107,8 @@ class GraphPlacements:
 
     def _on_parts(self, call: fx.Node, splits: dict[OperandKey, Split]) -> SplitCall:
         (key, (dim, cut)), *_ = splits.items()
+        if _replays_dropout(call) and not any(key.argument in ("query", "key", "value") for key in splits):
+            raise Unsplittable("forward has drawn for all heads at once")
         if found := follow_vocabulary(call, splits):
             if call.target is aten.embedding.default:
                 self._tables[int(cut.size)] = splits[key]
@@ -133,6 +136,12 @@ class GraphPlacements:
         if reader.op == "output":
             return origin_of(tensor).backward
         return reader in self.calls and Partial() in self.calls[reader].operands.values()
+
+
+def _replays_dropout(call: fx.Node) -> bool:
+    if rule_for(call.target).einsum is not einsums.attention or not origin_of(call).backward:
+        return False
+    return bool(arguments(call).get("dropout_p") or arguments(call).get("dropout"))
 
 
 def on_terms(call: fx.Node) -> SplitCall:
@@ -163,7 +172,7 @@ def moves_elements(call: fx.Node) -> bool:
     return rule_for(call.target).layout and call.target is not aten.view.dtype
 
 
-def _leads_to_a_sum(call: fx.Node) -> bool:
+def leads_to_a_sum(call: fx.Node) -> bool:
     """Whether a result is only viewed and then summed, as the gradient of a repeated key head is.
 
     Summing the small result over the members sends less than gathering the operand would.

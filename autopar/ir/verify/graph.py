@@ -12,6 +12,7 @@ from .. import ops
 from ..aten import last_node, results_of
 from ..bundles import BodyCall, BundleSignature
 from ..cuts import Split, SplitTokens
+from ..deals import Dealt
 from ..ops import Collective, Kind, collective_of, value_of
 from ..placement import Axis, Owned, Partial, Replicate, Shard
 from ..redistribution import OWNER, Redistribution, placement_of, placement_text
@@ -20,13 +21,13 @@ from ..values import Key, Role, Value
 
 #: For each kind of step, the placements that it takes and those that it leaves.
 _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
-    Kind.ALL_GATHER: ((Shard, Split, SplitTokens), Replicate),
+    Kind.ALL_GATHER: ((Shard, Split, SplitTokens, Dealt), Replicate),
     Kind.GATHER: (Split, Owned),
     Kind.BROADCAST: (Owned, Replicate),
-    Kind.REDUCE_SCATTER: (Partial, (Shard, SplitTokens)),
+    Kind.REDUCE_SCATTER: (Partial, (Shard, SplitTokens, Dealt)),
     Kind.REDUCE: (Partial, Owned),
     Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
-    Kind.ALL_TO_ALL: (Shard, Shard),
+    Kind.ALL_TO_ALL: ((Shard, Dealt), (Shard, Dealt)),
     Kind.SEND: (Owned, Owned),
     Kind.RECEIVE: (Owned, Owned),
 }
@@ -255,10 +256,10 @@ def _overwrites(collective: Collective) -> bool:
 def _check_redistribution(node: fx.Node, collective: Collective, moved: Redistribution) -> None:
     (step,), (operand,), (result,) = collective.steps, collective.operands, collective.results
     takes, leaves = _TRANSITIONS[step.kind]
-    if step.axis is not Axis.TENSOR or not isinstance(moved.source, takes) or not isinstance(moved.target, leaves):
+    if step.axis is not moved.axis or not isinstance(moved.source, takes) or not isinstance(moved.target, leaves):
         raise Broken(node, "placements agree", f"{step} cannot take {operand.key} from {moved!r}")
     for value, placement in ((operand, moved.source), (result, moved.target)):
-        if value.placements is not None and value.placements.tensor != placement:
+        if moved.axis is Axis.TENSOR and value.placements is not None and value.placements.tensor != placement:
             held = placement_text(value.placements.tensor)
             raise Broken(node, "placements agree", f"it leads from {moved!r}, and {value.key} is {held}")
 

@@ -14,20 +14,20 @@ from ...analysis.splitting.vocabulary import PICKS
 from ...analysis.tokens import MEANS, SLICES, shape_of, sliced_dim
 from ...ir.aten import add_node, arguments, aten
 from ...ir.cuts import Split, SplitTokens
+from ...ir.deals import Dealt
 from ...ir.placement import Partial, Replicate
 from ...ir.values import size_of
 from .losses import IGNORED
-from .parts import PartBuilder, mark
+from .parts import PartBuilder
 
 #: An op, and its arguments by name.
 Rewritten = tuple[Any, dict[str, Any]]
+_PARTS = (Split, SplitTokens, Dealt)
 
 
 def on_parts(builder: PartBuilder, call: fx.Node, found: SplitCall, given: dict[str, Any]) -> Rewritten:
     """Return what a member calls in place of a call. `given` has the arguments, with its parts as the operands."""
-    parts = [
-        held for held in (*found.results.values(), *found.operands.values()) if isinstance(held, Split | SplitTokens)
-    ]
+    parts = [held for held in (*found.results.values(), *found.operands.values()) if isinstance(held, _PARTS)]
     if not parts:
         return call.target, given
     held, first = parts[0], next(iter(given))
@@ -45,7 +45,7 @@ def on_parts(builder: PartBuilder, call: fx.Node, found: SplitCall, given: dict[
             given[name] = [given["weight"].meta["val"].shape[0]]
         elif name == "groups":
             given[name] = given[name] * given["weight"].meta["val"].shape[0] // shape_of(arguments(call)["weight"])[0]
-        elif isinstance(result := found.results.get(0), Split | SplitTokens):
+        elif isinstance(result := found.results.get(0), _PARTS):
             given[name] = [builder.size(size) for size in builder.local_shape(shape_of(call), result)]
     if isinstance(held, Split) and (slicing := slicing_of(call)) and slicing.dim == held.dim:
         return _slicing(builder, call, found, slicing, given)
@@ -106,7 +106,7 @@ def lookup(builder: PartBuilder, call: fx.Node, found: SplitCall, given: dict[st
     def add(target: Any, *args: Any) -> fx.Node:
         node = add_node(builder.graph, target, *args, like=indices)
         node.meta["origin"] = builder.origin
-        return mark(node, Replicate())
+        return builder.mark(node, Replicate())
 
     def within(start: int, stop: int) -> fx.Node:
         return add(aten.logical_and.default, add(aten.ge.Scalar, indices, start), add(aten.lt.Scalar, indices, stop))

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, fx
 
 from ...analysis.tokens import shape_of
-from ...ir import Role
+from ...ir import Axis, Role
 from ...ir.aten import Origin, aten
 from ...ir.cuts import Cut, Segment, Split, SplitTokens, share_of
+from ...ir.deals import Dealt
+from ...ir.outline import weights_shown
 from ...ir.placement import Partial, Placement, Replicate
-from ...ir.redistribution import placement_of
+from ...ir.redistribution import Redistribution, placement_of, redistribute
 from ...ir.region import compute_size, size_node
 from ...ir.values import Size, Sizes, evaluate, size_of
 from ...torch_compat.graphs import call_node
+from ...torch_compat.operators import schema_of
 from ...torch_compat.tracing import faking, mode_of
 
 Shape = tuple[Size, ...]
@@ -30,6 +33,8 @@ class PartBuilder:
 
     Their types are worked out from placements, which is quicker than running fake kernels and adds no guard.
     """
+
+    axis = Axis.TENSOR
 
     def __init__(self, graph: fx.Graph, examples: Sizes, members: int, member: int) -> None:
         self.graph, self.members, self.member = graph, members, member
@@ -100,14 +105,42 @@ class PartBuilder:
 
     def local_fake(self, fake: Any, placement: Placement) -> Any:
         """The type of this member's part of a traced result."""
-        if not isinstance(fake, Tensor) or not isinstance(placement, Split | SplitTokens):
+        if not isinstance(fake, Tensor) or not isinstance(placement, Split | SplitTokens | Dealt):
             return fake
         return self.fake(fake, self.local_shape(tuple(map(size_of, fake.shape)), placement), self.order_of(fake))
 
     def add(self, target: Any, args: Sequence[Any], fake: Any, placement: Placement, kwargs: Any = None) -> fx.Node:
         node = call_node(self.graph, target, tuple(args), kwargs)
         node.meta.update(val=fake, origin=self.origin)
-        return mark(node, placement)
+        return self.mark(node, placement)
+
+    def mark(self, node: fx.Node, placement: Placement) -> fx.Node:
+        """Note how a node is held, and how its operands are. The verifier holds later passes to both."""
+        operands: list[fx.Node] = []
+        fx.map_arg((node.args, node.kwargs), operands.append)
+        node.meta.update(placement=placement, reads=tuple(map(placement_of, operands)))
+        return node
+
+    def call(self, target: Any, given: dict[str, Any], fake: Any, placement: Placement) -> fx.Node:
+        """Add a call, with each argument in its place in the op's schema."""
+        declared = [argument for argument in schema_of(target).arguments if argument.name in given]
+        names = [argument.name for argument in schema_of(target).arguments]
+        count = next((i for i, each in enumerate(declared) if each.kwarg_only or each.name != names[i]), len(declared))
+        kwargs = {argument.name: given[argument.name] for argument in declared[count:]}
+        return self.add(target, [given[name] for name in names[:count]], fake, placement, kwargs)
+
+    def transfer(self, part: fx.Node, source: Placement, target: Placement, whole: Tensor, divisor: int = 1) -> fx.Node:
+        """Add a transfer of a tensor that has the type `whole`."""
+        if weights_shown(part):  # a weight enters only regions
+            part = self.clone(part, source)
+        shape, order = (
+            tuple(map(size_of, whole.shape)),
+            None if isinstance(target, SplitTokens) else self.order_of(whole),
+        )
+        fake = self.fake(whole, self.local_shape(shape, target), order)
+        order = self.order_of(whole if isinstance(target, Dealt) else fake)
+        moved = Redistribution(source, target, shape, order, divisor, on_host=fake.is_cpu, axis=self.axis)
+        return self.add(redistribute, (moved, part), fake, target)
 
     def _shaped(self, target: Any, tensor: fx.Node, shape: Shape, placement: Placement, *args: Any) -> fx.Node:
         return self.add(target, (tensor, *args), self.fake(tensor.meta["val"], shape), placement)
@@ -184,14 +217,6 @@ class PartBuilder:
         """This member's term of a tensor that the first member supplies alone."""
         target = aten.zeros_like.default if self.member else aten.alias.default
         return self.add(target, (whole,), whole.meta["val"], Partial())
-
-
-def mark(node: fx.Node, placement: Placement) -> fx.Node:
-    """Note how a node is held, and how its operands are. The verifier holds later passes to both."""
-    operands: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), operands.append)
-    node.meta.update(placement=placement, reads=tuple(map(placement_of, operands)))
-    return node
 
 
 def resized(shape: Shape, dim: int, *sizes: Size) -> Shape:

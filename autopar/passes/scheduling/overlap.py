@@ -17,8 +17,6 @@ REDUCTIONS_IN_FLIGHT = 1.5
 #: The stream for the gradients of weights that pipeline ranks share. Those ranks run different programs, so their
 #: other reductions would not queue alike.
 TIED = "tied"
-#: The stream for the activations that travel within a tensor group.
-TENSOR = "tensor"
 
 
 @register_pass("overlap")
@@ -50,7 +48,7 @@ def overlap(plan: Plan) -> None:
 
 def _assign_streams(plan: Plan, graph: fx.Graph) -> None:
     for node in redistributions(graph):
-        change_collective(plan, node, stream=TENSOR)
+        change_collective(plan, node, stream=collective_of(node).steps[0].axis.value)
     for index, node in enumerate(gathers(graph)):
         stream = f"param{index % plan.strategy.param_streams}"
         change_collective(plan, node, stream=stream if collective_of(node).steps else ops.TO_DEVICE)

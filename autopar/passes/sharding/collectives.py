@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch import fx
 from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program, Replicate, Role, Value, ops, value_of
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
+from ...ir.ops import Step
 from ...ir.order import Names
 from ...ir.placement import AXES
 from ...ir.plan import Progress
@@ -76,7 +78,17 @@ def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collec
     steps = steps_between(mesh, unreduced, parameter.state)
     if steps and plan.own_batches:
         steps = replace(steps[0], divisor=(steps[0].divisor or 1) * mesh.tensor), *steps[1:]
-    return Collective(steps, (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+    return Collective(_summing(steps, mesh.context), (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+
+
+def _summing(steps: Iterable[Step], terms: int) -> tuple[Step, ...]:
+    """Steps that divide by less, since each batch's gradient has its terms on so many of their ranks."""
+    found = []
+    for step in steps:
+        common = math.gcd(step.divisor or 1, terms)
+        found.append(replace(step, divisor=(step.divisor or 1) // common) if common > 1 else step)
+        terms //= common
+    return tuple(found)
 
 
 def _in_order(plan: Plan) -> list[Parameter]:

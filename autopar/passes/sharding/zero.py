@@ -24,7 +24,7 @@ def shard_optimizer_states(plan: Plan) -> None:
     Needs: the parameters, in the order in which owners are to be assigned. Those that are `tied` stay whole.
     Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
     """
-    if plan.mesh.shard == 1 or not plan.is_cut:
+    if plan.mesh.shard == 1 or plan.strategy.zero == 0 or not plan.is_cut:
         return
     stages: dict[Placement, list[Parameter]] = {}
     for parameter in plan.parameters.values():

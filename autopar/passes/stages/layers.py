@@ -19,11 +19,11 @@ def by_layer(plan: Plan, region: Region, layers: Sequence[OpaqueLayer], phase: s
     """Return the regions that stand for an opaque one. It stays whole where nothing would be gained.
 
     It also stays whole for a plugin: what strays from the order of the layers travels outside the graph, where a
-    plugin's rewrites would not reach it. And in a tensor group, whose other members may not run the module.
+    plugin's rewrites would not reach it. And in a team, whose other members may not run the module, or not count.
     """
     gathers = plan.gathers
     reduces = phase == "backward" and (plan.mesh.world_size > 1 or offloads_state(plan.strategy))
-    if not layers or plan.strategy.passes or plan.mesh.tensor > 1 or not (gathers or reduces):
+    if not layers or plan.strategy.passes or plan.mesh.team_size > 1 or not (gathers or reduces):
         return [region]
     body = region.body
     assert isinstance(body, OpaqueBody)

@@ -43,6 +43,7 @@ class Batches:
         meeting: Meeting,
         plans: Sequence[Plan],
         pp_rank: int,
+        context_index: int,
         device: torch.device,
         alike: Collection[str],
         tangent: float,
@@ -50,7 +51,7 @@ class Batches:
         """`alike` names the buffers that are equal on all ranks. Other state travels with its rank's inputs."""
         self._batches, self._members, self._plans, self.pp_rank = meeting.batches, meeting.members, plans, pp_rank
         self._device, self._alike, self._tangent = device, alike, tangent
-        self._count = plans[pp_rank].microbatches
+        self._count, self._context_index = plans[pp_rank].microbatches, context_index
         self.microbatches: dict[int, Microbatch] = {}
         for index in range(len(self._batches)):
             self._divide(index)
@@ -76,7 +77,8 @@ class Batches:
         call, own = replace(batch.call, tensors=[]), plan.member if plan.batches else 0
         for number, *theirs in zip(numbers, *parts):
             spans, sizes = zip(*theirs)
-            frame = Frame(call, sizes[own] | sizes_of_others(sizes, own), custom_backward=False) if any(spans) else None
+            known = self._trace(index).with_shares(sizes[own], self._context_index) | sizes_of_others(sizes, own)
+            frame = Frame(call, known, custom_backward=False) if any(spans) else None
             empty = frozenset(member for member, rows in enumerate(spans) if not rows)
             self.microbatches[number] = Microbatch(plan, frame, spans[own], empty)
 

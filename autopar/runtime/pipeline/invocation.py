@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...capture.guarded import stale_backward
 from ...errors import CaptureError, UsageError
-from ...ir import Role
+from ...ir import Axis, Role
 from ...ir.bundles import OWN_INPUTS, OWN_OUTPUTS
 from ...ir.values import Key
 from ...torch_compat.autograd import keeps_graph
@@ -60,7 +60,8 @@ class ScheduledInvocation:
         eager = EagerModules(engine.model, {path for batch in meeting.batches for path in batch.capture.opaque})
         plans = [executable.plan for executable in meeting.executables]
         tangent = 1 / len(plans) if self._averaged else 1
-        batches = Batches(meeting, plans, engine.pp_rank, device, self._alike, tangent)
+        index = engine.comm_context.mesh.coordinate(engine.comm_context.rank, Axis.CONTEXT)
+        batches = Batches(meeting, plans, engine.pp_rank, index, device, self._alike, tangent)
         run = Run({OWN_INPUTS.key: batches.own_inputs()}, batches=batches)
         with own_randomness(engine.comm_context) if meeting.draws else contextlib.nullcontext():
             results = engine.executor.run(self._executable.forward, run)

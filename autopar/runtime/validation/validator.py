@@ -6,14 +6,14 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ...capture import Capture
+from ...capture import Call, Capture
 from ...capture.precision import cast_floats
 from ...errors import Error, RankError, ValidationError, ValidationWarning
 from ...ir import Plan
@@ -124,7 +124,22 @@ class Validator:
 
     def validate(self, batch: Batch, plan: Plan) -> bool:
         """Validate a batch's capture if that is due. Returns whether the captures were dropped."""
-        finding = self._examine(batch, plan) if self.is_due(batch.capture) else None
+        return self._settle(self._examine(batch.capture, batch, plan) if self.is_due(batch.capture) else None)
+
+    def validate_shortened(self, capture: Capture, call: Call, positions: int, planner: Planner) -> bool:
+        """Validate a capture by another, which `planner` makes and keeps for so many positions of its call."""
+        try:
+            batch = Batch(call, *planner.capture(call))
+            plan = planner.plan(batch.capture, planner.own_order(batch.capture))
+        except RankError:
+            raise
+        except Error as error:
+            self._record(capture, Judgement(f"its first {positions:,} positions make no call: {error}", compared=False))
+            return self._settle(None)
+        return self._settle(self._examine(capture, batch, plan, f"on the first {positions:,} positions, "))
+
+    def _settle(self, finding: _Finding | None) -> bool:
+        """Collective, if validations are: act on what any rank has found."""
         findings = [finding] if finding else []
         if self._rendezvous:
             control = self._comm_context.control
@@ -138,23 +153,28 @@ class Validator:
             self._fall_back(findings[0].difference, sorted({path for each in findings for path in each.modules}))
         return bool(findings)
 
-    def _examine(self, batch: Batch, plan: Plan) -> _Finding | None:
-        record = self._records.get(batch.capture)
+    def _examine(self, capture: Capture, batch: Batch, plan: Plan, where: str = "") -> _Finding | None:
+        """Judge a capture by a batch: its own, or one that stands in for that."""
+        record = self._records.get(capture)
         is_late = bool(record and record.is_used)
         judgement = self._compare(batch, plan, record.needed if record else (), LATE_PATIENCE if is_late else PATIENCE)
+        judgement = replace(judgement, text=where + judgement.text)
         if judgement.differs and record and is_late:
             return _Finding(judgement.text, error=self._late(judgement, record))
         if judgement.differs and self._path:  # a layer is compiled whole or not at all
             return _Finding(judgement.text, [""])
         if judgement.differs:
             return self._blame(batch, judgement.text)
-        if record is None:
-            record = self._records[batch.capture] = _Record(self.calls)
+        self._record(capture, judgement)
+        return None
+
+    def _record(self, capture: Capture, judgement: Judgement) -> None:
+        if (record := self._records.get(capture)) is None:
+            record = self._records[capture] = _Record(self.calls)
             self._history.append(record)
         record.latest, record.uses, record.text = self.calls, 0, judgement.text
         record.passed += [self.calls] * judgement.compared
         record.roots |= judgement.roots | record.needed
-        return None
 
     def _compare(self, batch: Batch, plan: Plan, roots: Collection[int], patience: int) -> Judgement:
         # Inductor's kernels draw other random numbers than eager code.

@@ -23,6 +23,7 @@ from ....ir.aten import (
     written,
 )
 from ....ir.outline import weights_shown
+from ....ir.redistribution import redistribution_of
 from ....torch_compat.graphs import call_node
 from ..snapshots import snapshot
 
@@ -124,6 +125,8 @@ def scalar_sources(entries: Iterable[fx.Node], flowing: Collection[fx.Node]) -> 
         if len(front) == 1 and not isinstance(latest.meta["val"], tuple | list) and set(shape_of(latest)) <= {1}:
             yield latest, passed[::-1]
         if latest.op == "placeholder" or has_effect(latest) or completed_output(latest) is not None:
+            return
+        if redistribution_of(latest):  # other ranks' gradients flow in here
             return
         front.remove(latest)
         front.update(source for source in reads_values(latest) if source in flowing)

@@ -39,11 +39,11 @@ from ....ir.loops import SCALE, in_chunks, shortcut
 from ....ir.outline import weights_shown
 from ....torch_compat.graphs import call_node
 from ....torch_compat.tracing import faking, mode_of
+from ..reductions import simplify_reductions
 from ..snapshots import exposed_memory
 from ..sums import cast
 from .body import Draft, LoopBuilder
 from .copies import Copier, scalar_sources, with_results
-from .reductions import simplify_reductions
 from .scaling import factor_for, require_linear, require_no_dropping
 
 

@@ -34,7 +34,7 @@ def recompute(plan: Plan) -> None:
     "auto" chooses ops by their cost: those that are nearly free, or the cheapest with which a step fits its limit.
     "full" recomputes whole layers; "selective" keeps the results of matrix products, convolutions, attention and custom
     ops. `recompute_layers` limits either to those layers.
-    What the model itself checkpoints is always recomputed. Only that and "full" repeat a tensor group's transfers.
+    What the model itself checkpoints is always recomputed. Only that and "full" repeat the transfers of activations.
     Random ops are replayed from their generator's state.
 
     Needs: the trace.
@@ -53,7 +53,20 @@ def recompute(plan: Plan) -> None:
         graph = copy_graph(plan.trace.graph)
         policy.move_to(graph)
         reread = Repeater(graph, policy).run()
+        _merge_transfers(graph)
         plan.trace = replace(plan.trace, graph=graph, reread=plan.trace.reread | reread, recomputed=policy.recomputed)
+
+
+def _merge_transfers(graph: fx.Graph) -> None:
+    """Make a layer's backward gather once what both it and its recomputed forward need."""
+    first: dict[Hashable, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=redistribute):
+        if (
+            origin_of(node).backward
+            and (same := first.setdefault((node.args, origin_of(node).block), node)) is not node
+        ):
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
 
 
 class _Policy:

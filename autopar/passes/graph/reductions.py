@@ -1,21 +1,22 @@
-"""Rewrites means over tokens as plain sums, which chunks can add to."""
+"""Rewrites means over tokens as plain sums, which chunks or ranks can add to."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from ....analysis import einsums
-from ....analysis.rules import factors_of
-from ....analysis.tokens import CLASS_LOSSES, FILLS, MEANS, TokenAnalysis, Unchunkable, is_plain_loss, shape_of
-from ....ir.aten import add_node, arguments, aten
-from ....ir.region import size_node
-from ....torch_compat.tracing import faking, mode_of
-from ..sums import cast, sum_dtype, total_weight
+from ...analysis import einsums
+from ...analysis.rules import factors_of
+from ...analysis.tokens import CLASS_LOSSES, FILLS, MEANS, TokenAnalysis, Unchunkable, is_plain_loss, shape_of
+from ...ir.aten import add_node, arguments, aten
+from ...ir.region import size_node
+from ...torch_compat.tracing import faking, mode_of
+from .sums import cast, sum_dtype, total_weight
 
 
 def simplify_reductions(analysis: TokenAnalysis) -> None:
@@ -24,13 +25,23 @@ def simplify_reductions(analysis: TokenAnalysis) -> None:
         for user in [user for user in call.users if user.target in FILLS]:
             _fill_without_template(user)
     for call, cut in analysis.cuts.items():
-        with call.graph.inserting_before(call), faking(mode_of(analysis.product.meta["val"])):
-            if call.target in CLASS_LOSSES:
-                _sum_losses(call)
-            elif call.target in MEANS and not cut.results:
-                _divide_sum(call)
-            elif is_plain_loss(call) and arguments(call)["reduction"] != einsums.NO_REDUCTION:
-                _reduce_apart(call)
+        if call.target not in MEANS or not cut.results:
+            reduce_by_sum(call)
+
+
+def reduce_by_sum(call: fx.Node) -> None:
+    """Rewrite a mean, a loss or a loss's backward, so that only a plain sum reduces. Any other call stays."""
+    rewrite: Callable[[fx.Node], None]
+    if call.target in CLASS_LOSSES:
+        rewrite = _sum_losses
+    elif call.target in MEANS:
+        rewrite = _divide_sum
+    elif is_plain_loss(call) and arguments(call)["reduction"] != einsums.NO_REDUCTION:
+        rewrite = _reduce_apart
+    else:
+        return
+    with call.graph.inserting_before(call), faking(mode_of(call.all_input_nodes[0].meta["val"])):
+        rewrite(call)
 
 
 def _fill_without_template(call: fx.Node) -> None:

@@ -1,0 +1,1 @@
+"""Passes that deal a sequence's positions out among the members of a context group."""
