@@ -2,8 +2,8 @@
 
 Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
 if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
-With --tensor the two ranks split the layers, and with --context the sequence. A model that draws noise is then left out:
-they would draw other noise.
+With --tensor the two ranks split the layers, and with --context the sequence. A model that draws noise is then left
+out: they would draw other noise.
 """
 
 import argparse
