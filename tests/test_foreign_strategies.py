@@ -94,6 +94,12 @@ def test_autotp_becomes_a_tensor_group_that_shares_a_batch():
             dict(zero=3, shard_degree=4, tensor=2, shared_batch=True),
             "parallelism_config_tp_size: each 2 ranks share a batch",
         ),
+        (
+            "distributed_type: FSDP\nparallelism_config:\n  parallelism_config_sp_size: 2\n"
+            "  parallelism_config_dp_shard_size: 2",
+            dict(zero=3, shard_degree=4, context=2),
+            "parallelism_config_sp_size: each 2 ranks share a batch",
+        ),
     ],
 )
 def test_accelerates_settings_are_mapped_or_named(tmp_path, text, fields, said):

@@ -59,7 +59,10 @@ def _refuse_unshareable(args: TrainingArguments) -> None:
     elif getattr(args, "dataloader_in_order", True) is False:
         cause, way_out = "dataloader_in_order=False lets each rank take another batch first", "Leave that out, or"
     elif hasattr(args, "num_generations"):
-        cause, way_out = f"the trainer of a {type(args).__name__} samples completions on each rank", "Keep tensor, and"
+        cause, way_out = (
+            f"the trainer of a {type(args).__name__} samples completions on each rank",
+            "Keep tensor if you like, and",
+        )
     else:
         return
-    raise UsageError(f"Ranks cannot share a batch, since {cause}. {way_out} leave shared_batch out.")
+    raise UsageError(f"Ranks cannot share a batch, since {cause}. {way_out} leave shared_batch and context out.")

@@ -134,6 +134,13 @@ def test_decoders_of_transformers(family, batches, options):
 
 
 @pytest.mark.slow
+def test_latent_attention_fills_a_members_own_keys():
+    sizes = dict(kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=12, head_dim=4)
+    trace = check(decoder("deepseek_v3", 4, 4, **sizes), models.tokens, [2])
+    assert not any("whole" in text for _, text in trace.mixing)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [packed_tokens, models.padded_tokens])
 def test_long_masks_of_transformers(batches):
     assert not squares(check(decoder("mistral", sliding_window=200), batches, [2], [601]), 601)

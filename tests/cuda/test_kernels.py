@@ -27,6 +27,14 @@ def test_training_equals_one_process(rank, attention):
     assert autopar.explain(model).step_seconds > 0
 
 
+@on_ranks(2)
+def test_a_context_group_replaces_the_kernel(rank, attention):
+    _ops = use_gpu_ops(attention)
+    make = functools.partial(models.llama, num_hidden_layers=1)
+    model = assert_equals_plain(rank, 2, make, lambda step, _: models.tokens(step, 0), [dict(context=2)], steps=1)
+    assert "_scaled_dot_product" not in str(engine_of(model).latest.trace.graph)
+
+
 @on_ranks(1)
 def test_recomputation_replays_its_dropout(rank, attention):
     _ops = use_gpu_ops(attention)

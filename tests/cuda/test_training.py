@@ -12,6 +12,8 @@ import autopar
 from autopar.ir.aten import arguments
 from autopar.ir.loops import ADD_PRODUCT
 from tests import models
+from tests.context import sequences
+from tests.context.sequences import attending
 from tests.cuda.machines import on_devices
 from tests.memory import heads
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
@@ -47,6 +49,17 @@ def test_a_pipeline_equals_one_process(place):
 def test_a_tensor_group_equals_one_process(place):
     for strategy in both_kinds([dict(tensor=2, zero=3)]):
         assert_trains(place, NanoGpt, fed(models.tokens, strategy), [strategy])
+
+
+@on_devices(2, 4)
+def test_a_context_group_equals_one_process(place):
+    make, long = (
+        functools.partial(attending, "packed", "window", positions=1100),
+        functools.partial(models.tokens, length=1099),
+    )
+    for exchange in ("keys", "heads"):
+        strategy = dict(context=2, zero=3, context_exchange=exchange)
+        assert_trains(place, make, sequences.fed(long, strategy), [strategy])
 
 
 @on_devices(2, 1)

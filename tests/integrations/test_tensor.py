@@ -1,4 +1,4 @@
-"""The trainers with split layers, against the stock ones on as many ranks as there are batches."""
+"""The trainers with split layers or sequences, against the stock ones on as many ranks as there are batches."""
 
 import os
 import warnings
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import autopar
 from autopar.hf import Trainer, with_strategy
 from autopar.integrations.accelerate import Accelerator
+from autopar.strategy.options import sharers_of
 from tests import models, oracle, ranks
 from tests.eager.support import Block, Stack, in_order
 from tests.hf.test_trainer import ARGUMENTS, rows
@@ -41,7 +42,7 @@ def as_launched(world_size):
 
 def assert_equals_stock(world_size, strategy, script, folder, *arguments):
     """Hold each rank's results against those of the stock rank that has its batch."""
-    sharers = strategy["tensor"] if strategy.get("shared_batch") else 1
+    sharers = sharers_of(autopar.Strategy(**strategy))
     expected = ranks.run(world_size // sharers, script, None, folder / "stock", *arguments)
     for rank, found in enumerate(ranks.run(world_size, script, strategy, folder / "ours", *arguments)):
         oracle.assert_close(found, expected[rank // sharers], f"rank {rank}")
@@ -103,6 +104,12 @@ def test_a_trainer_of_two_groups_equals_two_ranks_and_resumes(tmp_path):
 @pytest.mark.slow
 def test_a_trainer_with_own_batches_equals_ddp(tmp_path):
     assert_equals_stock(2, dict(tensor=2), with_trainer, tmp_path, dict(plain=dict(max_steps=2)))
+
+
+@pytest.mark.slow
+def test_a_trainer_of_a_context_group_equals_one_process(tmp_path):
+    cases = dict(accumulating=dict(max_steps=2, gradient_accumulation_steps=2))
+    assert_equals_stock(2, dict(context=2, zero=3), with_trainer, tmp_path, cases)
 
 
 @ranks.on_ranks(2)

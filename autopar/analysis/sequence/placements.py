@@ -154,9 +154,10 @@ class SequencePlacements:
         return {
             call: reason
             for call, reason in sorted(self.reasons.items())
-            if call not in self.calls and not origin_of(call).backward
+            if not (call in self.calls and self.calls[call].operands) and not origin_of(call).backward
             if any(
-                isinstance(self.held.get(_before_moves(source, self.held)), Dealt) for source in call.all_input_nodes
+                isinstance(self.held.get(_before_moves(source, self.held)), Dealt)
+                for source in operands_read(call).values()
             )
         }
 

@@ -88,7 +88,7 @@ class Exchange(ABC):
     imbalance = 1.0  # the busiest member's work, over the mean
 
     def __init__(self, kernels: Kernels, operands: Operands, given: dict[str, Any], salt: int, overlaps: bool) -> None:
-        """`given` are the arguments of the call. `salt` tells apart ranks with one seed and one context index."""
+        """`given` are the arguments of the call. `salt` tells apart the ranks that have one seed."""
         self.kernels, self.builder, self.operands, self.overlaps = kernels, kernels.builder, operands, overlaps
         names = list(given)
         self.shared, self._salt = {name: given[name] for name in names[names.index("mask") :]}, salt
@@ -122,6 +122,4 @@ class Exchange(ABC):
         """The seed for dropout, which is another for each rank and for each half of its heads."""
         if (seed := self.shared["seed"]) is None:
             return None
-        for term in (self.builder.index, (2 * self._salt + half) * self.builder.members):
-            seed = self.builder.add(aten.add.Tensor, (seed, term), seed.meta["val"], WHOLE)
-        return seed
+        return self.builder.add(aten.add.Tensor, (seed, 2 * self._salt + half), seed.meta["val"], WHOLE)

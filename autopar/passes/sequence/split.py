@@ -23,6 +23,7 @@ from .parts import allow_symbols
 from .writer import SequenceWriter
 
 _OF_QUERIES = ("gradient", "query", "result", "logsumexp")
+_BLANKS = {aten.new_empty.default: aten.new_zeros.default, aten.empty.memory_format: aten.zeros.default}
 
 
 @register_pass("split_sequence")
@@ -38,6 +39,7 @@ def split_sequence(plan: Plan) -> None:
         return
     graph, members = copy_graph(plan.trace.graph), plan.mesh.context
     _skip_empty_caches(graph)
+    _fill_blanks(graph)
     _as_sums([node for node in graph.nodes if node.target in CLASS_LOSSES or is_plain_loss(node)])
     placements = _placements(graph, members)
     if means := [call for call in placements.mixing() if call.target in MEANS]:
@@ -68,6 +70,14 @@ def _skip_empty_caches(graph: fx.Graph) -> None:
             join.target, join.args, join.kwargs = aten.clone.default, (filled[0],), {}
 
 
+def _fill_blanks(graph: fx.Graph) -> None:
+    """Fill with zeros what a model makes empty and then writes slice by slice, so that a member can make its part."""
+    for blank, filled in _BLANKS.items():
+        for call in graph.find_nodes(op="call_function", target=blank):
+            if call.meta["val"].is_contiguous():
+                call.target, call.kwargs = filled, {k: v for k, v in call.kwargs.items() if k != "memory_format"}
+
+
 def _as_sums(calls: list[fx.Node]) -> None:
     for call in calls:
         with contextlib.suppress(Unchunkable):
@@ -77,7 +87,8 @@ def _as_sums(calls: list[fx.Node]) -> None:
 def _placements(graph: fx.Graph, members: int) -> SequencePlacements:
     remove_dead(graph)
     calls = [node for node in graph.nodes if node.target in (ATTENTION, ATTENTION_BACKWARD)]
-    return SequencePlacements(graph, members, {call: _by_position(call, members) for call in calls})
+    seeds = {seed: SplitCall({}, {}) for call in calls if (seed := arguments(call)["seed"])}  # each member has its own
+    return SequencePlacements(graph, members, seeds | {call: _by_position(call, members) for call in calls})
 
 
 def _by_position(attention: fx.Node, members: int) -> SplitCall:
