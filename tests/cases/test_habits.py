@@ -74,7 +74,7 @@ def test_complex_and_integer_parameters_and_a_move_to_the_same_device(rank):
     def before(module, step):
         module.to("cpu").float()
         with torch.inference_mode():
-            module(torch.ones(2, 8))
+            module(torch.ones(2, 8, requires_grad=True))
 
     assert_equals_ddp(rank, Unusual, loop(before=before), STAGES)
 

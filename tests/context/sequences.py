@@ -29,6 +29,20 @@ def _left_padding(ids):
     return ((ids % 3 == 0).cumsum(1) > 0)[:, None, None, :]
 
 
+def _with_sinks(ids):
+    shown = (_distance(ids) >= 0) & (_distance(ids) < 3)
+    shown[:, 0] = True
+    shown[-2:] = True
+    return shown
+
+
+def _merged(ids):
+    """As `nn.MultiheadAttention` adds its masks."""
+    rows, length = ids.shape
+    padding = _as_lowest(ids % 4 > 0).clamp(min=-9).view(rows, 1, 1, length).expand(-1, 6, -1, -1).flatten(0, 1)
+    return (_as_lowest(_distance(ids) >= 0) + padding).view(rows, 6, length, length)
+
+
 #: The options of `scaled_dot_product_attention`, from the tokens.
 MASKS = {
     "causal": lambda ids: dict(is_causal=True),
@@ -42,6 +56,9 @@ MASKS = {
     "triangle": lambda ids: dict(
         attn_mask=_left_padding(ids) & ids.new_ones(ids.shape[1], ids.shape[1]).bool().tril(1)
     ),
+    "sinks": lambda ids: dict(attn_mask=_with_sinks(ids)),
+    "diagonal": lambda ids: dict(attn_mask=_left_padding(ids) | torch.eye(ids.shape[1], device=ids.device).bool()),
+    "merged": lambda ids: dict(attn_mask=_merged(ids)),
     "slopes": lambda ids: dict(
         attn_mask=-_distance(ids).abs() * torch.linspace(0.1, 1, 6).to(ids.device).view(1, 6, 1, 1)
     ),

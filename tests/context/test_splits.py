@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 import autopar
 from autopar.analysis.tokens import shape_of
@@ -44,6 +45,45 @@ def squares(trace, length):
 def test_each_mask_holds_and_is_never_built(exchange):
     trace = check(attending(*MASKS), models.tokens, (2, 3, 8), context_exchange=exchange)
     assert not squares(trace, 11)
+
+
+class Attending(Attention):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+
+def test_a_mask_that_must_be_built_is_named():
+    mixer = Attending(
+        lambda *qkv: attention(*qkv[:3], attn_mask=(qkv[3][:, None, None] < qkv[3][:, None, :, None]).flip(2))
+    )
+    trace = check(Decoder(mixer), models.tokens, [2])
+    assert ("blocks.0.mixer", "builds its whole mask, since aten.flip.default is not pointwise") in trace.mixing
+
+
+@pytest.mark.parametrize("exchange", ["keys", "heads"])
+def test_two_calls_on_the_same_operands_keep_their_own_options(exchange):
+    def both(query, key, value, ids):
+        return attention(query, key, value, is_causal=True) + attention(
+            query, key, value, scale=2, **MASKS["window"](ids)
+        )
+
+    check(Decoder(Attending(both)), models.tokens, [2], context_exchange=exchange)
+
+
+def test_keys_that_are_rounded_after_their_repeat_stay_rounded():
+    def rounded(query, key, value, ids):
+        return attention(query, *(each.detach().to(torch.float8_e4m3fn).float() for each in (key, value)))
+
+    check(Decoder(Attending(rounded)), models.tokens, [2])
+
+
+def test_no_fused_kernel_gets_a_member_without_positions():
+    def axial(query, key, value, ids):
+        turned = attention(query, key, value).transpose(1, 2)
+        return attention(turned, turned * 2, turned + 1).transpose(1, 2)
+
+    check(Decoder(Attending(axial)), models.tokens, [8], (11, 5), symbolic=True)
 
 
 @pytest.mark.parametrize("exchange", ["keys", "heads"])
@@ -171,6 +211,10 @@ def test_torchs_own_layers_send_nothing_but_keys_and_the_loss():
         moved for node in trace.graph.nodes if (moved := redistribution_of(node)) and not origin_of(node).backward
     ]
     assert [moved.shape for moved in forward] == [(3, 2, 11, 8)] * 2 + [()]
+
+
+def test_one_position_of_features():
+    check(Layers(), lambda step, rank, length: dict(x=torch.randn(3, length, 5)), [2], [1])
 
 
 def test_a_model_without_a_sequence_is_refused():

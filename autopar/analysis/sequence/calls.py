@@ -11,10 +11,15 @@ from ...ir.aten import OPAQUE, arguments, aten, written
 from ...ir.deals import Deal, Dealt
 from ...ir.placement import Partial
 from ...ir.values import Size, size_of
+from .. import einsums
 from ..factors import OperandKey, Signature
-from ..rules import factors_of
+from ..rules import factors_of, rule_for
 from ..splitting.calls import SplitCall, Unsplittable, follow_factors
 from ..tokens import FILLS, MEANS, SLICES, Slot, shape_of, sliced_dim
+
+
+def is_attention(call: fx.Node) -> bool:
+    return call.op == "call_function" and rule_for(call.target).einsum in (einsums.attention, einsums.block_attention)
 
 
 def follow_positions(call: fx.Node, slot: Slot, dealt: Dealt) -> SplitCall:
@@ -25,6 +30,8 @@ def follow_positions(call: fx.Node, slot: Slot, dealt: Dealt) -> SplitCall:
         raise Unsplittable("it runs eagerly")
     if written(call) or factors_of(call) is None:
         raise Unsplittable(f"{call.target} may mix positions")
+    if is_attention(call):  # along its heads, say
+        raise Unsplittable(f"{call.target} cannot take a member without positions")
     if dealt.cut.count == 1:  # such a dimension could be broadcast
         raise Unsplittable(f"{call.target} has one position")
     if call.target in SLICES and sliced_dim(call) == dealt.dim:

@@ -24,7 +24,7 @@ from ..splitting.between import by_first_member, read_by_strides
 from ..splitting.calls import Held, SplitCall, Unsplittable, operands_read, readers_of, results_held
 from ..splitting.placements import is_linear_in_terms, leads_to_a_sum, moves_elements, on_terms
 from ..tokens import FILLS, SUMS, maker_of, shape_of
-from .calls import follow_positions
+from .calls import follow_positions, is_attention
 from .seeds import Seed, inputs_by_position, written_out_attention
 
 
@@ -51,7 +51,7 @@ class SequencePlacements:
             list(written_out_attention(graph, members)),
             list(inputs_by_position(graph, self.free, members)),
         )
-        self.has_sequence = bool(attention or scores or inputs)
+        self.has_sequence = bool(scores or inputs) or any(map(is_attention, self._calls))
         self._spread([*scores, *(seed for call in attention for seed in self._neighbours(call, None))])
         self._spread(inputs)
         self._gather_before_repeating()

@@ -57,7 +57,9 @@ def inputs_by_position(graph: fx.Graph, free: Collection[fx.Node], members: int)
             yield Seed(lookup, 0, Dealt(1, Deal.of(shape[1], members)))
     for node in graph.find_nodes(op="placeholder"):
         if node.meta["value"].role is Role.INPUT and len(shape := shape_of(node)) == 3:
-            yield from _first_readers(node, Dealt(1, Deal.of(shape[1], members)), free, set())
+            dealt = Dealt(1, Deal.of(shape[1], members))
+            yield Seed(node, 0, dealt)  # it is a sequence even if it cannot be followed, as with one position
+            yield from _first_readers(node, dealt, free, set())
 
 
 def _first_readers(tensor: fx.Node, dealt: Dealt, free: Collection[fx.Node], seen: set[fx.Node]) -> Iterator[Seed]:

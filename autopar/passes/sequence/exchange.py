@@ -20,6 +20,7 @@ from ...kernels.attention import ATTENTION, ATTENTION_BACKWARD
 from ..registry import register_pass
 from .by_heads import HeadExchange
 from .by_keys import KeyExchange
+from .masks import makers_of_squares
 from .methods import Exchange, Kernels, Operands
 from .parts import SequenceBuilder
 from .repeats import repeat_in, sum_over_repeats
@@ -39,9 +40,10 @@ def exchange_attention(plan: Plan) -> None:
     """
     if plan.mesh.context == 1 or plan.trace is None:
         return
-    graph, layers = plan.trace.graph, dict[tuple[Any, ...], list[fx.Node]]()
-    for call in (node for node in graph.nodes if node.target in (ATTENTION, ATTENTION_BACKWARD)):
-        layers.setdefault(tuple(arguments(call)[name] for name in Operands._fields), []).append(call)
+    graph = plan.trace.graph
+    layers = {call: [call] for call in graph.nodes if call.target is ATTENTION}
+    for call in (node for node in graph.nodes if node.target is ATTENTION_BACKWARD):
+        layers[maker_of(arguments(call)["logsumexp"])[0]].append(call)
     if plan.strategy.context_exchange == "heads" and plan.trace.lengths and not layers:
         raise StrategyError(
             "context_exchange='heads' needs a fused kernel of scaled_dot_product_attention, and this call has none: "
@@ -50,14 +52,16 @@ def exchange_attention(plan: Plan) -> None:
     builder = SequenceBuilder(graph, plan.trace, plan.mesh.context)
     kernels, notes = Kernels(builder), dict[tuple[str, str], None]()
     for calls in layers.values():
-        method = _rewrite(plan, kernels, calls)
-        notes[origin_of(calls[0]).path or "model", method.description] = None
+        path = origin_of(calls[0]).path or "model"
+        notes[path, _rewrite(plan, kernels, calls).description] = None
+        for maker in makers_of_squares(arguments(calls[0])["mask"])[:1]:
+            notes[path, f"builds its whole mask, since {maker.target} is not pointwise"] = None
     remove_dead(graph)
     plan.trace = replace(plan.trace, symbols=builder.symbols, mixing=(*notes, *plan.trace.mixing))
 
 
 def _rewrite(plan: Plan, kernels: Kernels, calls: list[fx.Node]) -> Exchange:
-    """Replace the calls of attention and of its backward that have the same operands."""
+    """Replace a call of attention, and those of its backward."""
     builder, first = kernels.builder, calls[0]
     gradients = [result for call in calls if call.target is ATTENTION_BACKWARD for result in call.users]
     builder.origin = origin_of(first)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from ...analysis.rules import rule_for
 from ...analysis.tokens import FILLS, shape_of
 from ...ir.aten import add_node, arguments, aten, has_effect, owner, written
 from ...ir.region import size_node
+from ...ir.values import Size
 from ...kernels.recipes import Earlier, RecipeStep, recipe_text
 from ...torch_compat.tracing import faking, mode_of
 
 #: For each dimension of a tensor, which of the scores' four it is.
 Axes = tuple[int, ...]
+#: Those of a tensor with rows and heads in one dimension, as `nn.MultiheadAttention` has them.
+_MERGED = (-2, 2, 3)
 
 _CONSTANTS: dict[Any, int | None] = FILLS | {
     aten.scalar_tensor.default: None,
@@ -35,19 +39,9 @@ def is_square(tensor: fx.Node) -> bool:
     return len(shape := shape_of(tensor)) > 1 and 1 not in shape[-2:]
 
 
-def open_triangles(graph: fx.Graph, masks: set[fx.Node]) -> None:
-    """Rewrite `tril` and `triu` among these nodes as comparisons, of which any part can be computed by itself."""
-    for op, hides in ((aten.tril.default, aten.gt.Tensor), (aten.triu.default, aten.lt.Tensor)):
-        for call in (call for call in graph.find_nodes(op="call_function", target=op) if call in masks):
-            add, given, fake = functools.partial(add_node, graph, like=call), arguments(call), call.meta["val"]
-            with graph.inserting_before(call), faking(mode_of(fake)):
-                rows, columns = (
-                    add(aten.arange.default, size_node(graph, size, call), device=fake.device)
-                    for size in fake.shape[-2:]
-                )
-                diagonal = add(aten.unsqueeze.default, add(aten.add.Tensor, rows, given["diagonal"]), 1)
-                hidden = add(hides, columns, diagonal)
-            call.target, call.args, call.kwargs = aten.masked_fill.Scalar, (given["self"], hidden, 0), {}
+def makers_of_squares(tensors: Sequence[fx.Node]) -> list[fx.Node]:
+    """The calls that make those of a recipe's tensors which grow with the square of the length."""
+    return [owner(tensor) for tensor in tensors if is_square(tensor) and owner(tensor).op != "placeholder"]
 
 
 class RecipeWriter:
@@ -60,7 +54,7 @@ class RecipeWriter:
     def write(self, mask: fx.Node, reader: fx.Node) -> tuple[list[fx.Node], str]:
         """Return a mask's tensors and its recipe. New nodes stand before `reader`."""
         self._reader, self._steps = reader, dict[tuple[fx.Node, Axes], RecipeStep]()
-        self._tensors: dict[fx.Node, None] = {}
+        self._mask, self._tensors = mask, dict[fx.Node, None]()
         with self._graph.inserting_before(reader), faking(mode_of(mask.meta["val"])):
             self._visit(mask, tuple(range(4 - len(shape_of(mask)), 4)), True)
         places = {key: Earlier(place) for place, key in enumerate([*self._tensors, *self._steps])}
@@ -72,7 +66,7 @@ class RecipeWriter:
 
     def _visit(self, node: fx.Node, axes: Axes, has_dims: bool) -> Any:
         """Return the key of a value. One that `has_dims` must keep some, or it would count less in a result's dtype."""
-        if is_square(node) and (same := _same_values(node, axes)):
+        if is_square(node) and (same := _same_values(node, axes, shape_of(self._mask))):
             return self._visit(*same, True)
         if not (is_square(node) and (step := _step_of(node))):
             leaf = self._leaf(node, axes, has_dims)
@@ -93,7 +87,8 @@ class RecipeWriter:
             node.meta["val"],
             _value_of(node),
         )
-        key = (node, axes, has_dims) if value is None else (repr(value), fake.dtype, fake.device, has_dims)
+        where = node, axes, shape_of(self._mask)[:2] if _MERGED[0] in axes else ()
+        key = (*where, has_dims) if value is None else (repr(value), fake.dtype, fake.device, has_dims)
         if key in self._leaves:
             return self._leaves[key]
         if value is not None:
@@ -102,11 +97,12 @@ class RecipeWriter:
             memory = owner(node)
             if memory in self._changing or (memory.op == "placeholder" and not is_square(node)):
                 node = add(aten.clone.default, node)  # backward reads it, and it may change until then
-            sizes = {
-                axis: size_node(self._graph, size, self._reader) for axis, size in zip(axes, fake.shape) if axis >= 0
-            }
+            sizes = dict(zip(axes, fake.shape))
+            if dict(zip(axes, shape_of(node))).get(_MERGED[0], 1) != 1:
+                sizes |= enumerate(self._mask.meta["val"].shape[:2])
             if has_dims and axes != (0, 1, 2, 3):
-                node = add(aten.reshape.default, node, [sizes.get(axis, 1) for axis in range(4)])
+                shape = [size_node(self._graph, sizes.get(axis, 1), self._reader) for axis in range(4)]
+                node = add(aten.reshape.default, node, shape)
         self._leaves[key] = node
         return node
 
@@ -119,7 +115,7 @@ def _value_of(node: fx.Node) -> Any:
     return None if isinstance(value, fx.Node) else value
 
 
-def _same_values(node: fx.Node, axes: Axes) -> tuple[fx.Node, Axes] | None:
+def _same_values(node: fx.Node, axes: Axes, mask: tuple[Size, ...]) -> tuple[fx.Node, Axes] | None:
     """The operand that a call only broadcasts or shows in another shape, and its axes. One of size 1 may have -1."""
     if node.op != "call_function" or getattr(node.target, "namespace", None) != "aten" or not node.all_input_nodes:
         return None
@@ -142,6 +138,9 @@ def _same_values(node: fx.Node, axes: Axes) -> tuple[fx.Node, Axes] | None:
         if [size for size in shape_of(source) if size != 1] == [size for size, _ in kept]:
             following = (axis for _, axis in kept)
             return source, tuple(-1 if size == 1 else next(following) for size in shape_of(source))
+        forms = {(0, 1, 2, 3): mask, _MERGED: (math.prod(mask[:2]), *mask[2:])}
+        if len(mask) == 4 and forms.get(axes) == shape:
+            return next(((source, each) for each, form in forms.items() if form == shape_of(source)), None)
     return None
 
 

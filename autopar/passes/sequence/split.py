@@ -46,9 +46,10 @@ def split_sequence(plan: Plan) -> None:
         _as_sums(means)
         placements = _placements(graph, members)
     if not placements.has_sequence:
+        cause = "".join(f"{note} " for note in plan.trace.notes[:1])
         raise StrategyError(
-            f"context={members} finds no sequence. {' '.join(plan.trace.notes[:1])}The model's graph has no attention, "
-            f"no embedding of [rows, length] tokens and no input of [rows, length, features]. Leave context out."
+            f"context={members} finds no sequence. {cause}The model's graph has no attention, no embedding of "
+            f"[rows, length] tokens and no input of [rows, length, features]. Leave context out."
         )
     allow_symbols(graph)
     writer = SequenceWriter(replace(plan.trace, graph=graph), placements, members, averages=not plan.staging)

@@ -20,7 +20,8 @@ from ...kernels.recipes import recipe_text
 from ...torch_compat.graphs import call_node
 from ...torch_compat.tracing import faking, mode_of
 from ..registry import register_pass
-from .masks import RecipeWriter, open_triangles
+from .masks import RecipeWriter
+from .patterns import open_patterns
 
 _KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _FORWARDS = {"autopar::block_attention", *(f"aten::_scaled_dot_product_{kernel}" for kernel in _KERNELS)}
@@ -37,7 +38,7 @@ def tile_attention(plan: Plan) -> None:
     if plan.strategy.context == 1 or plan.trace is None:
         return
     graph = copy_graph(plan.trace.graph)
-    open_triangles(graph, from_inputs_alone(graph))
+    open_patterns(graph, from_inputs_alone(graph))
     recipes, backwards = RecipeWriter(graph), dict[fx.Node, list[fx.Node]]()
     for node in graph.nodes:
         if _name_of(node) in _FORWARDS:

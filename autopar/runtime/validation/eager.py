@@ -94,7 +94,7 @@ class _EagerRun:
         given = self.call.tensors
         if self.capture.draws:  # dropout draws in the order of memory, and a graph is given contiguous tensors
             given = [tensor.contiguous(memory_format=kind.layout) for tensor, kind in zip(given, self.capture.kinds)]
-        leaves = [t.detach().requires_grad_() if t.requires_grad else t for t in given]
+        leaves = [_as_leaf(tensor) if tensor.requires_grad else tensor for tensor in given]
         for tensor, leaf in zip(self.call.tensors, leaves):
             lend_attributes(tensor, leaf)
         return [leaves[index] for index in first_positions(self.call.tensors)]
@@ -207,6 +207,11 @@ class _EagerRun:
 
         trains = any(subject.settings.parameters[name].requires_grad for name in subject.weights_within(path))
         return self.shadow.doubles.call(path, run, args, kwargs, trains)
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(tensor.is_inference()):
+        return tensor.detach().requires_grad_()
 
 
 def _last_among(outputs: dict[int, Tensor]) -> set[int]:

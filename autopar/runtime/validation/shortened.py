@@ -19,6 +19,8 @@ def shortened(call: Call, plan: Plan, sizes: Sizes) -> tuple[Call, int] | None:
     """Return a call with its long sequences cut, and the most positions that one has left. None if it has none."""
     lengths = {evaluate(length, sizes) for length in plan.trace.lengths} if plan.trace else set()
     kept = {length: min(max(length // plan.mesh.team_size, FEWEST_POSITIONS), MOST_POSITIONS) for length in lengths}
+    # Labels that the script has shifted are shorter by one.
+    kept = {length + more: count + more for length, count in kept.items() for more in (-1, 1)} | kept
 
     def cut(tensor: Tensor) -> Tensor:
         index = tuple(slice(kept.get(size)) for size in tensor.shape)

@@ -133,8 +133,8 @@ class Validator:
             plan = planner.plan(batch.capture, planner.own_order(batch.capture))
         except RankError:
             raise
-        except Error as error:
-            self._record(capture, Judgement(f"its first {positions:,} positions make no call: {error}", compared=False))
+        except Error:
+            self._record(capture, Judgement(f"its first {positions:,} positions make no call", compared=False))
             return self._settle(None)
         return self._settle(self._examine(capture, batch, plan, f"on the first {positions:,} positions, "))
 
