@@ -82,7 +82,7 @@ def compile(
             require_compiler(settings.device)
         mesh = mesh_for(strategy, members.size)
         node_size = node_size_for(strategy, mesh, hosts.count(hosts[0]))
-        compiler = Compiler(captures, strategy, mesh, node_size, machine, choice, member=members.rank % mesh.tensor)
+        compiler = Compiler(captures, strategy, mesh, node_size, machine, choice, rank=members.rank)
         compiler.instruments += dumps_to(dump, members.rank)
         _warn_of_ties(compiler)
         placed, expected = _decide_placement(compiler, strategy, example, control)

@@ -1,9 +1,9 @@
 """Train every causal-LM architecture of transformers, shrunk, under ZeRO-3 on two ranks, against one plain process.
 
 Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
-if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
+if under 97% are right (90% with --expert). With --alarms, dropout stays on, and each model is only validated, under four strategies.
 With --tensor the two ranks split the layers, and with --context the sequence. A model that draws noise is then left
-out: they would draw other noise.
+out: they would draw other noise. With --expert they share out the experts, and only mixtures of experts are tried.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import functools
 import json
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -37,7 +38,7 @@ import autopar
 RANKS, STEPS, TOLERANCE, MAX_PARAMETERS, TIMEOUT_SECONDS = 2, 2, 2e-5, 20_000_000, 600
 VOCABULARY = 128
 OTHERS = ("resnet", "whisper-seq2seq")
-VERDICTS = ("wrong", "alarm", "error", "skipped", "right")  # the worst first
+VERDICTS = ("wrong", "alarm", "error", "skipped", "right", "dense")  # the worst first
 VALIDATED: list[dict[str, Any]] = [
     dict(**layout, compute_dtype=dtype) for layout in (dict(zero=3), dict(pipeline=2)) for dtype in (None, "bfloat16")
 ]
@@ -182,15 +183,30 @@ def split_share(model: torch.nn.Module, plain: torch.nn.Module, batch: dict[str,
     return sizes[True] / max(sizes.total(), 1)
 
 
+def experts_in(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """The matrices of a model's routed experts, going by their names."""
+    routed = re.compile(r"(?<!shared_)experts\.|moe\.(in|out)put_linear")
+    return {name: weight for name, weight in model.named_parameters() if routed.search(name) and weight.dim() > 1}
+
+
+def experts_share(model: torch.nn.Module) -> float:
+    layouts, sizes = autopar.explain(model).layouts, Counter[bool]()
+    for name, weight in experts_in(model).items():
+        sizes[layouts.get(name, "").startswith("split")] += weight.numel()
+    return sizes[True] / sizes.total()
+
+
 def trial(strategy: autopar.Strategy, dtype: torch.dtype, name: str, rank: int, store: str) -> Result:
     try:
         model, own_batches = build(name, length=11 if strategy.context > 1 else 8)
         plain = copy.deepcopy(model.to(dtype))
+        if strategy.expert > 1 and not experts_in(model):
+            return Result(name, "dense")
 
         def batches(seed: int) -> dict[str, torch.Tensor]:
             return own_batches(seed // RANKS if strategy.shared_batch else seed)
 
-        if strategy.tensor * strategy.context > 1 and draws_noise(model, batches(0)):
+        if strategy.tensor * strategy.context * strategy.expert > 1 and draws_noise(model, batches(0)):
             raise ValueError("it draws noise")
         expected = train(plain, batches, list(range(RANKS)))
         if not all(parameter.isfinite().all() for parameter in plain.parameters()):
@@ -218,7 +234,13 @@ def trial(strategy: autopar.Strategy, dtype: torch.dtype, name: str, rank: int, 
     if wrong := [f"{what} is off by {gap:.1e}" for what, gap in gaps.items() if not gap <= TOLERANCE]:
         return Result(name, "wrong", wrong[0], len(notes))
     share = split_share(model, plain, batches(0)) if strategy.tensor > 1 else None
-    mixing = [f"{path} {text}." for path, text in autopar.explain(model).mixing.items() if "whole" in text]
+    share = experts_share(model) if strategy.expert > 1 else share
+    notes_on_routes = [
+        f"{path} {text}." for path, text in autopar.explain(model).routes.items() if "to a rank" not in text
+    ]
+    mixing = notes_on_routes + [
+        f"{path} {text}." for path, text in autopar.explain(model).mixing.items() if "whole" in text
+    ]
     return Result(name, "right", " ".join([*notes, *mixing[:1]]), len(notes), share)
 
 
@@ -295,6 +317,7 @@ def main() -> int:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--tensor", choices=("own", "shared"), help="split the layers, with this kind of batch")
     mode.add_argument("--context", action="store_true", help="split the sequence, which then has an odd length")
+    mode.add_argument("--expert", action="store_true", help="share out the experts, of the models that have any")
     mode.add_argument("--alarms", action="store_true", help="look for false alarms of validation, with dropout on")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
@@ -302,13 +325,15 @@ def main() -> int:
     torch.set_num_threads(1)
     if torch.version.cuda is None:  # a first trace fills caches for seconds; with CUDA it would forbid forking
         autopar.plan(torch.nn.Linear(2, 2), {}, torch.ones(3, 2), RANKS, symbolic=True)
-    strategy = autopar.Strategy(zero=3, context=RANKS if args.context else 1)
+    strategy = autopar.Strategy(zero=3, context=RANKS if args.context else 1, expert=RANKS if args.expert else 1)
     if args.tensor:
         strategy = autopar.Strategy(tensor=RANKS, shared_batch=args.tensor == "shared")
     verdicts, opaque, split = Counter[str](), 0, 0
     test = validation if args.alarms else functools.partial(trial, strategy, torch.float32)
     for result in run(args.names or known, test):
-        if (args.tensor or args.context) and result.verdict == "wrong":
+        if result.verdict == "dense":
+            continue
+        if (args.tensor or args.context or args.expert) and result.verdict == "wrong":
             result = in_float64(strategy, result)
         split += (result.split or 0) >= 0.9
         share = "" if result.split is None else f"{result.split:4.0%} split  "
@@ -321,10 +346,10 @@ def main() -> int:
     tried = verdicts.total() - verdicts["skipped"]
     print(f"{verdicts['right']} of {tried} right, {verdicts['wrong']} silently wrong, {verdicts['error']} errors.")
     print(f"{verdicts['alarm']} fail their validation.")
-    if args.tensor:
-        print(f"In {split}, at least nine tenths of the layers' matrix weights are split.")
+    if args.tensor or args.expert:
+        print(f"In {split}, at least nine tenths of the {'experts' if args.expert else 'layers'}' weights are split.")
     print(f"{opaque} have opaque regions. {verdicts['skipped']} do not train eagerly once shrunk.")
-    return int(verdicts["wrong"] + verdicts["alarm"] > 0 or verdicts["right"] < 0.97 * tried)
+    return int(verdicts["wrong"] + verdicts["alarm"] > 0 or verdicts["right"] < (0.9 if args.expert else 0.97) * tried)
 
 
 if __name__ == "__main__":

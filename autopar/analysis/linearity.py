@@ -21,14 +21,18 @@ from .rules import Linear, reads_values, rule_for
 _TERMS = {"self", "other", "tensors", "src", "source", "value", "values", "real", "imag"}
 
 
+def is_zero(node: fx.Node) -> bool:
+    """Whether a call makes a tensor of zeros."""
+    name = op_name(node)
+    filled = name in ("full", "full_like", "new_full", "scalar_tensor") and bool(node.args[-1] == 0)
+    return filled or name in ("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
+
+
 def zeros_in(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that are zero whatever the graph is given."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        name = op_name(node)
-        filled = name in ("full", "full_like", "new_full", "scalar_tensor") and node.args[-1] == 0
-        zeros = filled or name in ("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-        if zeros or (node.op == "call_function" and is_linear_in(node, found, found)):
+        if is_zero(node) or (node.op == "call_function" and is_linear_in(node, found, found)):
             found.add(node)
     return found
 

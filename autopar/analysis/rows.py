@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from ..ir import Role
 from ..ir.aten import OPAQUE, arguments, aten, is_number, is_random, origin_of, results_of, written
+from ..ir.routing import FROM_EXPERTS, ROUTING, TO_EXPERTS
 from ..ir.values import Key, Size, size_of
 from ..torch_compat.operators import schema_of
 from ..torch_compat.symbols import expression_of
@@ -57,7 +58,12 @@ class Mixed:
     culprit: fx.Node
 
 
-Form = Replicated | Rows | Sum | Mixed
+@dataclass(frozen=True)
+class AtExperts:
+    """A tensor with a row for each token that has come to an expert. Each depends on one row of the batch."""
+
+
+Form = Replicated | Rows | Sum | Mixed | AtExperts
 
 
 def op_name(node: fx.Node) -> str:
@@ -141,6 +147,14 @@ class RowAnalysis:
         for form in forms.values():
             if isinstance(form, Mixed):
                 return form
+        if node.target in ROUTING:
+            return self._of_routing(node, fake)
+        if AtExperts() in forms.values():  # those that have no such rows are the gradients of experts
+            return (
+                AtExperts()
+                if any(isinstance(size, torch.SymInt) for size in fake.shape) or not origin_of(node).backward
+                else Sum()
+            )
         if node.target is OPAQUE or (not name and forms):
             return Mixed(node)
         if name.endswith("_like") and not self.dims(fake):
@@ -156,6 +170,16 @@ class RowAnalysis:
             if not keeps_numbers:
                 return Mixed(node)
         return self._by_special_case(node, name, forms, fake) or self._by_factors(node, forms, fake, index)
+
+    def _of_routing(self, node: fx.Node, fake: Any) -> Form:
+        """Tokens keep their rows on the way to the experts and back."""
+        forms = [self.forms[source] for source in node.all_input_nodes[: 1 + (node.target is TO_EXPERTS)]]
+        if not all(isinstance(form, Rows) and form.dim == 0 and not form.counts for form in forms):
+            return Mixed(node)
+        common = _common(node, forms)
+        if isinstance(common, Mixed) or (node.target is FROM_EXPERTS and forms[0].inner is not None):
+            return common
+        return AtExperts() if node.target is not FROM_EXPERTS else Mixed(node)
 
     def _counting_sizes(self, node: fx.Node) -> set[str]:
         """The arguments that take the number of rows as a size or a position, and not as a value."""

@@ -66,6 +66,8 @@ class Rule:
     waits: bool = False
     #: It is one of autopar's own, whose result depends on its arguments alone.
     pure: bool = False
+    #: It works out where tokens go.
+    routes: bool = False
     #: While it runs, it holds this many times the bytes of its results beside them.
     scratch: int = 0
 
@@ -177,7 +179,7 @@ _ROWS: list[tuple[str, Rule]] = [
     ("dot vdot", Rule(einsums.product("k,k->"), Linear.EITHER)),
     ("autopar::add_product_", Rule(product=True, flops=flops.added_product)),
     ("_scaled_mm", Rule(product=True)),
-    ("_grouped_mm", replace(_PRODUCT, flops=flops.grouped_product)),
+    ("_grouped_mm autopar::grouped_mm", replace(_PRODUCT, flops=flops.grouped_product)),
     ("_scaled_grouped_mm", Rule(product=True, flops=flops.grouped_product)),
     ("transformers::grouped_mm_fallback", replace(_EXPERTS, flops=flops.grouped_product)),
     ("transformers::grouped_mm_fallback_backward", replace(_EXPERTS, flops=flops.grouped_product_backward)),
@@ -186,6 +188,9 @@ _ROWS: list[tuple[str, Rule]] = [
     ("autopar::mask_blocks", Rule(waits=True)),
     ("autopar::block_attention", Rule(einsums.block_attention, product=True, flops=flops.attention)),
     ("autopar::block_attention_backward", Rule(einsums.block_attention, product=True, flops=flops.attention_backward)),
+    ("autopar::count_routes autopar::outgoing autopar::incoming", Rule(pure=True, routes=True)),
+    ("autopar::sum_rows autopar::spread_rows", Rule(linear=Linear.FIRST, pure=True)),
+    ("autopar::to_experts autopar::from_experts", Rule(linear=Linear.EITHER)),
     ("autopar::positions", Rule(pure=True)),
     ("autopar::mask_spans", Rule(waits=True, pure=True)),
     ("autopar::attention", replace(_ATTENTION, flops=flops.attention, scratch=3)),

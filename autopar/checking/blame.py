@@ -34,6 +34,7 @@ _SWITCHES: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("split_hierarchical", ("hierarchical",)),
     ("cut_stages", ("pipeline", "schedule", "microbatches", "stages_per_rank", "cuts")),
     ("split_sequence", ("context", "context_exchange")),
+    ("exchange_tokens", ("expert",)),
     ("split_layers", ("tensor", "shared_batch")),
     ("prune_outputs", ("outputs",)),
     ("cast", ("reduce_dtype",)),

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class Summary:
     rows: tuple[SummaryRow, ...]
     waited_ms: tuple[float, ...] = ()
     late_ms: tuple[float, ...] = ()
+    #: For each rank and each layer, the pairs of a token and an expert that the rank has computed.
+    expert_loads: tuple[tuple[int, ...], ...] = ()
 
     @property
     def straggler(self) -> int | None:
@@ -68,7 +70,15 @@ class Summary:
                 f"Straggler: rank {rank} arrived {self.late_ms[rank]:.1f} ms late in all, and waited "
                 f"{self.waited_ms[rank]:.1f} ms itself. The longest that a rank waited is {max(self.waited_ms):.1f} ms."
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._load_lines()])
+
+    def _load_lines(self) -> Iterator[str]:
+        totals = list(map(sum, self.expert_loads))
+        for rank, loads in enumerate(self.expert_loads) if any(totals) else ():
+            yield (
+                f"Load on the experts of rank {rank}: {sum(loads):,} tokens, {sum(loads) / fmean(totals):.2f} times "
+                f"the mean. Layer {loads.index(max(loads))} has most, {max(loads):,}."
+            )
 
 
 def log_summary(show_straggler: bool = False, *, reset: bool = False) -> Summary:
@@ -77,18 +87,27 @@ def log_summary(show_straggler: bool = False, *, reset: bool = False) -> Summary
     for key, series in logger.snapshot().items():
         recent = [resolve(seconds) for seconds in series.recent]
         mine[key] = Timings(series.count, series.earlier_seconds + sum(recent), recent)
+    loads = dict(logger.loads)
     if reset:
         logger.reset()
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    logs: list[Any] = [mine] * size
+    logs: list[Any] = [(mine, loads)] * size
     if size > 1:
-        dist.gather_object(mine, logs if rank == 0 else None, dst=0)
-    box: list[Any] = [summarize(logs, show_straggler) if rank == 0 else None]
+        dist.gather_object((mine, loads), logs if rank == 0 else None, dst=0)
+    box: list[Any] = [None]
+    if rank == 0:
+        timings, counters = zip(*logs)
+        box = [replace(summarize(timings, show_straggler), expert_loads=_by_layer(counters))]
     if size > 1:
         dist.broadcast_object_list(box, src=0)
     if rank == 0:
         print(box[0], flush=True)
     return box[0]
+
+
+def _by_layer(loads: Sequence[dict[int, int]]) -> tuple[tuple[int, ...], ...]:
+    layers = range(max(max(own, default=-1) for own in loads) + 1)
+    return tuple(tuple(own.get(layer, 0) for layer in layers) for own in loads) if layers else ()
 
 
 def summarize(logs: Sequence[dict[LogKey, Timings]], show_straggler: bool) -> Summary:

@@ -17,7 +17,7 @@ from ..ir.cuts import Split
 from ..ir.deals import Dealt
 from ..ir.packing import small_tensors
 from ..ir.placement import Layout
-from ..ir.redistribution import Redistribution
+from ..ir.redistribution import Delivery, Redistribution
 from .hardware import Hardware, Link
 
 __all__ = ["Leg", "Traffic", "link_along", "local_elements", "redistribution_traffic", "traffic"]
@@ -64,7 +64,7 @@ def local_elements(value: Value, mesh: Mesh, member: int) -> int:
 def _layout(value: Value, mesh: Mesh) -> Layout:
     """A value's layout along the shard axis alone."""
     placement = value.placements.shard if value.placements else Replicate()
-    return Layout(Mesh(shard=mesh.shard), Placements(shard=placement), value.shape)
+    return Layout(Mesh(shard=mesh.folded(value.placements).shard), Placements(shard=placement), value.shape)
 
 
 def link_along(mesh: Mesh, axis: Axis, hardware: Hardware) -> Link:
@@ -100,7 +100,7 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
         if group.members == 1:
             continue
         if step.kind is Kind.ALL_REDUCE:
-            wholes = parts if step.axis is not Axis.SHARD else wholes
+            wholes = wholes if step.axis in (Axis.SHARD, Axis.EXPERT_SHARD) else parts
             spans = [-(-whole // size // group.members) * size for whole in wholes]
             group.rows(result, wholes, spans, reduces=True, in_place=True)
             group.rows(result, wholes, spans, reduces=False, in_place=True)
@@ -124,9 +124,14 @@ def traffic(collective: Collective, mesh: Mesh, hardware: Hardware, member: int 
 def redistribution_traffic(
     step: Step, moved: Redistribution, nbytes: int, mesh: Mesh, hardware: Hardware, member: int
 ) -> Traffic:
-    """Estimate what moving an activation of so many bytes costs one member of a tensor or context group."""
+    """Estimate what moving an activation of so many bytes costs one member of a group."""
     result, group = Traffic(host_seconds=_OPS_PER_TENSOR * hardware.op_seconds), _Group(step, mesh, hardware)
     span = -(-nbytes // group.members)
+    if isinstance(moved, Delivery):  # `nbytes` are the member's own
+        result.sent += nbytes - span
+        group.exchange(result, nbytes - span, 1)
+        result.host_seconds += 2 * span / hardware.update_bandwidth
+        return result
     if step.kind in (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE):
         group.rows(result, [nbytes], [span], reduces=True, in_place=False)
     if step.kind in (Kind.ALL_GATHER, Kind.ALL_REDUCE):
@@ -170,7 +175,7 @@ class _Group:
             received = sum(spans) * self._terms_at_once(in_place) if reduces else 0
             packed = 2 * others * sum(small) if len(small) > 1 else 0
             result.scratch = max(result.scratch, received + packed)
-            self._exchange(result, sent, len(spans) - len(small) + bool(small))
+            self.exchange(result, sent, len(spans) - len(small) + bool(small))
         else:
             padded = sum(span for span, whole in zip(spans, wholes) if span * self.members != whole) * self.members
             if self.step.kind is not Kind.ALL_REDUCE:
@@ -193,9 +198,9 @@ class _Group:
             result.owners_sent[owner] += -nbytes if reduces else nbytes * others
         if reduces:
             result.scratch = max(result.scratch, owned[member] * (others - (not in_place)))
-        self._exchange(result, max(max(owned.values()) * others, total - owned[member]), -(-tensors // self.members))
+        self.exchange(result, max(max(owned.values()) * others, total - owned[member]), -(-tensors // self.members))
 
-    def _exchange(self, result: Traffic, sent: int, messages: int) -> None:
+    def exchange(self, result: Traffic, sent: int, messages: int) -> None:
         """Add the cost of each rank sending `messages` to each other one, directly or through an agent in its node."""
         remote = self.nodes - 1 if self.step.node_size else self.members - self.neighbours
         others = self.members - 1

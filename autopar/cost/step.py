@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..errors import UsageError
 from ..ir import Plan
-from ..ir.aten import Share
+from ..ir.aten import Derived, Load
 from ..ir.redistribution import symbol_of_batch
 from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
@@ -21,7 +21,7 @@ from .simulator import simulate
 from .span import Span
 from .walk import Walk
 
-__all__ = ["Prediction", "hardware_of", "predict", "predict_with", "sizes_for"]
+__all__ = ["Prediction", "hardware_of", "peak_at_worst_routing", "predict", "predict_with", "sizes_for"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,15 @@ def predict(
     """
     costs = RegionCosts(sizes_for(plan, sizes), hardware_of(plan) if hardware is None else as_hardware(hardware))
     return predict_with(plan, costs, optimizer_named(optimizer))
+
+
+def peak_at_worst_routing(
+    plan: Plan, hardware: HardwareLike | None, sizes: Mapping[Any, int] | None, optimizer: str
+) -> int:
+    """Predict the peak memory of a rank to whose experts its group sends all that it can."""
+    assert plan.trace
+    symbols = {s: replace(d, even=d.most) if isinstance(d, Load) else d for s, d in plan.trace.symbols.items()}
+    return predict(replace(plan, trace=replace(plan.trace, symbols=symbols)), hardware, sizes, optimizer).peak_bytes
 
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
@@ -112,7 +121,7 @@ def hardware_of(plan: Plan) -> Hardware:
 def sizes_for(plan: Plan, given: Mapping[Any, int] | None = None) -> Sizes:
     """The example's sizes, but for those given. A name, such as `batch`, also sets the inputs that shared its size."""
     symbols = (
-        {key: each for key, each in plan.trace.symbols.items() if not isinstance(each, Share)} if plan.trace else {}
+        {key: each for key, each in plan.trace.symbols.items() if not isinstance(each, Derived)} if plan.trace else {}
     )
     sizes = {symbol: dimension.example for symbol, dimension in symbols.items()}
     for name, size in (given or {}).items():

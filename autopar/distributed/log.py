@@ -1,7 +1,7 @@
 """The timing log: how long each transfer took on this rank."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,6 +44,8 @@ class Logger:
         self.debug = False
         self._lock = threading.Lock()
         self._series: dict[LogKey, Series] = {}
+        #: By layer of experts, the pairs of a token and an expert that this rank has computed.
+        self.loads: Counter[int] = Counter()
 
     def wants(self, name: str) -> bool:
         return self.enabled and (self.prof_all or name in self.prof_ops)
@@ -69,6 +71,9 @@ class Logger:
             took = "not timed yet" if callable(seconds) else f"{seconds * 1e3:.3f} ms"
             print(f"{key.name}: {key.nbytes} bytes, {len(key.ranks)} ranks, {took}")
 
+    def add_load(self, layer: int, pairs: int) -> None:
+        self.loads[layer] += pairs
+
     def snapshot(self) -> dict[LogKey, Series]:
         with self._lock:
             return {key: Series(old.count, old.earlier_seconds, old.recent.copy()) for key, old in self._series.items()}
@@ -76,6 +81,7 @@ class Logger:
     def reset(self) -> None:
         with self._lock:
             self._series.clear()
+            self.loads.clear()
 
 
 logger = Logger()

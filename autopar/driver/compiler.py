@@ -44,7 +44,7 @@ class Compiler:
     """Makes the plans of one model. It needs no process group and no device.
 
     Unless it `refuses`, a plan may exceed `memory_limit`: a search wants to know by how much.
-    The plans are for one `member` of a tensor group.
+    The plans are for the `member` of a tensor group, and the one of an expert group, that `rank` is.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Compiler:
         hardware: Hardware | None = None,
         choice: Any = None,
         refuses: bool = True,
-        member: int = 0,
+        rank: int = 0,
     ) -> None:
         settings = captures.settings
         self.captures = captures.variant(pipelined=True, outputs=strategy.outputs) if mesh.pipeline > 1 else captures
@@ -82,9 +82,10 @@ class Compiler:
         self._front = [step for step in passes[:split] if step is not self._interleave]
         self._back = [self._interleave, *passes[split : -len(LOWERING)]]
         # A tensor group's members must cut the same stages and recompute the same, so the first one's plans decide.
-        self._member, self._blank.member = member, 0 if strategy.memory_limit or mesh.pipeline > 1 else member
+        self._rank, self._member = rank, rank % mesh.tensor
+        self._deciding = 0 if strategy.memory_limit or mesh.pipeline > 1 else rank
         self._own_fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
-        self._joints = JointCaptures(member)
+        self._joints = JointCaptures(self._member)
         self._lowering = passes[-len(LOWERING) :]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
@@ -139,7 +140,11 @@ class Compiler:
         """Keep the splits, the stages and the schedule that were chosen for this capture, for all later ones."""
         if not self.is_cut or (self.staging and not self.staging.settled):
             front = self._through_regions(capture)
-            self._blank.staging, self._blank.splitting = front.staging, front.splitting
+            self._blank.staging, self._blank.splitting, self._blank.experts = (
+                front.staging,
+                front.splitting,
+                front.experts,
+            )
             self._forget_plans()
             self._fronts[capture] = front
             if self._placed and front.strategy.passes:  # plugins are held to the placement, which the cut has changed
@@ -163,9 +168,9 @@ class Compiler:
         check_resting(plan)
         return plan
 
-    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None, member: int | None = None) -> Plan:
-        plan = self._blank.copy()
-        plan.member = plan.member if member is None else member
+    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None, rank: int | None = None) -> Plan:
+        plan, rank = self._blank.copy(), self._deciding if rank is None else rank
+        plan.member, plan.expert_member = rank % self.mesh.tensor, rank % self.mesh.expert
         plan.trace, plan.staging, plan.thrift = capture.trace, staging, thrift
         refuse_writes_through(self.ties, capture)
         refuse_opaque_root(capture, plan.strategy)
@@ -254,10 +259,14 @@ class Compiler:
     def _of_member(self, capture: Capture) -> Plan:
         """This member's plan for one call, as far as its regions."""
         first = self._through_regions(capture)
-        if first.member == self._member:
+        cuts = [split.cut for split in first.experts.splits.values()] if first.experts else []
+        counts = [
+            [cut.local_size(each) for cut in cuts] for each in (first.expert_member, self._rank % self.mesh.expert)
+        ]
+        if first.member == self._member and counts[0] == counts[1]:
             return first
         if capture not in self._own_fronts:
-            self._own_fronts[capture] = self._front_plan(capture, first.thrift, first.staging, self._member)
+            self._own_fronts[capture] = self._front_plan(capture, first.thrift, first.staging, self._rank)
         return self._own_fronts[capture]
 
     def _of_group(self, capture: Capture) -> Plan:
@@ -272,7 +281,7 @@ class Compiler:
         return self._joints.plans[capture]
 
     def own_order(self, capture: Capture) -> Order:
-        if self.mesh.tensor == 1:
+        if self.mesh.tensor == self.mesh.expert == 1:
             return self._through_regions(capture).order
         spares = (self._through_regions(each).order.spare for each in self._joints.members(capture, 1))
         return replace(self._of_group(capture).order, spare=min((s for s in spares if s is not None), default=None))
@@ -289,18 +298,18 @@ class Compiler:
         return plan
 
     def unsplit(self, apart: bool = False) -> Compiler:
-        """Return the compiler for whole layers and sequences, whose regions one rank can run alone.
+        """Return the compiler for whole layers, sequences and sets of experts, whose regions one rank can run alone.
 
         If that rank has room only for its share of the activations, it recomputes layers. It has the same captures,
         or keeps its own `apart` from them.
         """
         strategy = self._blank.strategy
-        if self.mesh.team_size == 1:
+        if not self.mesh.shares_layers:
             return self
         changes: dict[str, Any] = {"tensor": 1, "shared_batch": False, "memory_limit": None}
         if strategy.shared_batch or strategy.memory_limit:
             changes |= {"recompute": "full", "recompute_layers": ()}
-        mesh = self.mesh._replace(tensor=1, context=1)
+        mesh = self.mesh._replace(tensor=1, context=1, expert=1)
         whole = Compiler(self.captures, replace(strategy, **changes), mesh, hardware=self._blank.hardware)
         whole.captures = self.captures.apart() if apart else self.captures
         return whole

@@ -31,16 +31,16 @@ def refuse_undividable(ties: Sequence[Tie], settings: Settings, mesh: Mesh) -> N
     if not mesh.divides_model:
         return
     field, group, parts = (
-        ("pipeline", "pipeline", "stages") if mesh.pipeline > 1 else (mesh.team_field, mesh.team_name, "members")
+        ("pipeline", "a pipeline", "stages") if mesh.pipeline > 1 else (mesh.team_field, mesh.team_name, "members")
     )
     if ties:
         raise StrategyError(
-            f"{ties[0]}, and a {group}'s {parts} would each update their own copy. Keep one Parameter, and transpose "
+            f"{ties[0]}, and {group}'s {parts} would each update their own copy. Keep one Parameter, and transpose "
             f"or detach it in forward; or leave {field} out."
         )
     if settings.sparse:
         raise StrategyError(
-            f"{min(settings.sparse)} has sparse gradients, which a {group} does not reduce. Build it with "
+            f"{min(settings.sparse)} has sparse gradients, which {group} does not reduce. Build it with "
             f"sparse=False, or leave {field} out."
         )
 
@@ -55,6 +55,8 @@ def refuse_opaque_root(capture: Capture, strategy: Strategy) -> None:
         need, field = "Without a graph, no layer can be split", "tensor"
     elif strategy.context > 1:
         need, field = "Without a graph, no sequence can be split", "context"
+    elif strategy.expert > 1:
+        need, field = "Without a graph, no token can be sent to its experts", "expert"
     elif strategy.outputs and capture.mode.grad and any(capture.trainable):
         need, field = "Without a graph, no output can be left out", "outputs"
     elif "activations" in strategy.offload and capture.mode.grad and any(capture.trainable):

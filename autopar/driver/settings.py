@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -86,8 +87,14 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
             f"pipeline={strategy.pipeline} does not divide the {groups} {what}. Depths that do: {divisors(groups)}."
         )
     data = groups * strategy.context // strategy.pipeline
+    if (ranks := data * strategy.tensor) % strategy.expert:
+        where = " at each place in the pipeline" * (strategy.pipeline > 1)
+        raise StrategyError(
+            f"expert={strategy.expert} does not divide the {ranks} ranks{where}. Degrees that do: {divisors(ranks)}."
+        )
     least = strategy.context if strategy.pipeline > 1 else 1  # a context group's ranks hold one stage
-    shard = least if strategy.zero == 0 else strategy.shard_degree or data
+    for_experts = strategy.expert // math.gcd(strategy.expert, strategy.tensor)
+    shard = math.lcm(least, for_experts) if strategy.zero == 0 else strategy.shard_degree or data
     if data % shard:
         raise StrategyError(
             f"shard_degree={shard} does not divide the {data} data-parallel ranks. Degrees that do: {divisors(data)}."
@@ -97,7 +104,12 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
             f"shard_degree={shard} counts the ranks of a context group too, and in a pipeline must take in whole "
             f"groups. Make it a multiple of context={least}, or leave it out."
         )
-    return Mesh(data // shard, strategy.pipeline, shard, strategy.tensor, strategy.context)
+    if shard % for_experts:
+        raise StrategyError(
+            f"The ranks that share out a model must hold all its experts, and with shard_degree={shard} they cannot "
+            f"make up groups of expert={strategy.expert}. Make it a multiple of {for_experts}, or leave it out."
+        )
+    return Mesh(data // shard, strategy.pipeline, shard, strategy.tensor, strategy.context, strategy.expert)
 
 
 def node_size_for(strategy: Strategy, mesh: Mesh, launched: int) -> int | None:

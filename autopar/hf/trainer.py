@@ -233,7 +233,7 @@ class ShardedTrainer(transformers.Trainer):
 
 def _needs_example(model: nn.Module, strategy: Strategy) -> bool:
     """Whether `compile` must see a call. Real weights are split at the first, which a subclass may shape."""
-    splits_meta = strategy.tensor > 1 and any(parameter.is_meta for parameter in model.parameters())
+    splits_meta = strategy.tensor * strategy.expert > 1 and any(parameter.is_meta for parameter in model.parameters())
     return strategy.pipeline > 1 or isinstance(strategy, AutoStrategy) or splits_meta
 
 

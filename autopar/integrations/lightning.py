@@ -108,7 +108,8 @@ class AutoparStrategy(SharingBatches, DDPStrategy):
     def _reduces_at_once(self) -> bool:
         """Whether to do without `no_sync`: only a call reduces split gradients, and a step may go around a part."""
         may_go_around = len(self._parts) > 1 or self._parts[0] is self.model
-        return may_go_around and self._strategy.tensor * self._strategy.context > 1 and self._strategy.pipeline == 1
+        strategy = self._strategy
+        return may_go_around and strategy.tensor * strategy.context * strategy.expert > 1 and strategy.pipeline == 1
 
     def _engines(self) -> list[Engine]:
         return [forward_of(part).engine for part in self._parts]

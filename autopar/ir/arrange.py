@@ -6,11 +6,13 @@ import math
 import operator
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
 from . import ops
 from .ops import Purpose, collective_of
+from .redistribution import Delivery
 from .rewrite import calls, reorder
 
 
@@ -21,7 +23,8 @@ def arrange(graph: fx.Graph, sequence: Sequence[fx.Node] | None = None, *, ahead
     first reader. A reduction starts once its gradients exist, and is waited for when `behind` more bytes have started.
 
     Transfers of activations keep their places, as regions do. So do the starts of gathers in a graph that calls
-    bodies: a schedule has placed them.
+    bodies: a schedule has placed them. A collective that is `due` between two deliveries starts there, unless it is a
+    gather that starts ahead. So all ranks start both kinds in one order, whatever their regions.
     """
     scheduled = bool(calls(graph, ops.call))
     starts = calls(graph, ops.start) if sequence is None else sequence
@@ -44,6 +47,10 @@ def _is_fixed(node: fx.Node) -> bool:
     return node.target in ops.ORDERED
 
 
+def _due(start: fx.Node) -> Any:
+    return collective_of(start).due
+
+
 class _Arranger:
     def __init__(self, sequence: list[fx.Node], ahead: int, behind: float) -> None:
         self.sequence, self.ahead, self.behind = sequence, ahead, behind
@@ -57,12 +64,18 @@ class _Arranger:
         self.reducing_bytes = 0
         self.awaited: dict[fx.Node, list[fx.Node]] = {}
         self.unreduced = deque(node for node in sequence if collective_of(node).reduces)  # not started yet
+        self.deliveries = 0  # that have started
+        self.timed = deque(sorted((node for node in sequence if _due(node) is not None), key=_due))
 
     def run(self, region: fx.Node) -> None:
         # A stage's gradients all leave at once. Those of the stage before have had time, and hold as much memory.
         while region.target is ops.unpack and self.reducing and self.behind < math.inf:
             self.end_reduction()
         handles = [node.args[0] for node in self.unplaced(region) if node.target is ops.wait]
+        if delivers := region.target is ops.start and isinstance(collective_of(region).redistribution, Delivery):
+            while self.timed and _due(self.timed[0]) <= self.deliveries:
+                self.start_through(self.position[node := self.timed.popleft()])
+                handles += [node] * (not collective_of(node).reduces)
         self.needed = needed = max([self.needed, *(self.position.get(handle, -1) for handle in handles)])
         self.start_through(needed)
         early = self.ahead and sum(self.nbytes[node] for node in self.gathering if self.position[node] > needed)
@@ -75,6 +88,7 @@ class _Arranger:
         while self.gathering and self.position[self.gathering[0]] <= needed:
             self.wait(self.gathering.popleft())
         self.place(region)
+        self.deliveries += delivers
         self.start_reductions()
 
     def start_reductions(self) -> None:
@@ -85,6 +99,8 @@ class _Arranger:
 
     def is_ready(self, reduction: fx.Node) -> bool:
         """Whether all regions that make a reduction's gradients are placed."""
+        if (_due(reduction) or 0) > self.deliveries:
+            return False
         if reduction not in self.awaited:
             self.awaited[reduction] = [source for source in self.unplaced(reduction) if source.target in ops.ORDERED]
         regions = self.awaited[reduction]

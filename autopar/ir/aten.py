@@ -6,6 +6,7 @@ The graph is functional. The exceptions are a `copy_` into a buffer, and batch n
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class Origin:
     part: tuple[int, str] = (0, "")  # the latest of the layer's own modules to have started: a count, and its path
     completes: int | None = None  # on an `alias` of the complete gradient of this output
     fused: bool = False  # the script has given its module to `torch.compile`
+    routed: bool = False  # it runs at the experts, on whichever ranks' tokens have come there
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,27 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Share(Dimension):
+class Derived(Dimension):
+    """A symbol that a pass has added, whose size follows from the call's."""
+
+    def at(self, sizes: Sizes, member: int | None) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Load(Derived):
+    """A symbol for a number of rows that depends on the routing. Only the cost model gives it a value."""
+
+    tokens: Size = 0  # of a batch
+    even: float = 0  # for each of those, if all experts are picked as often
+    most: float = 0  # and in the worst case
+
+    def at(self, sizes: Sizes, member: int | None) -> int:
+        return math.ceil(self.even * evaluate(self.tokens, sizes))
+
+
+@dataclass(frozen=True)
+class Share(Derived):
     """A symbol for what the members of a context group differ in: their numbers of a deal's positions, or their index.
 
     So all have one plan. Its `example` is the most that any of them has.
@@ -144,6 +166,8 @@ class Trace:
     #: The lengths of the sequences that a context group deals out, and by module, what must travel there and why.
     lengths: frozenset[Size] = frozenset()
     mixing: tuple[tuple[str, str], ...] = ()
+    #: By module, how tokens reach its experts, or why they do not.
+    routes: tuple[tuple[str, str], ...] = ()
 
     @property
     def operands(self) -> list[Value]:
@@ -179,9 +203,9 @@ class Trace:
         return {symbol: dimension.example for symbol, dimension in self.symbols.items()}
 
     def with_shares(self, sizes: Sizes, member: int | None = None) -> dict[sympy.Symbol, int]:
-        """Return a call's sizes with those of a member of the context group, or else with the largest of any."""
-        shares = {symbol: each.at(sizes, member) for symbol, each in self.symbols.items() if isinstance(each, Share)}
-        return {**sizes, **shares}
+        """Return a call's sizes with those of a member of the context group, or else with all that costs need."""
+        kind = Derived if member is None else Share
+        return {**sizes, **{s: each.at(sizes, member) for s, each in self.symbols.items() if isinstance(each, kind)}}
 
 
 def results_of(graph: fx.Graph) -> dict[Key, fx.Node]:

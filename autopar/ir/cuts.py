@@ -104,6 +104,10 @@ class Cut:
         return zip(itertools.accumulate((single.size for single in singles), initial=0), singles)
 
 
+class ExpertCut(Cut):
+    """The cut of a weight's experts. It lies along the tensor axis of the `folded` mesh."""
+
+
 class Split(NamedTuple):
     """The placement of a tensor of which each member holds some indices of one dimension."""
 

@@ -96,8 +96,10 @@ class Collective:
     stream: str = COMPUTE
     #: A reduction leaves its result within its operand; a gather fills the rank's lasting copy of the weights.
     in_place: bool = False
-    #: For an activation that travels within a tensor group. It leaves its operand as it is.
+    #: For an activation that travels between the ranks that share a layer. It leaves its operand as it is.
     redistribution: Redistribution | None = None
+    #: The number of deliveries that start before it, on every rank. With None, as many as its place in the graph says.
+    due: int | None = None
 
     @property
     def reduces(self) -> bool:

@@ -76,7 +76,11 @@ class Outliner:
             backward = key.role is not Role.OUTPUT
             phase = [call for call in calls if origin_of(call).backward == backward]
             later = [call for call in calls if origin_of(call).backward > backward]
-            origin = origin_of(phase[-1]) if phase else graphs.Origin("", 0, "inputs", backward=backward)
+            origin = (
+                replace(origin_of(phase[-1]), routed=False)
+                if phase
+                else graphs.Origin("", 0, "inputs", backward=backward)
+            )
             with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
                 results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
             results[key].meta["origin"] = origin
@@ -156,7 +160,7 @@ class Outliner:
         args: Any = node.args
         moved = replace(args[0], tangents=self._tangents.get(node))
         step = replace(step_between(self._plan.mesh, moved.axis, moved.source, moved.target), divisor=moved.divisor)
-        operands, results = (self.value(args[1]),), (self.value(node),)
+        operands, results = tuple(map(self.value, args[1:])), (self.value(node),)
         return Collective((step,), operands, results, node.meta["val"].dtype, redistribution=moved)
 
     def region(self, name: str, nodes: Sequence[fx.Node]) -> Region:
@@ -178,8 +182,8 @@ class Outliner:
         else:
             body = self._bodies.get(list(zip(operands, given)), nodes, results, tangents)
         tangents |= {position for position, value in enumerate(given) if value.role is Role.PENDING}
-        made, layer = tuple(value for _, value in results), origin_of(nodes[-1]).label
-        return Region(name, given, made, body, tangents, layer, for_owner=nodes[0] in self.owned)
+        made, origin = tuple(value for _, value in results), origin_of(nodes[-1])
+        return Region(name, given, made, body, tangents, origin.label, nodes[0] in self.owned, routed=origin.routed)
 
 
 def weights_shown(node: fx.Node) -> list[str]:
@@ -194,7 +198,7 @@ def _role(node: fx.Node) -> Role | None:
 
 
 def runs(nodes: Iterable[fx.Node], owned: Collection[fx.Node] = ()) -> list[list[fx.Node]]:
-    """Split nodes wherever the block or the phase changes, and between those that are `owned` and the others.
+    """Split nodes wherever the block or the phase changes, and between those that are routed or `owned` and the others.
 
     An opaque call stands alone. So does a transfer, and its first reader starts a new run.
     """
@@ -206,7 +210,7 @@ def runs(nodes: Iterable[fx.Node], owned: Collection[fx.Node] = ()) -> list[list
             run = run_of[node.args[0]]
         else:
             origin, alone = origin_of(node), node.target is graphs.OPAQUE or node.target is redistribute
-            label = node if alone else (origin.backward, origin.block, node in owned)
+            label = node if alone else (origin.backward, origin.block, origin.routed, node in owned)
             arrived = travelling and travelling.intersection(node.all_input_nodes)
             if label != previous or arrived:
                 found.append([])

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .boxes import Box, boxes_of_run, intersection, shape_of, slices, whole_box
-from .cuts import Split, SplitTokens
+from .cuts import ExpertCut, Split, SplitTokens
 from .deals import Dealt
+from .routing import Routed
 
 
 class _Listed(EnumType):
@@ -29,8 +30,9 @@ class _Listed(EnumType):
 class Axis(StrEnum, metaclass=_Listed):
     """The mesh's axes, outermost first. A group along the innermost axis is a run of consecutive ranks.
 
-    The context axis adds no ranks: its groups are runs of the ranks along the data axes. Iterating yields the three
-    axes for which every `Mesh` has an entry.
+    The last three add no ranks. Context groups are runs of the ranks along the data axes. The two axes of experts
+    share out anew the ranks along the shard and tensor axes. Iterating yields the three axes for which every `Mesh`
+    has an entry.
     """
 
     REPLICA = "replica"
@@ -38,6 +40,8 @@ class Axis(StrEnum, metaclass=_Listed):
     SHARD = "shard"
     TENSOR = "tensor"
     CONTEXT = "context"
+    EXPERT = "expert"
+    EXPERT_SHARD = "expert_shard"
 
 
 #: The axes along which weights are placed. Their sizes multiply to the number of ranks.
@@ -70,8 +74,10 @@ class Mesh(_ByAxis, _Sizes):
 
     __slots__ = ()
 
-    def __new__(cls, replica: int = 1, pipeline: int = 1, shard: int = 1, tensor: int = 1, context: int = 1) -> Self:
-        others = [tensor, context]
+    def __new__(
+        cls, replica: int = 1, pipeline: int = 1, shard: int = 1, tensor: int = 1, context: int = 1, expert: int = 1
+    ) -> Self:
+        others = [tensor, context, expert]
         while others[-1:] == [1]:
             others.pop()
         return tuple.__new__(cls, (replica, pipeline, shard, *others))
@@ -85,18 +91,37 @@ class Mesh(_ByAxis, _Sizes):
         return math.prod(self[4:5])
 
     @property
+    def expert(self) -> int:
+        return math.prod(self[5:6])
+
+    @property
+    def expert_shard(self) -> int:
+        return self.shard * self.tensor // self.expert
+
+    def folded(self, placements: Placements | None) -> Mesh:
+        """The mesh that these placements speak of. For an expert's weight, its inner axes are those of experts."""
+        is_folded = self.expert > 1 and placements is not None and placements.of_experts
+        return Mesh(self.replica, self.pipeline, self.expert_shard, self.expert) if is_folded else self
+
+    @property
+    def shares_layers(self) -> bool:
+        """Whether ranks compute a layer together."""
+        return self.team_size > 1 or self.expert > 1
+
+    @property
     def team_size(self) -> int:
         """The number of consecutive ranks that compute each layer together, along the tensor and the context axis."""
         return self.tensor * self.context
 
     @property
     def team_field(self) -> str:
-        """The fields of a strategy that make its teams, for a message."""
-        return " and ".join(axis for axis in (Axis.TENSOR, Axis.CONTEXT) if self.size(axis) > 1)
+        """The fields of a strategy that make ranks share layers, for a message."""
+        return " and ".join(axis for axis in (Axis.TENSOR, Axis.CONTEXT, Axis.EXPERT) if self.size(axis) > 1)
 
     @property
     def team_name(self) -> str:
-        return f"{self.team_field} group"
+        """What such ranks make up, with its article."""
+        return f"{'a' if self.team_size > 1 else 'an'} {self.team_field} group"
 
     def team(self, rank: int) -> tuple[int, ...]:
         first = rank - rank % self.team_size
@@ -105,7 +130,7 @@ class Mesh(_ByAxis, _Sizes):
     @property
     def divides_model(self) -> bool:
         """Whether several ranks work on each batch, so that none has a gradient of its own batch alone."""
-        return self.pipeline > 1 or self.team_size > 1
+        return self.pipeline > 1 or self.shares_layers
 
     @property
     def world_size(self) -> int:
@@ -120,7 +145,9 @@ class Mesh(_ByAxis, _Sizes):
         return int(getattr(self, axis))
 
     def stride(self, axis: Axis) -> int:
-        return self.tensor if axis is Axis.CONTEXT else math.prod(self[AXES.index(axis) + 1 : len(AXES)])
+        if axis in AXES:
+            return math.prod(self[AXES.index(axis) + 1 : len(AXES)])
+        return {Axis.CONTEXT: self.tensor, Axis.EXPERT: 1, Axis.EXPERT_SHARD: self.expert}[axis]
 
     def coordinate(self, rank: int, axis: Axis) -> int:
         return rank // self.stride(axis) % self.size(axis)
@@ -159,8 +186,9 @@ class Owned:
     indices: tuple[int, ...]
 
 
-#: Only the tensor axis has `Split` and `SplitTokens`, and only the context axis `Dealt`. Neither has `Shard`.
-Placement = Replicate | Shard | Partial | Owned | Split | SplitTokens | Dealt
+#: Only the tensor axis has `Split` and `SplitTokens`, only the context axis `Dealt`, and only the expert axis `Routed`.
+#: None of them has `Shard`.
+Placement = Replicate | Shard | Partial | Owned | Split | SplitTokens | Dealt | Routed
 _REPLICATED = Replicate()
 
 
@@ -189,12 +217,20 @@ class Placements(_ByAxis, _Entries):
         (placement,) = self[3:] or (_REPLICATED,)
         return placement
 
+    @property
+    def of_experts(self) -> bool:
+        return isinstance(self.tensor, Split) and isinstance(self.tensor.cut, ExpertCut)
+
     def on(self, axis: Axis) -> Placement:
-        placement: Placement = getattr(self, axis)
+        placement: Placement = getattr(self, _entry(axis))
         return placement
 
     def having(self, axis: Axis, placement: Placement) -> Placements:
-        return self._replace(**{axis.value: placement})
+        return self._replace(**{_entry(axis): placement})
+
+
+def _entry(axis: Axis) -> str:
+    return Axis.SHARD.value if axis is Axis.EXPERT_SHARD else axis.value
 
 
 @dataclass(frozen=True)
@@ -212,6 +248,9 @@ class Layout:
     placements: Placements
     shape: tuple[int, ...]
     on_host: bool = False  # the parts lie in host memory, though the tensor is the accelerator's
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mesh", self.mesh.folded(self.placements))
 
     @property
     def split(self) -> Split | None:

@@ -171,6 +171,9 @@ class Plan:
     #: The member of a tensor group that the plan is for, and how the group splits the weights, which is fixed once.
     member: int = 0
     splitting: WeightSplits | None = None
+    #: Likewise for an expert group.
+    expert_member: int = 0
+    experts: WeightSplits | None = None
     #: If each member feeds its own batch: this member's plan for each of those, as far as its regions.
     batches: tuple[Plan, ...] = ()
 
@@ -193,7 +196,8 @@ class Plan:
     def is_cut(self) -> bool:
         """Whether the stages and the splits are known. Until they are, parameters stay whole."""
         has_stages = self.staging is None or bool(self.staging.placement)
-        return has_stages and (self.mesh.tensor == 1 or self.splitting is not None)
+        splits = (self.mesh.tensor, self.splitting), (self.mesh.expert, self.experts)
+        return has_stages and all(members == 1 or known is not None for members, known in splits)
 
     @property
     def own_batches(self) -> bool:
@@ -203,7 +207,17 @@ class Plan:
     @property
     def gathers(self) -> bool:
         """Whether graphs gather weights for each use."""
-        return self.strategy.zero == 3 and (self.mesh.shard > 1 or "weights" in self.strategy.offload)
+        return self.strategy.zero == 3 and (self.has_shards or "weights" in self.strategy.offload)
+
+    @property
+    def has_shards(self) -> bool:
+        return self.mesh.shard > 1 or (self.mesh.expert > 1 and self.mesh.expert_shard > 1)
+
+    def split_of(self, name: str) -> Split | None:
+        """How a tensor or an expert group splits a weight."""
+        return next(
+            (each.splits[name] for each in (self.experts, self.splitting) if each and name in each.splits), None
+        )
 
     @property
     def window(self) -> int:
@@ -252,6 +266,8 @@ class Plan:
 
     def unreduced_of(self, parameter: Parameter) -> Placements:
         split = parameter.state.tensor
+        if parameter.state.of_experts:
+            return Placements(**dict.fromkeys(self.mesh.folded(parameter.state).data_axes, Partial()), tensor=split)
         return self.unreduced.having(Axis.TENSOR, split) if isinstance(split, Split) else self.unreduced
 
     def copy(self) -> Plan:

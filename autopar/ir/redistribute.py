@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from .cuts import Split, SplitTokens
 from .deals import Dealt
 from .ops import Kind, Step
 from .placement import AXES, Axis, Mesh, Owned, Partial, Placement, Placements, Replicate, Shard
+from .routing import Routed
 
 
 @functools.lru_cache(maxsize=1024)
@@ -16,6 +18,9 @@ def steps_between(mesh: Mesh, source: Placements, target: Placements) -> tuple[S
 
     Reductions start with the innermost data axis, so that only parts cross the others. Gathers end with it.
     """
+    if (folded := mesh.folded(source)) != mesh:
+        steps = steps_between(folded, source, target)
+        return tuple(replace(step, axis=Axis.EXPERT_SHARD) if step.axis is Axis.SHARD else step for step in steps)
     changed = [axis for axis in AXES if source.on(axis) != target.on(axis) and mesh.size(axis) > 1]
     if Partial() in source:
         data = [axis for axis in reversed(changed) if axis in mesh.data_axes]
@@ -29,7 +34,7 @@ def step_between(mesh: Mesh, axis: Axis, source: Placement, target: Placement) -
     match source, target:
         case Split(), Owned():
             return Step(Kind.GATHER, axis)
-        case Dealt(), Dealt():
+        case (Dealt(), Dealt()) | (Routed(), Routed()):
             return Step(Kind.ALL_TO_ALL, axis)
         case Shard() | Split() | SplitTokens() | Dealt(), Replicate():
             return Step(Kind.ALL_GATHER, axis)

@@ -1,4 +1,4 @@
-"""Redistributions: the transfers that change how the members of a tensor or context group hold an activation."""
+"""Redistributions: the transfers that change how the ranks that share a layer hold an activation."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import fx
 from .cuts import Split, SplitTokens
 from .deals import Dealt
 from .placement import Axis, Owned, Partial, Placement, Replicate
+from .routing import Routed
 from .values import Size
 
 #: In a trace: held by the member whose batch it is. Of a shared batch, that is the first.
@@ -39,13 +40,26 @@ class Redistribution:
         return f"{placement_text(self.source)} to {placement_text(self.target)}"
 
 
-def redistribute(redistribution: Redistribution, tensor: Any) -> Any:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Delivery(Redistribution):
+    """A transfer between tokens and experts. Its rows go by counts, which are its second operand."""
+
+    layer: int  # counts the layers of experts
+    backward: bool  # it carries a gradient, and is not one of forward's that backward repeats
+    work: str  # a digest of what the experts compute, which must be the same on every rank
+
+
+def redistribute(redistribution: Redistribution, tensor: Any, counts: Any = None) -> Any:
     """Yield a tensor as the members are to hold it. It is a node target, which becomes a `start` and a `wait`."""
 
 
 def redistribution_of(node: fx.Node) -> Redistribution | None:
     found: Any = node.args[0] if node.target is redistribute else None
     return found
+
+
+def delivery_of(node: fx.Node) -> Delivery | None:
+    return found if isinstance(found := redistribution_of(node), Delivery) else None
 
 
 def placement_of(node: fx.Node) -> Placement | None:
@@ -64,6 +78,8 @@ def placement_text(placement: Placement) -> str:
             return f"dealt[{dim}]"
         case Owned(indices):
             return f"owned{list(indices)}"
+        case Routed(at_experts, _):
+            return "experts" if at_experts else "tokens"
         case Partial():
             return "partial"
     return "whole" if placement == Replicate() else repr(placement)

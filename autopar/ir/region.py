@@ -38,6 +38,7 @@ class Region:
     layer: str = ""  # the label of its block
     for_owner: bool = False  # of a tensor group, only the member whose batch it is runs it
     batch: int | None = None  # the member of the tensor group on whose own batch it works
+    routed: bool = False  # it runs at the experts, and so even if this rank has no rows of its own
 
     def __repr__(self) -> str:
         return f"region.{self.name}"

@@ -14,6 +14,7 @@ from . import ops
 from .aten import results_of, set_results
 from .ops import Collective, Purpose, collective_of, value_of
 from .plan import Plan
+from .redistribution import Delivery
 from .region import Region
 from .values import Key, Role, Value
 
@@ -39,8 +40,14 @@ def reductions(graph: fx.Graph) -> list[fx.Node]:
 
 
 def redistributions(graph: fx.Graph) -> list[fx.Node]:
-    """The nodes that start a transfer of an activation within a tensor group, in order."""
+    """The nodes that start a transfer of an activation between the ranks that share a layer, in order."""
     return [node for node in calls(graph, ops.start) if collective_of(node).redistribution]
+
+
+def deliveries(graph: fx.Graph) -> list[Delivery]:
+    """The transfers between tokens and experts that a graph starts, in order."""
+    moves = (collective_of(node).redistribution for node in calls(graph, ops.start))
+    return [moved for moved in moves if isinstance(moved, Delivery)]
 
 
 def gradients(graph: fx.Graph) -> dict[str, fx.Node]:
@@ -146,6 +153,7 @@ def merge(handles: Sequence[fx.Node]) -> fx.Node:
         parts[0],
         operands=tuple(value for part in parts for value in part.operands),
         results=tuple(value for part in parts for value in part.results),
+        due=parts[-1 if parts[0].reduces else 0].due,
     )
     with graph.inserting_before(handles[-1] if bucket.reduces else handles[0]):
         if handles[0].op == "placeholder":

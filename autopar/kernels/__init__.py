@@ -1,1 +1,1 @@
-"""Attention on some of a sequence's queries and keys, put together from calls of torch's fused kernels."""
+"""Operators for one rank's share of attention, and for routing tokens, put together from torch's kernels."""

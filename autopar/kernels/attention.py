@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..ir.deals import pieces_of
 from .fused import Attention, as_bias, with_equal_heads
-from .recipes import Mask
+from .recipes import MaskRecipe
 from .tiles import Shown, Tile, find_spans, limits_on, part_by_owner, tiles_of
 
 
@@ -52,7 +52,10 @@ class _Call:
 
         Until the next, the generator is in a state that is the tile's own.
         """
-        mask, scale = Mask(self.mask, self.recipe, self.is_causal), size**-0.5 if self.scale is None else self.scale
+        mask, scale = (
+            MaskRecipe(self.mask, self.recipe, self.is_causal),
+            size**-0.5 if self.scale is None else self.scale,
+        )
         pieces, own = (pieces_of(length, self.members, self.member) for length in (self.query_length, self.key_length))
         for number, tile in enumerate(self._cover(mask, pieces, own, query.device) if query.numel() else ()):
             asking = _place(tile.rows, tile.queries, pieces)
@@ -62,7 +65,9 @@ class _Call:
             with self._seeded(number, query.device):
                 yield Attention(*operands, bias, self.dropout, tile.shown is Shown.CAUSAL, scale), asking, asked
 
-    def _cover(self, mask: Mask, pieces: Sequence[range], own: Sequence[range], device: torch.device) -> list[Tile]:
+    def _cover(
+        self, mask: MaskRecipe, pieces: Sequence[range], own: Sequence[range], device: torch.device
+    ) -> list[Tile]:
         spans = find_spans(mask, pieces, self.key_length, device) if self.spans is None else self.spans
         by_piece = zip(spans.split(list(map(len, pieces)), dim=1), pieces)
         tiles = [tile for each, piece in by_piece for tile in tiles_of(each, piece, mask.copies, limits_on(device))]
@@ -135,7 +140,7 @@ def _mask_spans(
 ) -> Tensor:
     """Return what a member's queries see, once for all the layers that have this mask."""
     device = max(mask, key=Tensor.dim).device
-    return find_spans(Mask(mask, recipe, is_causal), pieces_of(query_length, members, member), key_length, device)
+    return find_spans(MaskRecipe(mask, recipe, is_causal), pieces_of(query_length, members, member), key_length, device)
 
 
 _WHERE = "SymInt query_length, SymInt key_length, int members, SymInt member"

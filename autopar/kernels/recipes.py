@@ -53,7 +53,7 @@ def _steps(recipe: str) -> list[RecipeStep]:
     return [RecipeStep(functools.reduce(getattr, op.split("."), aten), args, dict(named)) for op, args, named in steps]
 
 
-class Mask(NamedTuple):
+class MaskRecipe(NamedTuple):
     """What attention hides or adds to its scores. Each tensor has no dimensions, or broadcasts to the scores' four."""
 
     tensors: Sequence[Tensor]

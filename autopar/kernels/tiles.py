@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .recipes import Mask
+from .recipes import MaskRecipe
 
 ALL_ROWS = slice(None)
 
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
     shown: Shown
 
 
-def find_spans(mask: Mask, pieces: Sequence[range], keys: int, device: torch.device) -> Tensor:
+def find_spans(mask: MaskRecipe, pieces: Sequence[range], keys: int, device: torch.device) -> Tensor:
     """Return on the host, for each row and query: its first key, the end of its keys, and whether it sees all between.
 
     If the mask has tensors, that waits for the device.

@@ -1,6 +1,8 @@
 """The compiler's passes, their registry and the manager that runs them. Private, but for `register_pass`."""
 
 # Importing a pass's module registers it.
+from .experts import delivering, finding  # noqa: F401
+from .experts import hiding as _hide_deliveries  # noqa: F401
 from .graph import cast, chunks, outputs, recompute, split  # noqa: F401
 from .layers import batches, hiding, pieces  # noqa: F401
 from .layers import split as _split  # noqa: F401

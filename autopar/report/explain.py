@@ -18,6 +18,9 @@ from .splits import layout_lines
 __all__ = ["Report"]
 
 _USES = {"optimizer": "optimizer state"}
+_ROUTING = (
+    "  Figures are for even routing. At the worst, every token of the group picks one rank's experts, in every layer."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +40,11 @@ class Report:
     savings: tuple[str, ...] = ()  # what runs in chunks, and what is recomputed by its cost
     layouts: Mapping[str, str] = field(default_factory=dict)  # how a tensor group holds each matrix, and why
     mixing: Mapping[str, str] = field(default_factory=dict)  # what a context group exchanges for each module, and why
+    routes: Mapping[str, str] = field(
+        default_factory=dict
+    )  # how tokens reach each module's experts, or why they do not
+    #: With an expert group, `peak_bytes` is for even routing, and this for all its tokens going to one rank's experts.
+    worst_case_bytes: int | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -91,6 +99,7 @@ class Report:
             "memory": self.memory._asdict(),
             **({"layouts": dict(self.layouts)} if self.layouts else {}),
             **({"mixing": dict(self.mixing)} if self.mixing else {}),
+            **({"routes": dict(self.routes), "worst_case_bytes": self.worst_case_bytes} if self.routes else {}),
             "savings": list(self.savings),
             "opaque": list(self.opaque),
             "captures": list(self.captures),
@@ -103,6 +112,7 @@ class Report:
         hardware, ranks = self.prediction.hardware, self.mesh.world_size
         axes = " x ".join(f"{size} {axis}" for axis, size in zip(AXES, self.mesh) if size > 1)
         axes += f", in context groups of {self.mesh.context}" * (self.mesh.context > 1)
+        axes += f", in expert groups of {self.mesh.expert}" * (self.mesh.expert > 1)
         sizes = "".join(f", {name} {size}" for name, size in self.sizes.items() if name in ("batch", "length"))
         times = {"computation": self.computation_seconds, "exposed communication": self.exposed_communication_seconds}
         if self.mesh.pipeline > 1:
@@ -118,15 +128,19 @@ class Report:
             _row("Peak memory", format_bytes(self.peak_bytes)) + excess * (self.peak_bytes > hardware.memory),
             *(_row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
             *[reserved] * any(self.prediction.reserve),
+            *[_row("At the worst routing", format_bytes(self.worst_case_bytes or 0))] * bool(self.routes),
             *[_row("In host memory", format_bytes(self.host_bytes))] * bool(self.strategy.offload),
             _row("Step time", format_seconds(self.step_seconds)),
             *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
             _row("Sent in a step", format_bytes(self.wire_bytes)),
         ]
         if self.layouts:
-            lines += ["", "Weights in the tensor group:", *(f"  {line}" for line in layout_lines(self.layouts))]
+            group = " and ".join(axis for axis in ("tensor", "expert") if getattr(self.mesh, axis) > 1)
+            lines += ["", f"Weights in the {group} group:", *(f"  {line}" for line in layout_lines(self.layouts))]
         if self.mixing:
             lines += ["", "Across the context group:", *(f"  {line}" for line in layout_lines(self.mixing))]
+        if self.routes:
+            lines += ["", "Across the expert group:", *(f"  {line}" for line in layout_lines(self.routes)), _ROUTING]
         if self.savings:
             lines += ["", "To save memory:", *(f"  {line}" for line in self.savings)]
         if self.choice:

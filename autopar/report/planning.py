@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..cost.hardware import HardwareLike
-from ..cost.step import predict, sizes_for
+from ..cost.step import peak_at_worst_routing, predict, sizes_for
 from ..errors import UsageError
 from ..ir import Plan
-from ..ir.aten import Share, Trace
+from ..ir.aten import Derived, Trace
 from ..runtime import model as compiled
 from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
 from ..strategy.options import MAX_RANKS
@@ -54,7 +54,7 @@ def explain(
         )
     prediction = predict(plan, hardware, sizes, optimizer)
     dimensions = ((plan.trace.symbols[symbol], size) for symbol, size in sizes_for(plan, sizes).items())
-    named = {dimension.name: size for dimension, size in dimensions if not isinstance(dimension, Share)}
+    named = {dimension.name: size for dimension, size in dimensions if not isinstance(dimension, Derived)}
     notes = tuple(plan.trace.notes)
     return Report(
         plan.strategy,
@@ -70,6 +70,8 @@ def explain(
         tuple(_savings(plan.trace)),
         layouts_of(plan),
         mixing_of(plan.trace),
+        dict(plan.trace.routes),
+        peak_at_worst_routing(plan, hardware, sizes, optimizer) if plan.mesh.expert > 1 else None,
     )
 
 

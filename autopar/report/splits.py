@@ -1,4 +1,4 @@
-"""Says how a tensor group holds each weight, and what a context group exchanges."""
+"""Says how a tensor or expert group holds each weight, and what a context group exchanges."""
 
 from __future__ import annotations
 
@@ -12,13 +12,11 @@ from ..ir.cuts import Split
 
 def layouts_of(plan: Plan) -> dict[str, str]:
     """Describe each weight that is split, and each matrix that is not."""
-    if plan.splitting is None:
-        return {}
     found = {}
     for name, parameter in plan.parameters.items():
-        if split := plan.splitting.splits.get(name):
+        if split := plan.split_of(name):
             found[name] = _split_text(parameter, split)
-        elif len(parameter.shape) > 1:
+        elif plan.splitting and len(parameter.shape) > 1:
             found[name] = f"whole: {plan.splitting.reasons.get(name, 'no product that can be split reads it')}"
     return found
 

@@ -18,8 +18,9 @@ from ..distributed.control.plane import ControlPlane
 from ..ir import Axis, Plan, Role, calls, collective_of, ops, value_of
 from ..ir.aten import owner, results_of, written
 from ..ir.order import Order
+from ..ir.redistribution import Delivery
+from ..ir.rewrite import deliveries, placeholders, redistributions, regions_of
 from ..ir.rewrite import gradients as gradients_of
-from ..ir.rewrite import placeholders, redistributions, regions_of
 from ..ir.values import Key, Sizes
 from ..ir.variants import Variant
 from .comm_context import CommContext, StreamUse
@@ -82,6 +83,9 @@ class Executable:
     written: set[Key]  # the buffers that the graph itself writes
     sequence: str  # a digest of its collectives
     transfers: str  # and of the activations that travel in its tensor group, as far as all members name them alike
+    deliveries: str  # and of those between tokens and experts
+    #: For each layer of experts, the tangents without all of which its backward has nothing to do, if there are such.
+    feeding: dict[int, frozenset[str] | None]
     streams: list[StreamUse]
 
     @staticmethod
@@ -115,6 +119,8 @@ class Executable:
             written={target.meta["value"].key for target in targets if target.op == "placeholder"},
             sequence=_sequence(plan),
             transfers=_transfers(plan),
+            deliveries=_deliveries(plan),
+            feeding=_feeding(program.backward),
             streams=streams_of(plan),
         )
 
@@ -127,8 +133,9 @@ def streams_of(plan: Plan) -> list[StreamUse]:
 
 def _sequence(plan: Plan) -> str:
     collectives = [collective_of(node) for graph in plan.graphs() for node in calls(graph, ops.start)]
-    agreed = (c for c in collectives if c.steps and not c.redistribution)  # each tensor group has its own of those
-    digest = _digest([(repr(c.steps), c.names, str(c.dtype), c.stream) for c in agreed])
+    # Each team has its own transfers of activations.
+    agreed = (c for c in collectives if c.steps and (not c.redistribution or isinstance(c.redistribution, Delivery)))
+    digest = _digest([(repr(c.steps), bool(c.redistribution) or c.names, str(c.dtype), c.stream) for c in agreed])
     return f"sequence {digest}, after the passes {', '.join(plan.strategy.passes)}" if plan.strategy.passes else digest
 
 
@@ -141,6 +148,19 @@ def _transfers(plan: Plan) -> str:
         widths = [size if isinstance(size, int) else None for size in moved.shape]
         found.append((repr(moved), moved.batch, widths, str(collective.dtype), collective.stream))
     return _digest(found)
+
+
+def _deliveries(plan: Plan) -> str:
+    found = [moved for graph in plan.graphs() for moved in deliveries(graph)]
+    return _digest([repr((m.layer, m.work, m.batch, m.source, m.shape[1:])) for m in found]) if found else ""
+
+
+def _feeding(backward: fx.Graph | None) -> dict[int, frozenset[str] | None]:
+    found: dict[int, frozenset[str] | None] = {}
+    for moved in [moved for moved in deliveries(backward) if moved.backward] if backward else ():
+        known = found.get(moved.layer, frozenset())
+        found[moved.layer] = None if known is None or moved.tangents is None else known | moved.tangents
+    return found
 
 
 def agree_on_placement(placed: Plan, control: ControlPlane) -> None:

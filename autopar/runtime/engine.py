@@ -57,9 +57,9 @@ class Engine:
         self.agreement = Agreement(planner, comm_context)
         self.steps, self.loss_scale = Steps(), LossScale(comm_context)
         self._is_placed = planner.is_cut
-        self._aliases = weights.count_aliases() if mesh.tensor > 1 and not planner.is_cut else {}
+        self._aliases = weights.count_aliases() if mesh.tensor * mesh.expert > 1 and not planner.is_cut else {}
         self.gathers = placed.gathers
-        self.always_reduces = (self.strategy.zero >= 2 and mesh.shard > 1) or not mesh.data_axes
+        self.always_reduces = (self.strategy.zero >= 2 and placed.has_shards) or not mesh.data_axes
         self.always_meets = self.gathers or mesh.divides_model  # every call needs the other ranks
         validating = functools.partial(Validator, comm_context, self.executor.regions, self.strategy)
         self._unsplit, self._for_shortened = planner.unsplit(), planner.unsplit(apart=mesh.context > 1)
@@ -69,7 +69,7 @@ class Engine:
         self._peers = (
             Peers(planner, self.agreement, weights.edits, comm_context, is_due, shares) if mesh.divides_model else None
         )
-        self.group = Team(comm_context, shares) if mesh.team_size > 1 else None
+        self.group = Team(comm_context, shares) if mesh.shares_layers else None
 
         self.join = Join(self)
 

@@ -18,11 +18,14 @@ from ..ir import Region, Role, collective_of, ops, value_of
 from ..ir.aten import results_of
 from ..ir.bundles import BodyCall, Bundle, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
+from ..ir.redistribution import Delivery
 from ..ir.region import IdleBody, StartBody
+from ..ir.rewrite import placeholders
 from ..ir.values import Key
 from .collectives import Bucket, Transfer, only
 from .comm_context import CommContext
 from .cursor import Cursor, Stop
+from .deliveries import Courier
 from .pipeline.batches import Batches, Parts, Tensors
 from .pipeline.messages import Messenger
 from .recorder import Activity, Recorder
@@ -53,7 +56,8 @@ class Run:
     #: In a tensor group: the tangents that its members have been given, unless they have all; the members whose
     #: batches have no rows for this run; and the transfers that nothing waits for until the graph ends.
     tangents: Collection[str] | None = None
-    empty: Collection[int] = ()
+    empty: Collection[int | None] = ()
+    fed: int = -1  # as bits, the layers of experts whose backward any rank has a tangent for
     sends: list[Transfer] = field(default_factory=list)
     slots: list[Any] = field(default_factory=list)
 
@@ -163,6 +167,9 @@ class Executor:
         if node.target is ops.start and isinstance(bundle := subject.operands[0], Bundle):
             messenger: Any = Messenger(subject, bundle, self._comm_context)
             return store(lambda run: messenger.start(run.batches, run.slots[sources[0]]))
+        if node.target is ops.start and isinstance(subject.redistribution, Delivery):
+            courier = Courier(subject, self._comm_context)
+            return store(lambda run: courier.start(run.fed, *(run.slots[slot] for slot in sources)))
         if node.target is ops.start and subject.redistribution:
             redistributor = Redistributor(subject, self._comm_context)
             return store(lambda run: _redistribute(redistributor, run, run.slots[sources[0]]))
@@ -194,7 +201,7 @@ class Executor:
         assert run.batches
         plan, frame, _, empty = run.batches.microbatches[call.microbatch]
         body = plan.programs[run.batches.pp_rank].bodies[body_name(call.stage, call.phase)]
-        if frame is None:  # other pipelines may have rows for this microbatch, and gather weights for it
+        if frame is None and plan.mesh.expert == 1:  # other pipelines may have rows for it, and gather weights for it
             code = self._code_of(body)
             idle = Run({}, slots=[None] * code.size)
             for instruction in code.collectives:
@@ -209,10 +216,13 @@ class Executor:
                 given |= tensors
             if bundle.is_consumed:
                 tensors.clear()
+        if frame is None:  # they send tokens too, so this rank's experts run
+            given, empty = {key: given.get(key) for key in placeholders(body)}, frozenset([None, *empty])
         results = self.run(body, Run(given, frame, empty=empty))
         sums |= {Key(Role.PENDING, key.name): total for key, total in results.items() if key.role is Role.GRADIENT}
         found = ChainMap(results, bundles[0])  # a buffer that the body has written is among its microbatch's operands
-        return [{value.key: found[value.key] for value in stage.values_in(bundle)} for bundle in call.results]
+        take = found.get if frame is None else found.__getitem__
+        return [{value.key: take(value.key) for value in stage.values_in(bundle)} for bundle in call.results]
 
     def _start(self, bucket: Bucket, sources: list[int]) -> Callable[[Run], Transfer]:
         collective, weights, comm_context = bucket.collective, self._weights, self._comm_context
@@ -249,17 +259,17 @@ class Executor:
 
 
 def _run_region(regions: Regions, region: Region, run: Run, operands: list[Any]) -> Sequence[Any]:
-    if region.batch in run.empty:
+    if region.batch in run.empty and not region.routed:
         return IdleBody.of(region.operands, region.results)(run.frame, *operands)
     return regions.run(region, operands, run.frame, run.observers)
 
 
 def _redistribute(redistributor: Redistributor, run: Run, operand: Any) -> Transfer:
-    assert run.frame
     moved = redistributor.moved
     is_unfed = moved.tangents is not None and run.tangents is not None and moved.tangents.isdisjoint(run.tangents)
     if is_unfed or moved.batch in run.empty:
         return Transfer([None])
+    assert run.frame
     return redistributor.start(operand, run.frame.sizes, run.sends)
 
 

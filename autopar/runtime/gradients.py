@@ -65,7 +65,7 @@ class Gradients:
         self._parameters, self._comm_context, self._rounds = parameters, comm_context, rounds
         mesh = comm_context.mesh
         #: What several ranks make up that work on each batch, if they do.
-        self._divider = "pipeline" if mesh.pipeline > 1 else mesh.team_name if mesh.team_size > 1 else None
+        self._divider = "a pipeline" if mesh.pipeline > 1 else mesh.team_name if mesh.shares_layers else None
         self._versions: dict[str, int] = {}  # of the plain gradients, when the last backward ended
         self._bits = {name: 1 << index for index, name in enumerate(parameters)}
         self._local: set[str] = set()  # whose `.grad` may not be an ordinary, averaged one
@@ -139,7 +139,7 @@ class Gradients:
                 backward.assigned[name], parameter.grad = gradient, None
             else:
                 raise UsageError(
-                    f"The script has given {name} a whole `.grad`, to which a {self._divider} cannot add under "
+                    f"The script has given {name} a whole `.grad`, to which {self._divider} cannot add under "
                     f"no_sync. Make it with `torch.zeros_like(p)` after the first call, or leave no_sync out."
                 )
 
@@ -403,10 +403,10 @@ def _shaped(part: Tensor, like: Tensor) -> Tensor:
 
 
 def _unreadable(name: str, divider: str | None) -> str:
-    why = f"a {divider} sums it over the ranks' batches" if divider else "from zero=2 on it is reduced at once"
+    why = f"{divider} sums it over the ranks' batches" if divider else "from zero=2 on it is reduced at once"
     return (
         f"The gradient of {name} is used after a backward under no_sync. DDP would give this rank's own, but {why}. "
-        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {divider or 'pipeline'}."
+        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {(divider or 'a pipeline').partition(' ')[2]}."
     )
 
 

@@ -79,21 +79,25 @@ class Team:
         comm_context.wait(comm_context.launch(COMPUTE, job, _DOING, traffic), _DOING)
         return table.view(len(ranks), -1)
 
-    def agree_on_tangents(self, call: int, given: Collection[str], refusal: str | None) -> set[str]:
+    def agree_on_tangents(
+        self, call: int, given: Collection[str], fed: int, refusal: str | None
+    ) -> tuple[set[str], int]:
         """Collective: return the tangents that the members have for a call's backward, as its transfers name them.
 
-        If any rank has a `refusal`, all raise it.
+        Also returns the layers of experts that any rank has `fed`, as bits. If any has a `refusal`, all raise it.
         """
         control = self._comm_context.control
         letters = dict.fromkeys(self._ranks, sorted(given))
-        header = control.check_equal("the start of backward", {"the call that it is for": call}, bool(refusal), letters)
-        if header.result():
+        flags = fed << 1 | bool(refusal)
+        header = control.check_equal("the start of backward", {"the call that it is for": call}, flags, letters)
+        fed, refuses = divmod(header.result(), 2)
+        if refuses:
             reports = control.all_gather_object("the start of backward", refusal)
             raise UsageError(next(f"On rank {rank}, {report}" for rank, report in enumerate(reports) if report))
         theirs = [header.letters()[rank] for rank in self._ranks]
         if self._shares_batch:  # a member without one of them counts with zeros
-            return {name for names in theirs for name in names}
-        return {of_batch(name, member) for member, names in enumerate(theirs) for name in names}
+            return {name for names in theirs for name in names}, fed
+        return {of_batch(name, member) for member, names in enumerate(theirs) for name in names}, fed
 
 
 def _refuse_differences(

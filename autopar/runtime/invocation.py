@@ -15,7 +15,7 @@ from ..capture.eager.opaque import add_terms
 from ..capture.guarded import stale_backward
 from ..errors import UsageError
 from ..ir import Axis, Role
-from ..ir.redistribution import ESCAPES
+from ..ir.redistribution import ESCAPES, of_batch
 from ..ir.values import Key
 from ..torch_compat.autograd import keeps_graph, passed_over
 from ..torch_compat.tensors import version_of
@@ -135,24 +135,29 @@ class Invocation:
         """Collective: learn which tangents the team has. `seen` are the gradients that the script will see."""
         if (group := self._engine.group) is None:
             return
-        frame, trace, refusal = run.frame, self._executable().plan.trace, None
+        frame, executable, refusal = run.frame, self._executable(), None
+        trace = executable.plan.trace
         assert frame and trace
         mesh = self._engine.comm_context.mesh
         for index in trace.unobservable.intersection(run.observers or ()):
             refusal = (
                 f"a hook, retain_grad or torch.autograd.grad waits for the gradient of the output "
-                f"{trace.field_name(index)!r}, which is spread over the {mesh.team_name}. Leave that out, or "
+                f"{trace.field_name(index)!r}, which is spread over {mesh.team_name}. Leave that out, or "
                 f"{mesh.team_field}."
             )
         for name in sorted(seen)[:1]:
             refusal = (
-                f"a hook or torch.autograd.grad waits for that rank's own gradient of {name}, but a {mesh.team_name} "
+                f"a hook or torch.autograd.grad waits for that rank's own gradient of {name}, but {mesh.team_name} "
                 f"computes its gradients together. Read or edit `.grad` after backward, or leave {mesh.team_field} out."
             )
         given = [key.name for key, tensor in run.given.items() if key.role is Role.TANGENT and tensor is not None]
         given += [ESCAPES] * any(tangent is not None for escape in frame.escapes for tangent in escape.tangents)
         with self._engine.collectively():
-            run.tangents = group.agree_on_tangents(self._number, given, refusal)
+            names = {*given, *(of_batch(name, executable.plan.member) for name in given)}
+            fed = sum(
+                1 << layer for layer, tangents in executable.feeding.items() if tangents is None or tangents & names
+            )
+            run.tangents, run.fed = group.agree_on_tangents(self._number, given, fed, refusal)
 
     def _current_versions(self, executable: Executable) -> list[int]:
         saved = (self._saved or {}).items()
@@ -195,7 +200,7 @@ class Invocation:
         engine, (skipped, returned) = self._engine, passed_over()
         parameters, trainable = engine.weights.parameters, self._trainable()
         if engine.group:
-            refuse_second_derivatives(f"the model's layers are split among a {engine.comm_context.mesh.team_name}")
+            refuse_second_derivatives(f"the model's layers are split among {engine.comm_context.mesh.team_name}")
         if observers:
             refuse_second_derivatives("a gradient of an output is hooked or asked for, and other outputs come from it")
         if any(id(parameters[name]) not in skipped for name in trainable):

@@ -121,14 +121,15 @@ class Peers:
         batches = [group[self._member] for group in groups]
         summaries = [self._summaries[batch.capture] for group in groups for batch in group]
         graphs = [_digest([summary.graph for summary in summaries]), _digest([each.transfers for each in proposed])]
-        staging = summaries[0].staging if summaries else 0
+        # All ranks must have the same of these.
+        common = [summaries[0].staging if summaries else 0, _digest([each.deliveries for each in proposed])]
         flags = _AnyRank.REFUSES * bool(refusal) | _AnyRank.UNCOVERED * (not agreement.covers(captures))
         flags |= _AnyRank.RUNS_EAGERLY * any(batch.capture.opaque for group in groups for batch in group)
         flags |= _AnyRank.NOT_LINEAR * (not all(summary.linear for summary in summaries))
         flags |= _AnyRank.VALIDATES * (bool(batches) and self._is_due(batches[self._pp_rank].capture))
-        of_captures, stagings, theirs = self._exchange(flags, digest_flags(staging), {}, graphs)
-        if _AnyRank.REFUSES in of_captures or digests_differ(stagings):
-            return self._refuse(refusal, graphs, staging)
+        of_captures, commons, theirs = self._exchange(flags, digest_flags(_digest(common)), {}, graphs)
+        if _AnyRank.REFUSES in of_captures or digests_differ(commons):
+            return self._refuse(refusal, graphs, common)
 
         order = agreement.follow("forward", captures, _AnyRank.UNCOVERED in of_captures)
         executables = [agreement.executable(capture, order, reduces, accumulates) for capture in captures]
@@ -136,10 +137,11 @@ class Peers:
         flags = _AnyRank.OTHER_GRAPHS * any(each != graphs for each in theirs.values())
         of_plans, buffers, _ = self._exchange(flags, buffers, {"collectives": own.sequence})
         if _AnyRank.OTHER_GRAPHS in of_plans:
-            return self._refuse(None, graphs, staging)
+            return self._refuse(None, graphs, common)
         self._comm_context.connect(own.streams)
         eager, linear = _AnyRank.RUNS_EAGERLY in of_captures, _AnyRank.NOT_LINEAR not in of_captures
-        draws, validates = any(summary.draws for summary in summaries), _AnyRank.VALIDATES in of_captures
+        draws = len(self._ranks) > 1 and any(summary.draws for summary in summaries)
+        validates = _AnyRank.VALIDATES in of_captures
         meeting = Meeting(batches, executables, order, buffers, validates=validates, draws=draws, planned=captures)
         return replace(meeting, runs_eagerly=eager, linear=linear, members=() if self._shares_batch else groups)
 
@@ -167,28 +169,34 @@ class Peers:
                 self._summaries[capture] = _Summary.of(capture, planner.outline(capture), self._comm_context.device)
         return [[found[descriptions[rank]] for rank in group] for group in self._groups]
 
-    def _refuse(self, refusal: Error | None, graphs: list[int], staging: int) -> Meeting:
+    def _refuse(self, refusal: Error | None, graphs: list[int], common: list[int]) -> Meeting:
         """Collective: hear from all ranks, to name those at fault."""
-        reports = self._control.all_gather_object("forward", [refusal and str(refusal), graphs, staging])
+        reports = self._control.all_gather_object("forward", [refusal and str(refusal), graphs, common])
         return Meeting(refusal=refusal or next(self._disagreements(reports)))
 
     def _disagreements(self, reports: list[Any]) -> Iterator[Error]:
         for rank, (refusal, *_) in enumerate(reports):
             if refusal:
                 yield RankError(f"Rank {rank} cannot run this call: {refusal}")
-        for rank, (_, digests, staging) in enumerate(reports):
-            if staging != reports[0][2]:
+        for rank, (_, digests, (staging, deliveries)) in enumerate(reports):
+            if staging != reports[0][2][0]:
                 yield UsageError(
                     f"Ranks 0 and {rank} arrive at different stages or schedules: their schedule files, or their "
                     f"kinds of device, differ. Give every rank the same file, or set cuts and schedule."
                 )
             expected = reports[first := self._groups_of(rank)[0][0]][1]
             if digests[0] != expected[0]:
-                what = "pipeline" if len(self._groups) > 1 else self._comm_context.mesh.team_name
+                what = "a pipeline" if len(self._groups) > 1 else self._comm_context.mesh.team_name
                 yield UsageError(
-                    f"Ranks {first} and {rank} share a {what}, but trace different graphs for the same call: an "
+                    f"Ranks {first} and {rank} share {what}, but trace different graphs for the same call: an "
                     f"attribute of the model differs between them, or a global or a closure that forward or loss_fn "
                     f"reads. Pass what differs as an argument of forward; loss_fn finds it in its batch."
+                )
+            if deliveries != reports[0][2][1] and self._comm_context.mesh.expert > 1:
+                yield UsageError(
+                    f"Ranks 0 and {rank} compute each other's tokens, but their calls run other layers of experts, or "
+                    f"run them otherwise. A layer that one rank skips, all must: seed such choices alike, and give the "
+                    f"experts the same attributes everywhere. Or leave expert out."
                 )
             if digests != expected:
                 yield UsageError(

@@ -44,7 +44,7 @@ class Weights:
                 convert(parameter, blank(parameter, self._comm_context.device))
             else:
                 self._comm_context.broadcast(parameter.detach())
-            self.hold(spec, parameter.detach(), in_group=plan.mesh.team_size > 1 and plan.is_cut)
+            self.hold(spec, parameter.detach(), in_group=plan.mesh.shares_layers and plan.is_cut)
 
     def count_aliases(self) -> dict[str, int]:
         """For each parameter that has yet to be placed, how many tensors share its memory."""

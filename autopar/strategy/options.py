@@ -20,6 +20,7 @@ MAX_RANKS = 2**20
 MAX_MICROBATCHES = 4096
 MAX_TENSOR = 256
 MAX_CONTEXT = 1024
+MAX_EXPERT = 1024
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
@@ -44,6 +45,7 @@ _INTEGERS = {
     "param_streams": (1, MAX_STREAMS),
     "tensor": (1, MAX_TENSOR),
     "context": (1, MAX_CONTEXT),
+    "expert": (1, MAX_EXPERT),
     "pipeline": (1, MAX_RANKS),
     "microbatches": (1, MAX_MICROBATCHES),
     "stages_per_rank": (1, 64),
@@ -80,6 +82,7 @@ class Strategy:
     shared_batch: bool = False
     context: int = 1
     context_exchange: str = "auto"
+    expert: int = 1
     pipeline: int = 1
     schedule: str | os.PathLike[str] | None = None
     microbatches: int | None = None
@@ -148,7 +151,7 @@ class AutoStrategy(Strategy):
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
         fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
-        for name in (name for name in ("tensor", "context") if fixed.get(name, 1) != 1):
+        for name in (name for name in ("tensor", "context", "expert") if fixed.get(name, 1) != 1):
             raise StrategyError(f"The search does not cover {name}. Write the strategy out, as Strategy({name}=...).")
         widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline else 1}
         example = from_fields(widest | fixed)

@@ -46,10 +46,8 @@ def test_backward_gathers_keys_and_values_once(recompute):
 
 def test_activations_grow_with_a_members_positions():
     model = decoder("mistral", 4, 4, sliding_window=4096, use_cache=True, num_hidden_layers=4)
-    plans = [
-        planned(model, ranks, models.padded_tokens(0, 0, 1, 1000), symbolic=True, context_exchange="heads")
-        for ranks in (2, 4)
-    ]
+    batch, fields = models.padded_tokens(0, 0, 1, 1000), dict(context_exchange="heads", recompute="none")
+    plans = [planned(model, ranks, batch, symbolic=True, **fields) for ranks in (2, 4)]
     (base, longer), (shared, _) = (
         [autopar.explain(plan, sizes={"length": length}).memory.activations for length in (10**5, 10**6)]
         for plan in plans

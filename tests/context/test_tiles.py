@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from autopar.ir.deals import Deal, pieces_of
 from autopar.kernels import tiles
 from autopar.kernels.attention import ATTENTION, ATTENTION_BACKWARD
-from autopar.kernels.recipes import Mask, recipe_text
+from autopar.kernels.recipes import MaskRecipe, recipe_text
 from autopar.kernels.tiles import Limits, Shown, find_spans, tiles_of
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -98,7 +98,7 @@ def test_values_may_have_another_size_than_keys():
 
 
 def tiles_for(shown, piece):
-    mask = Mask([shown[None, None]], AS_IT_IS, False)
+    mask = MaskRecipe([shown[None, None]], AS_IT_IS, False)
     return list(tiles_of(find_spans(mask, [piece], len(shown), CPU), piece, (1, 1), tiles.HOST_LIMITS))
 
 

@@ -119,7 +119,7 @@ def test_arguments_that_give_each_rank_its_own_batch_are_refused(rank, tmp_path)
     for name, value in refused.items():
         args = hf.TrainingArguments(str(tmp_path), use_cpu=True)
         setattr(args, name, value)
-        with pytest.raises(autopar.UsageError, match=r"cannot share a batch.*leave shared_batch out"):
+        with pytest.raises(autopar.UsageError, match=r"cannot share a batch.*leave shared_batch and context out"):
             Trainer(models.llama(), args, strategy=SHARED)
 
 

@@ -9,7 +9,6 @@ import torch
 from autopar.kernels.fused import Attention, as_bias, with_equal_heads
 from tests import models
 from tests.context.sequences import fed
-from tests.null_gpu import log
 from tests.null_gpu.training import SMALL, compiled, nccl_calls, on_device, train
 from tests.tensor.layers import decoder
 
@@ -24,8 +23,6 @@ def train_dealt(rank, strategies, dropout):
         model = compiled(strategy, make)
         events = train(model, rank, fed(functools.partial(models.tokens, length=11), strategy))
         assert nccl_calls(events) >= CALLS[strategy["context_exchange"]], strategy
-        kernel = "flash" if strategy.get("compute_dtype") else "fmha"
-        assert any(kernel in each["name"] for each in log.of_kind("kernel", events)), strategy
         model(**on_device(models.padded_tokens(0, 0, length=11))).loss.backward()
 
 

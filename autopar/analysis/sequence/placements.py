@@ -14,16 +14,17 @@ from collections.abc import Iterable, Mapping
 from torch import fx
 
 from ...ir.aten import is_number, origin_of, owner, results_of
-from ...ir.deals import Dealt
+from ...ir.deals import Deal, Dealt
 from ...ir.placement import Partial
+from ...ir.routing import ROUTING
 from ...ir.values import Role, Size
 from ..einsums import ratio
 from ..linearity import is_linear_in
 from ..rows import from_inputs_alone
-from ..splitting.between import by_first_member, read_by_strides
+from ..splitting.between import by_first_member, by_token, read_by_strides
 from ..splitting.calls import Held, SplitCall, Unsplittable, operands_read, readers_of, results_held
 from ..splitting.placements import is_linear_in_terms, leads_to_a_sum, moves_elements, on_terms
-from ..tokens import FILLS, SUMS, maker_of, shape_of
+from ..tokens import FILLS, SUMS, Slot, maker_of, shape_of
 from .calls import follow_positions, is_attention
 from .seeds import Seed, inputs_by_position, written_out_attention
 
@@ -54,6 +55,8 @@ class SequencePlacements:
         self.has_sequence = bool(scores or inputs) or any(map(is_attention, self._calls))
         self._spread([*scores, *(seed for call in attention for seed in self._neighbours(call, None))])
         self._spread(inputs)
+        for call in (call for call in self._calls if call.target in ROUTING):  # or all would send every token
+            self._spread([Seed(call, 0, Dealt(0, Deal.of(shape_of(call.all_input_nodes[0])[0], members)))])
         self._gather_before_repeating()
         self._place_the_rest(graph)
         self._remake_free_calls()
@@ -68,12 +71,22 @@ class SequencePlacements:
             if call.op != "call_function" or call in self.calls or call in self.free or call in self._whole:
                 continue
             try:
-                self.calls[call] = follow_positions(call, slot, dealt)
+                found = self._follow(call, slot, dealt)
             except Unsplittable as reason:
                 self.reasons.setdefault(call, str(reason))
                 continue
-            for seed in self._neighbours(call, keys):
+            self.calls |= found
+            for seed in (seed for each in found for seed in self._neighbours(each, keys)):
                 (others if seed.keys is None else scores).append(seed)
+
+    @staticmethod
+    def _follow(call: fx.Node, slot: Slot, dealt: Dealt) -> dict[fx.Node, SplitCall]:
+        """All ops of routing with the same picks must have the same tokens."""
+        if call.target not in ROUTING:
+            return {call: follow_positions(call, slot, dealt)}
+        if dealt.dim:
+            raise Unsplittable("the experts mix positions")
+        return {each: by_token(each, dealt) for each in call.all_input_nodes[0].users if each.target in ROUTING}
 
     def _neighbours(self, call: fx.Node, keys: Size | None) -> Iterable[Seed]:
         def keys_in(tensor: fx.Node, dealt: Dealt) -> Size | None:

@@ -17,14 +17,16 @@ from ...ir.loops import Tokens
 from ...ir.members import CALLERS
 from ...ir.placement import Partial
 from ...ir.redistribution import OWNER
+from ...ir.routing import FROM_EXPERTS, ROUTING
 from ..factors import OperandKey
 from ..rules import factors_of, is_foreign
 from ..tokens import Unchunkable, locate_tokens, maker_of, shape_of, tensors_of
-from .calls import SplitCall, operands_read
+from .calls import Held, SplitCall, operands_read
 from .placements import GraphPlacements, adds_alike, is_linear_in_terms, on_terms
 
 #: These read their operand's memory, as the trace laid it out.
 _BY_STRIDES = ("as_strided", "as_strided_scatter", "as_strided_copy")
+_TOKENS = SplitTokens((0,))
 
 
 def place_with_owners(graph: fx.Graph, placements: GraphPlacements) -> None:
@@ -33,6 +35,8 @@ def place_with_owners(graph: fx.Graph, placements: GraphPlacements) -> None:
         if node.op == "placeholder":
             if node.meta["value"].role in CALLERS:
                 placements.held[node] = OWNER
+        elif node.target in ROUTING:
+            placements.note(node, by_token(node, _TOKENS))
         elif _is_unplaced(node, placements):
             reads_the_batch = not placements.held.keys().isdisjoint(node.all_input_nodes)
             if reads_the_batch or has_effect(node) or _may_draw(node):
@@ -48,6 +52,8 @@ def place_by_tokens(graph: fx.Graph, placements: GraphPlacements) -> None:
     strided = read_by_strides(graph)
     totals: set[fx.Node] = set()  # the partial sums over tokens
     for call in graph.nodes:
+        if call.target in ROUTING:
+            placements.note(call, by_token(call, _TOKENS))
         if not _is_unplaced(call, placements):
             continue
         operands = operands_read(call)
@@ -61,6 +67,12 @@ def place_by_tokens(graph: fx.Graph, placements: GraphPlacements) -> None:
         totals.update(tensor for tensor in tensors_of(call) if found and placements.is_partial(tensor))
 
 
+def by_token(routing: fx.Node, held: Held) -> SplitCall:
+    """The way to run one of the ops of routing, if each member has some of the tokens."""
+    operands = {key: held for key in operands_read(routing) if key.argument != "rows"}
+    return SplitCall(operands, {0: held} if routing.target is FROM_EXPERTS else {})
+
+
 def by_first_member(call: fx.Node) -> SplitCall | None:
     """The way to run a call on whole tensors, if the members might get different results."""
     has_context = call.target is OPAQUE and not origin_of(call).backward  # which only this rank can read
@@ -69,12 +81,12 @@ def by_first_member(call: fx.Node) -> SplitCall | None:
 
 def _is_unplaced(node: fx.Node, placements: GraphPlacements) -> bool:
     is_call = node.op == "call_function" and node.target is not operator.getitem
-    return is_call and not is_number(node) and node not in placements.calls
+    return is_call and not (is_number(node) or origin_of(node).routed) and node not in placements.calls
 
 
 def _may_draw(call: fx.Node) -> bool:
     is_own = getattr(call.target, "namespace", None) == "autopar" and call.target is not OPAQUE
-    return is_random(call) or (is_foreign(call.target) and not is_own)
+    return not origin_of(call).routed and (is_random(call) or (is_foreign(call.target) and not is_own))
 
 
 def _positions(call: fx.Node) -> range:

@@ -280,4 +280,4 @@ def _cuts_of(size: int, members: int) -> list[Cut]:
 
 
 def _is_forward(node: fx.Node) -> bool:
-    return node.op == "call_function" and not origin_of(node).backward
+    return node.op == "call_function" and not (origin_of(node).backward or origin_of(node).routed)

@@ -32,6 +32,7 @@ from .kinship import Kinship, mark_sources, opaque_among, relate, repeats_among,
 from .marks import Marks
 from .module_tracker import ModuleTracker
 from .origins import Origins
+from .routing import Routing
 from .setters import DataSetters
 from .subject import Subject
 from .templates import Candidates, Templates
@@ -162,6 +163,7 @@ class Tracer:
             with (
                 self.templates,
                 DataSetters(tracker),
+                Routing(),
                 SimplerMasks(fakes, tracker, self.rewrites),
                 computing_in(subject.compute_dtype),
                 transcribing,

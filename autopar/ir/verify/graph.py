@@ -17,6 +17,7 @@ from ..ops import Collective, Kind, collective_of, value_of
 from ..placement import Axis, Owned, Partial, Replicate, Shard
 from ..redistribution import OWNER, Redistribution, placement_of, placement_text
 from ..region import Region
+from ..routing import Routed
 from ..values import Key, Role, Value
 
 #: For each kind of step, the placements that it takes and those that it leaves.
@@ -27,7 +28,7 @@ _TRANSITIONS: dict[Kind, tuple[Any, Any]] = {
     Kind.REDUCE_SCATTER: (Partial, (Shard, SplitTokens, Dealt)),
     Kind.REDUCE: (Partial, Owned),
     Kind.ALL_REDUCE: (Partial, (Replicate, Owned)),
-    Kind.ALL_TO_ALL: ((Shard, Dealt), (Shard, Dealt)),
+    Kind.ALL_TO_ALL: ((Shard, Dealt, Routed), (Shard, Dealt, Routed)),
     Kind.SEND: (Owned, Owned),
     Kind.RECEIVE: (Owned, Owned),
 }
@@ -254,7 +255,7 @@ def _overwrites(collective: Collective) -> bool:
 
 
 def _check_redistribution(node: fx.Node, collective: Collective, moved: Redistribution) -> None:
-    (step,), (operand,), (result,) = collective.steps, collective.operands, collective.results
+    (step,), (operand, *_), (result,) = collective.steps, collective.operands, collective.results
     takes, leaves = _TRANSITIONS[step.kind]
     if step.axis is not moved.axis or not isinstance(moved.source, takes) or not isinstance(moved.target, leaves):
         raise Broken(node, "placements agree", f"{step} cannot take {operand.key} from {moved!r}")

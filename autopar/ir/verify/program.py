@@ -22,10 +22,10 @@ def check_parameters(plan: Plan) -> None:
         state = parameter.state
         if isinstance(state.replica, Shard) or isinstance(state.pipeline, Shard):
             raise Broken(parameter.name, "placements agree", "only the shard axis can cut a parameter")
-        split = plan.splitting.splits.get(parameter.name, Replicate()) if plan.splitting else Replicate()
+        split = plan.split_of(parameter.name) or Replicate()
         if {state.tensor, parameter.weight.tensor, parameter.gradient.tensor} != {split}:
             raise Broken(parameter.name, "placements agree", "along the tensor axis, it is not as its layer is split")
-        if isinstance(state.shard, Shard) and (plan.mesh.shard == 1 or not plan.is_cut):
+        if isinstance(state.shard, Shard) and (plan.mesh.folded(state).shard == 1 or not plan.is_cut):
             detail = "it is cut, but stays whole without a shard axis, and until the stages and the splits are known"
             raise Broken(parameter.name, "placements agree", detail)
         for what, placements in (("weight", parameter.weight), ("gradient", parameter.gradient)):

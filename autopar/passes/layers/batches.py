@@ -12,7 +12,7 @@ from torch import fx
 from ...ir import Collective, Owned, Placements, Plan, Program, Region, Role, Value, ops, value_of
 from ...ir.aten import results_of
 from ...ir.cuts import Segment, Split
-from ...ir.order import Order, reads_of
+from ...ir.order import Order
 from ...ir.pipeline import Stage
 from ...ir.placement import Placement
 from ...ir.plan import Progress
@@ -48,8 +48,7 @@ def interleave_batches(plan: Plan) -> None:
         list_regions(program)
     if plan.stages:
         plan.stages = tuple(_stage(batches, stages) for stages in zip(*(each.stages for each in plan.batches)))
-        bodies = {name: reads_of(graph) for program in plan.programs for name, graph in program.bodies.items()}
-        plan.order = replace(plan.order, bodies=bodies)
+        plan.order = plan.order.with_bodies({k: body for each in plan.programs for k, body in each.bodies.items()})
     else:
         (program,) = plan.programs
         assert program.forward

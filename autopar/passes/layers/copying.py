@@ -52,8 +52,10 @@ class TraceCopier(ABC):
                 if begins_backward:
                     self._begin_backward()
                 self._copy(node)
-                results |= {key: self._result(key, node) for key in keys.get(node, ()) if not self._is_late(key, node)}
-        results |= {key: self._result(key, node) for key, node in self._trace.results.items() if key not in results}
+                results |= {
+                    key: self._returned(key, node) for key in keys.get(node, ()) if not self._is_late(key, node)
+                }
+        results |= {key: self._returned(key, node) for key, node in self._trace.results.items() if key not in results}
         delivered: Any = {key: self._delivered(results[key]) for key in self._trace.results}
         self._graph.output(delivered)
         remove_dead(self._graph)
@@ -74,6 +76,11 @@ class TraceCopier(ABC):
     @abstractmethod
     def _convert(self, node: fx.Node, held: Placement, wanted: Placement) -> fx.Node:
         """A tensor in a form in which it has not been needed yet."""
+
+    def _returned(self, key: Key, node: fx.Node) -> fx.Node:
+        """A gradient that is made at the experts is a member's own, for the tokens that have come to it."""
+        is_routed = node.op == "call_function" and origin_of(node).routed
+        return self._forms[node][WHOLE] if is_routed else self._result(key, node)
 
     def _held(self, node: fx.Node) -> Placement:
         return self._placed.get(node, WHOLE)

@@ -17,13 +17,13 @@ from ..registry import register_pass
 
 @register_pass("defer_weight_gradients")
 def defer_weight_gradients(plan: Plan) -> None:
-    """In backward, start each transfer of a tensor group first, and compute the gradients of weights while it travels.
+    """In backward, start each transfer of an activation first, and compute the gradients of weights while it travels.
 
     A sum is followed by a gather with little work between them, so it leaves half of the waiting products for that.
     Needs: the trace of a member, which no other plan shares.
     Leaves: the same ops, and the transfers in the same order.
     """
-    if plan.trace is None or plan.mesh.tensor == 1 or not plan.strategy.overlap:
+    if plan.trace is None or plan.mesh.tensor * plan.mesh.expert == 1 or not plan.strategy.overlap:
         return
     calls = [node for node in plan.trace.graph.nodes if node.op == "call_function"]
     backward = [node for node in calls if origin_of(node).backward]

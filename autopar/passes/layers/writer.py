@@ -20,6 +20,7 @@ from ...ir.aten import Trace, arguments, aten, completed_output, has_effect, own
 from ...ir.cuts import Cut, Segment, Split, SplitTokens
 from ...ir.placement import Partial, Placement
 from ...ir.redistribution import OWNER, redistribution_of
+from ...ir.routing import ROUTING
 from ...ir.values import Key
 from .calls import Rewritten, looks_up, lookup, on_parts
 from .copying import WHOLE, TraceCopier
@@ -72,6 +73,8 @@ class MemberWriter(TraceCopier):
         return copy
 
     def _rewritten(self, call: fx.Node, found: SplitCall, given: dict[str, Any]) -> Rewritten:
+        if call.target in ROUTING:
+            return call.target, given
         if call.target is aten.logsumexp.default and not found.results:
             return self._logsumexp(call, found, given)
         return (lookup if looks_up(call, found) else on_parts)(self._builder, call, found, given)
@@ -95,6 +98,8 @@ class MemberWriter(TraceCopier):
             if isinstance(held, Split):
                 return builder.pad(forms[held], held)
             return builder.term(forms[held] if held == OWNER and not self._plan.own_batches else self._get(node, WHOLE))
+        if wanted == OWNER and isinstance(held, SplitTokens):
+            return self._get(node, WHOLE)
         if WHOLE not in forms and (wanted == OWNER or (held == Partial() and isinstance(wanted, SplitTokens))):
             return builder.transfer(forms[held], held, wanted, node.meta["val"])
         assert isinstance(wanted, Split | SplitTokens)

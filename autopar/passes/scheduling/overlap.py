@@ -40,7 +40,7 @@ def overlap(plan: Plan) -> None:
                 ahead, behind = 0, sum(collective_of(node).nbytes for node in reductions(graph)) + 1
                 _pack_late(graph)
             # Below ZeRO-2 a reduction works in place, so waiting for it early would free nothing.
-            frees = (strategy.zero >= 2 and plan.mesh.shard > 1) or offloads_state(strategy)
+            frees = (strategy.zero >= 2 and plan.has_shards) or offloads_state(strategy)
             starts = [node for node in calls(graph, ops.start) if not collective_of(node).redistribution]
             sequence = _hoist_gathers(starts, ahead)
             arrange(graph, sequence, ahead=ahead, behind=behind if frees else math.inf)

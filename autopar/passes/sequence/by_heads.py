@@ -14,7 +14,7 @@ from ...ir.aten import arguments, aten
 from ...ir.deals import Deal, Dealt
 from ...kernels.attention import Keys
 from ..layers.parts import resized
-from .methods import Exchange
+from .methods import ExchangeMethod
 from .parts import WHOLE
 
 
@@ -25,7 +25,7 @@ class _Half(NamedTuple):
     group: range
 
 
-class HeadExchange(Exchange):
+class HeadExchange(ExchangeMethod):
     """Each member gets whole key heads. Those are repeated only if that shares the work out more evenly."""
 
     description = "trades positions for heads"

@@ -11,11 +11,11 @@ from ...analysis.tokens import shape_of
 from ...ir.aten import arguments, origin_of
 from ...ir.placement import Partial
 from ...kernels.attention import Keys
-from .methods import Exchange
+from .methods import ExchangeMethod
 from .parts import WHOLE
 
 
-class KeyExchange(Exchange):
+class KeyExchange(ExchangeMethod):
     """A member attends to its own keys while the others' travel. Backward gathers them again, to save none."""
 
     description = "gathers keys and values"

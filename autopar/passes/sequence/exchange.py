@@ -21,11 +21,11 @@ from ..registry import register_pass
 from .by_heads import HeadExchange
 from .by_keys import KeyExchange
 from .masks import makers_of_squares
-from .methods import Exchange, Kernels, Operands
+from .methods import ExchangeMethod, Kernels, Operands
 from .parts import SequenceBuilder
 from .repeats import repeat_in, sum_over_repeats
 
-_METHODS: dict[str, type[Exchange]] = {"keys": KeyExchange, "heads": HeadExchange}
+_METHODS: dict[str, type[ExchangeMethod]] = {"keys": KeyExchange, "heads": HeadExchange}
 #: Backward has five products where forward has two.
 _STEP_PER_FORWARD = 3.5
 
@@ -60,7 +60,7 @@ def exchange_attention(plan: Plan) -> None:
     plan.trace = replace(plan.trace, symbols=builder.symbols, mixing=(*notes, *plan.trace.mixing))
 
 
-def _rewrite(plan: Plan, kernels: Kernels, calls: list[fx.Node]) -> Exchange:
+def _rewrite(plan: Plan, kernels: Kernels, calls: list[fx.Node]) -> ExchangeMethod:
     """Replace a call of attention, and those of its backward."""
     builder, first = kernels.builder, calls[0]
     gradients = [result for call in calls if call.target is ATTENTION_BACKWARD for result in call.users]
@@ -81,7 +81,7 @@ def _rewrite(plan: Plan, kernels: Kernels, calls: list[fx.Node]) -> Exchange:
         with builder.at(call):
             for result in list(call.users):
                 old, new = sums.get(result, result), made[maker_of(result)[1]]
-                old.replace_all_uses_with(kernels.like(new, shape_of(old), old.meta["val"].dtype))
+                old.replace_all_uses_with(builder.like(new, shape_of(old), old.meta["val"].dtype))
     return method
 
 
@@ -98,13 +98,13 @@ def _unrepeated(
         return operands, {}
     rows, heads, length, _ = shape_of(key)
     key, value = (
-        Kernels(builder).like(repeat.source, (rows, heads // times, length, shape_of(old)[3]), old.meta["val"].dtype)
+        builder.like(repeat.source, (rows, heads // times, length, shape_of(old)[3]), old.meta["val"].dtype)
         for repeat, old in zip(repeats, (key, value))
     )
     return Operands(query, key, value), sums
 
 
-def _seconds(plan: Plan, method: Exchange, call: fx.Node, trains: bool) -> float:
+def _seconds(plan: Plan, method: ExchangeMethod, call: fx.Node, trains: bool) -> float:
     """The time of the busiest member's attention and of its transfers, if nothing were to hide those."""
     assert plan.trace
     hardware, sizes = plan.hardware or default_hardware(), plan.trace.example_sizes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from ...ir.aten import aten
 from ...ir.deals import Deal, Dealt
 from ...ir.values import Size, size_of
 from ...kernels.attention import ATTENTION, ATTENTION_BACKWARD, MASK_SPANS
-from ..layers.parts import Shape, resized
+from ..layers.parts import resized
 from .parts import WHOLE, SequenceBuilder
 
 _HEADS_ADJACENT = (0, 2, 1, 3)
@@ -33,14 +32,6 @@ class Kernels:
 
     def __init__(self, builder: SequenceBuilder) -> None:
         self.builder, self._spans = builder, dict[tuple[Any, ...], fx.Node]()
-
-    def like(self, tensor: fx.Node, shape: Shape, dtype: torch.dtype) -> fx.Node:
-        """A tensor's elements, in this shape and dtype."""
-        builder, fake = self.builder, tensor.meta["val"]
-        if fake.dtype != dtype:
-            cast = builder.blank(shape_of(tensor), dtype, fake.device)
-            tensor = builder.add(aten._to_copy.default, (tensor,), cast, WHOLE, {"dtype": dtype})
-        return tensor if shape_of(tensor) == shape else builder.view(tensor, shape, WHOLE)
 
     def sum(self, first: fx.Node, second: fx.Node) -> fx.Node:
         return self.builder.add(aten.add.Tensor, (first, second), first.meta["val"], WHOLE)
@@ -75,13 +66,10 @@ class Kernels:
         return self._call(ATTENTION_BACKWARD, given, fakes)
 
     def _call(self, op: Any, given: dict[str, Any], fakes: Sequence[Tensor]) -> list[fx.Node]:
-        call = self.builder.call(op, given, list(fakes), WHOLE)
-        return [
-            self.builder.add(operator.getitem, (call, position), fake, WHOLE) for position, fake in enumerate(fakes)
-        ]
+        return self.builder.results_of(self.builder.call(op, given, list(fakes), WHOLE))
 
 
-class Exchange(ABC):
+class ExchangeMethod(ABC):
     """One way to run one layer's attention. Making it adds nothing to the graph."""
 
     description: str

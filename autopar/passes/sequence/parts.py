@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ...analysis.tokens import shape_of
 from ...ir import Axis, Role
@@ -18,67 +17,35 @@ from ...ir.aten import Share, Trace, aten
 from ...ir.deals import POSITIONS, Deal, Dealt
 from ...ir.placement import Partial, Placement, Replicate
 from ...ir.values import Size, describe
-from ...torch_compat.symbols import Symbols
-from ...torch_compat.tracing import FakeMode, faking, mode_of
-from ..layers.parts import PartBuilder, Shape, resized
+from ..layers.parts import Shape, resized
+from ..layers.symbols import SymbolBuilder
 
 WHOLE = Replicate()
 
 
-def allow_symbols(graph: fx.Graph) -> None:
-    """Type a graph anew, if it was traced for fixed sizes, so that its tensors can meet those with symbolic ones."""
-    symbols, made = Symbols(), dict[int, tuple[Tensor, Tensor]]()
-    symbols.seal()
-
-    def retyped(fake: Any) -> Any:
-        if isinstance(fake, list | tuple):
-            return [retyped(each) for each in fake]
-        if not isinstance(fake, Tensor):
-            return fake
-        if id(fake) not in made:  # equal layers share their fakes
-            new = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-            made[id(fake)] = fake, new.conj() if fake.is_conj() else new
-        return made[id(fake)][1]
-
-    if mode_of(_some_fake(graph)).shape_env is None:
-        with FakeMode(symbols):
-            for node in graph.nodes:
-                node.meta["val"] = retyped(node.meta.get("val"))
-
-
-def _some_fake(graph: fx.Graph) -> Tensor:
-    return next(fake for node in graph.nodes if isinstance(fake := node.meta.get("val"), Tensor))
-
-
-class SequenceBuilder(PartBuilder):
-    """Adds typed ops to the graph of a context group. `symbols` are the trace's, and those that it has added."""
+class SequenceBuilder(SymbolBuilder):
+    """Adds typed ops to the graph of a context group."""
 
     axis = Axis.CONTEXT
 
     def __init__(self, graph: fx.Graph, trace: Trace, members: int) -> None:
-        super().__init__(graph, trace.example_sizes, members, 0)
-        self.symbols, self._like = dict(trace.symbols), _some_fake(trace.graph)
+        super().__init__(graph, trace, members)
         self._made: dict[object, fx.Node] = {}
 
     def at(self, following: fx.Node) -> contextlib.AbstractContextManager[Any]:
         self._made.clear()
         return super().at(following)
 
-    def mark(self, node: fx.Node, placement: Placement) -> fx.Node:
-        """A node's marks speak of the tensor axis, so it gets none."""
-        return node
-
     def _symbol(self, deal: Deal | None) -> sympy.Symbol:
         for symbol, known in self.symbols.items():
             if isinstance(known, Share) and known.deal == deal:
                 return symbol
         share = Share("member" if deal is None else f"share_{len(self.symbols)}", -1, -1, 0, deal)
-        share = replace(share, example=share.at({key: each.example for key, each in self.symbols.items()}, None))
-        symbol, number = mode_of(self._like).shape_env.dimension(share.name, max(share.example, 2))
+        symbol = self.declare(share)
+        number = self.number(symbol)
         with self.graph.inserting_before(None):
             node = self.graph.placeholder(share.name)
         node.meta.update(val=number, value=describe(Role.SIZE, symbol.name, number))
-        self.symbols[symbol], self._symbols[symbol.name], self._examples[symbol] = share, number, max(share.example, 2)
         return symbol
 
     @property
@@ -104,11 +71,6 @@ class SequenceBuilder(PartBuilder):
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
-
-    def blank(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A dense fake tensor."""
-        with faking(mode_of(self._like)):
-            return self.fake(torch.empty((), dtype=dtype, device=device), shape)
 
     def take(self, whole: fx.Node, placement: Any) -> fx.Node:
         """A member's part of a whole tensor."""

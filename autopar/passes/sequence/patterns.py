@@ -14,7 +14,7 @@ from ...ir.aten import add_node, arguments, aten
 from ...ir.region import size_node
 from ...torch_compat.tracing import faking, mode_of
 
-_HIDDEN = {aten.tril.default: aten.gt.Tensor, aten.triu.default: aten.lt.Tensor}
+_HIDDEN: dict[Any, Any] = {aten.tril.default: aten.gt.Tensor, aten.triu.default: aten.lt.Tensor}
 _FILLS = (aten.fill.Scalar, aten.fill.Tensor, aten.copy.default)
 
 

@@ -18,8 +18,8 @@ from ...ir.deals import Deal, Dealt
 from ...ir.plan import copy_graph
 from ...kernels.attention import ATTENTION, ATTENTION_BACKWARD
 from ..graph.reductions import reduce_by_sum
+from ..layers.symbols import allow_symbols
 from ..registry import register_pass
-from .parts import allow_symbols
 from .writer import SequenceWriter
 
 _OF_QUERIES = ("gradient", "query", "result", "logsumexp")

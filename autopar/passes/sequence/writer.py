@@ -14,6 +14,7 @@ from ...ir.aten import Trace, arguments, aten
 from ...ir.deals import Dealt
 from ...ir.placement import Partial, Placement
 from ...ir.redistribution import OWNER
+from ...ir.routing import ROUTING
 from ...ir.values import Key
 from ...kernels.attention import ATTENTION, ATTENTION_BACKWARD, Keys
 from ..layers.calls import Rewritten, on_parts
@@ -48,6 +49,8 @@ class SequenceWriter(TraceCopier):
         builder, result = self._builder, found.results.get(0)
         if call.target in (ATTENTION, ATTENTION_BACKWARD):
             return call.target, given | {"keys": Keys.DEALT.value}
+        if call.target in ROUTING:
+            return call.target, given
         if call.target in FILLS and result:
             fake, value = call.meta["val"], given.get("fill_value", FILLS[call.target])
             size = list(map(builder.size, builder.local_shape(shape_of(call), result)))

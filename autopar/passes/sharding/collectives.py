@@ -14,7 +14,7 @@ from ...ir import Axis, Collective, Owned, Parameter, Placements, Plan, Program,
 from ...ir.arrange import arrange
 from ...ir.aten import results_of, set_results
 from ...ir.ops import Step
-from ...ir.order import Names
+from ...ir.order import COMPLETED, Names
 from ...ir.placement import AXES
 from ...ir.plan import Progress
 from ...ir.redistribute import steps_between
@@ -25,6 +25,7 @@ from ...ir.rewrite import (
     add_start,
     add_wait,
     apply_to,
+    deliveries,
     mark_interim,
     new_graph,
     placeholders,
@@ -76,9 +77,18 @@ def _reduction_of(plan: Plan, parameter: Parameter, gradient: fx.Node) -> Collec
     # The search costs one set of regions on many meshes, so the data axes are the plan's and not the value's.
     unreduced = plan.unreduced_of(parameter).having(Axis.PIPELINE, value.placements.pipeline)
     steps = steps_between(mesh, unreduced, parameter.state)
-    if steps and plan.own_batches:
-        steps = replace(steps[0], divisor=(steps[0].divisor or 1) * mesh.tensor), *steps[1:]
-    return Collective(_summing(steps, mesh.context), (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+    if parameter.state.of_experts:
+        steps = tuple(replace(step, divisor=1) for step in steps)
+    steps = _summing(steps, mesh.context)
+    if steps and (batches := _batches_in(plan, parameter)) > 1:
+        steps = replace(steps[0], divisor=(steps[0].divisor or 1) * batches), *steps[1:]
+    return Collective(steps, (value,), (result,), parameter.reduce_dtype, in_place=in_place)
+
+
+def _batches_in(plan: Plan, parameter: Parameter) -> int:
+    """What a gradient is divided by, beside the sizes of the axes that average it. None averages an expert's."""
+    mesh, in_group = plan.mesh, plan.mesh.tensor if plan.own_batches else 1
+    return in_group * mesh.replica * mesh.shard // mesh.context if parameter.state.of_experts else in_group
 
 
 def _summing(steps: Iterable[Step], terms: int) -> tuple[Step, ...]:
@@ -141,6 +151,7 @@ class _Access(NamedTuple):
     reads: Names = ()
     completes: Names = ()
     pack: fx.Node | None = None
+    due: int | None = None
 
 
 class _Inserter:
@@ -161,11 +172,12 @@ class _Inserter:
                 refreshes = [_refresh_of(self.plan, p) for p in _in_order(self.plan) if p.mirrored]
                 self.parts = {each.names[0]: add_wait(graph, add_handle(graph, each))[0] for each in refreshes}
                 self.provide({name: node for name, node in self.parts.items() if not parameters[name].sharded})
-        accesses = list(self.scheduled() if self.program.bodies and graph is self.program.forward else self.agreed())
-        for before, reads, completes, pack in accesses:
+        is_schedule = self.program.bodies and graph is self.program.forward
+        accesses = list(self.scheduled() if is_schedule else self.between_deliveries(self.agreed()))
+        for before, reads, completes, pack, due in accesses:
             with graph.inserting_before(before):
-                self.provide({name: self.gather(parameters[name]) for name in reads if parameters[name].sharded}, pack)
-                self.deliver(completes)
+                self.provide({n: self.gather(parameters[n], due) for n in reads if parameters[n].sharded}, pack)
+                self.deliver(completes, due)
         others = {key: node for key, node in results_of(graph).items() if key.role is not Role.GRADIENT}
         set_results(graph, others | self.gradients)
         for node in self.replaced:
@@ -183,6 +195,17 @@ class _Inserter:
         if self.graph is self.program.backward:
             rest = (name for name, p in reversed(plan.parameters.items()) if p.trainable and name not in delivered)
             yield _Access(end, completes=tuple(rest))
+
+    def between_deliveries(self, accesses: Iterable[_Access]) -> Iterable[_Access]:
+        """The same accesses, sorted by the number of deliveries that all ranks start before each."""
+        if (reads := self.plan.order.due.get(self.name)) is None:
+            return accesses
+        completed, singles = self.plan.order.due.get(COMPLETED, {}), []
+        last = max([*reads.values(), *completed.values(), len(deliveries(self.graph))])
+        for before, read, completes, *_ in accesses:
+            singles += [_Access(before, reads=(name,), due=reads.get(name, last)) for name in read]
+            singles += [_Access(before, completes=(name,), due=completed.get(name, last)) for name in completes]
+        return sorted(singles, key=operator.attrgetter("due"))
 
     def scheduled(self) -> Iterator[_Access]:
         """The accesses of a schedule, which is the same on all ranks that reduce or gather together."""
@@ -205,8 +228,8 @@ class _Inserter:
                 node.meta["value"] = replace(value_of(node), dtype=parameter.dtype)
                 apply_to(node, ops.Cast(parameter.compute_dtype))
 
-    def gather(self, parameter: Parameter) -> fx.Node:
-        collective = _gather_of(self.plan, parameter)
+    def gather(self, parameter: Parameter, due: int | None) -> fx.Node:
+        collective = replace(_gather_of(self.plan, parameter), due=due)
         if parameter.name not in self.parts:
             self.parts[parameter.name] = add_placeholder(self.graph, collective.operands[0])
         return add_wait(self.graph, add_start(self.graph, collective, [self.parts[parameter.name]]))[0]
@@ -218,7 +241,7 @@ class _Inserter:
         for node in [reader] if reader else {user for old in new for user in old.users}:
             node.args = fx.map_arg(node.args, lambda operand: new.get(operand, operand))
 
-    def deliver(self, names: Iterable[str]) -> None:
+    def deliver(self, names: Iterable[str], due: int | None) -> None:
         """Replace these parameters' entries in `gradients` by their final gradients, reduced if the plan reduces."""
         plan, graph, results = self.plan, self.graph, self.gradients
         for name in names:
@@ -231,9 +254,9 @@ class _Inserter:
             if not plan.reduces:
                 results[Key(Role.PENDING, name)] = node
                 continue
-            if plan.own_batches and not _reduction_of(plan, parameter, node).steps:
-                node = graph.call_function(ops.apply, (ops.Cast(parameter.dtype, plan.mesh.tensor), node))  # type: ignore[arg-type]
-            collective = _reduction_of(plan, parameter, node)
+            if (batches := _batches_in(plan, parameter)) > 1 and not _reduction_of(plan, parameter, node).steps:
+                node = graph.call_function(ops.apply, (ops.Cast(parameter.dtype, batches), node))  # type: ignore[arg-type]
+            collective = replace(_reduction_of(plan, parameter, node), due=due)
             if collective.steps or collective.direction:
                 (results[local.key],) = add_wait(graph, add_start(graph, collective, [node]))
             elif value_of(node).dtype == parameter.dtype:

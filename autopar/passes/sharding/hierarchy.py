@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...ir import Plan, calls, change_collective, collective_of, ops
+from ...ir import Axis, Plan, calls, change_collective, collective_of, ops
 from ..registry import register_pass
 
 
@@ -15,7 +15,7 @@ def split_hierarchical(plan: Plan) -> None:
     """
     if plan.node_size is None:
         return
-    split = {axis for axis in plan.mesh.data_axes if plan.mesh.stride(axis) < plan.node_size}
+    split = {axis for axis in (*plan.mesh.data_axes, Axis.EXPERT_SHARD) if plan.mesh.stride(axis) < plan.node_size}
     for graph in plan.graphs():
         for node in calls(graph, ops.start):
             steps = [replace(s, node_size=plan.node_size) if s.axis in split else s for s in collective_of(node).steps]

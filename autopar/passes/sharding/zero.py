@@ -24,14 +24,14 @@ def shard_optimizer_states(plan: Plan) -> None:
     Needs: the parameters, in the order in which owners are to be assigned. Those that are `tied` stay whole.
     Leaves: each parameter's `state` placement. Gradients stay whole, and each rank reduces only its part of them.
     """
-    if plan.mesh.shard == 1 or plan.strategy.zero == 0 or not plan.is_cut:
+    if not plan.has_shards or plan.strategy.zero == 0 or not plan.is_cut:
         return
-    stages: dict[Placement, list[Parameter]] = {}
+    stages: dict[tuple[Placement, int], list[Parameter]] = {}
     for parameter in plan.parameters.values():
-        if not parameter.tied:
-            stages.setdefault(parameter.state.pipeline, []).append(parameter)
-    for parameters in stages.values():
-        for name, placement in _partition(parameters, plan.strategy.partition, plan.mesh.shard).items():
+        if not parameter.tied and (ranks := plan.mesh.folded(parameter.state).shard) > 1:
+            stages.setdefault((parameter.state.pipeline, ranks), []).append(parameter)
+    for (_, ranks), parameters in stages.items():
+        for name, placement in _partition(parameters, plan.strategy.partition, ranks).items():
             parameter = plan.parameters[name]
             plan.parameters[name] = replace(
                 parameter,

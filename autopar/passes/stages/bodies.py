@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import sympy
 import torch
 from torch import fx
 
@@ -76,6 +77,11 @@ class _StageBuilder:
         home = source.meta["stage"]
         if backward and not origin_of(source).backward:
             self.saved[max(home, stage)][source] = None
+        if home != stage and self.has_routed_size(source):
+            raise StrategyError(
+                f"Stage {stage} starts among the experts of {origin_of(source).label}, where the number of rows "
+                f"depends on the routing. Choose cuts that keep a router and its experts together."
+            )
         if home != stage and not isinstance(source.meta["val"], torch.Tensor):
             raise StrategyError(
                 f"Stage {stage} reads {source.name} from {origin_of(source).label}, and it is not a tensor that can "
@@ -83,6 +89,10 @@ class _StageBuilder:
             )
         for sender in range(home, stage, 1 if home < stage else -1):
             self.sends[sender, home > stage][source] = None
+
+    def has_routed_size(self, node: fx.Node) -> bool:
+        sizes = sympy.Tuple(*self.outliner.value(node).shape).free_symbols
+        return any(isinstance(self.outliner.trace.symbols.get(symbol), graphs.Load) for symbol in sizes)
 
     def phases(self, stage: int) -> set[Phase]:
         """The forms of backward that the schedule may call."""

@@ -23,7 +23,7 @@ def by_layer(plan: Plan, region: Region, layers: Sequence[OpaqueLayer], phase: s
     """
     gathers = plan.gathers
     reduces = phase == "backward" and (plan.mesh.world_size > 1 or offloads_state(plan.strategy))
-    if not layers or plan.strategy.passes or plan.mesh.team_size > 1 or not (gathers or reduces):
+    if not layers or plan.strategy.passes or plan.mesh.shares_layers or not (gathers or reduces):
         return [region]
     body = region.body
     assert isinstance(body, OpaqueBody)

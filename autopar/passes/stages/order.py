@@ -9,7 +9,6 @@ from ... import schedules
 from ...cost.hardware import default_hardware
 from ...cost.pipeline import StageModel
 from ...ir import Plan
-from ...ir.order import reads_of
 from ...ir.pipeline import Staging
 from ...schedules import Schedule
 from ..registry import register_pass
@@ -37,8 +36,8 @@ def order_schedule(plan: Plan) -> None:
         program.forward = row.write(list(schedule.actions(pp_rank)))
         program.bodies = {name: graph for name, graph in program.bodies.items() if name in row.called}
         list_regions(program)
-    bodies = {name: reads_of(graph) for program in plan.programs for name, graph in program.bodies.items()}
-    plan.order = replace(plan.order, bodies=bodies, spare=0 if plan.staging.by_layer else None)
+    bodies = {name: graph for program in plan.programs for name, graph in program.bodies.items()}
+    plan.order = replace(plan.order.with_bodies(bodies), spare=0 if plan.staging.by_layer else None)
 
 
 def schedule_of(plan: Plan) -> Schedule:

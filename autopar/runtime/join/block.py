@@ -69,9 +69,9 @@ class Join:
             return
         if mesh.pipeline > 1:
             raise UsageError(f"A pipeline's microbatches are its ranks' batches, so none can join early. {_WAY_OUT}")
-        if mesh.team_size > 1:
+        if mesh.shares_layers:
             raise UsageError(
-                f"The ranks of a {mesh.team_name} work on each other's batches, so none can join early. {_WAY_OUT}"
+                f"The ranks of {mesh.team_name} work on each other's batches, so none can join early. {_WAY_OUT}"
             )
         if any(other._ranks() == self._ranks() for other in self._open):
             raise UsageError(f"A rank that has run out of batches can follow only one model's join. {_WAY_OUT}")

@@ -29,7 +29,7 @@ class Microbatch(NamedTuple):
     plan: Plan
     frame: Frame | None = None
     rows: range = range(0)
-    empty: frozenset[int] = frozenset()  # the members whose own batches have no rows for it
+    empty: frozenset[int | None] = frozenset()  # the members whose own batches have no rows for it
 
 
 class Batches:

@@ -10,13 +10,14 @@ from dataclasses import replace
 
 from torch import fx
 
+from ....analysis.rows import op_name
 from ....analysis.rules import is_foreign, rule_for
 from ....ir import Plan, Role
 from ....ir import aten as graphs
 from ....ir.aten import Origin, Recomputed, origin_of
 from ....ir.loops import in_chunks
 from ....ir.plan import copy_graph
-from ....ir.redistribution import redistribute
+from ....ir.redistribution import delivery_of, redistribute
 from ....torch_compat.operators import schema_of
 from ...registry import register_pass
 from ...stages.places import Place, inner_cuts
@@ -25,6 +26,7 @@ from .repeater import Repeater
 
 #: Recomputation reads a copy of a buffer of up to this many elements. With a larger one, its readers' results are kept.
 _COPIED_ELEMENTS = 2**20
+_PICKING = ("topk", "sort", "max", "argmax")
 
 
 @register_pass("recompute")
@@ -35,7 +37,7 @@ def recompute(plan: Plan) -> None:
     "full" recomputes whole layers; "selective" keeps the results of matrix products, convolutions, attention and custom
     ops. `recompute_layers` limits either to those layers.
     What the model itself checkpoints is always recomputed. Only that and "full" repeat the transfers of activations.
-    Random ops are replayed from their generator's state.
+    Random ops are replayed from their generator's state, and where tokens travel to experts, their routes are kept.
 
     Needs: the trace.
     Leaves: a trace with the same results, bit for bit.
@@ -85,6 +87,7 @@ class _Policy:
 
     def _read(self, graph: fx.Graph) -> None:
         self.nodes = [node for node in graph.nodes if node.op == "call_function"]
+        self.routes = any(origin_of(node).routed for node in self.nodes)
         self.overwritten = {graphs.owner(target) for node in self.nodes for target in graphs.written(node)}
         self.buffers = {n for n in graph.find_nodes(op="placeholder") if n.meta["value"].role is Role.STATE}
         self.large_buffers = {n for n in self.buffers if math.prod(n.meta["value"].shape) > _COPIED_ELEMENTS}
@@ -123,11 +126,17 @@ class _Policy:
         if node.target is operator.getitem:
             return self.drops(node.all_input_nodes[0], group)
         if origin_of(node).checkpoint or self.policy == "full":
-            return node.target is redistribute or self.is_repeatable(node)
+            return self.repeats_transfer(node) if node.target is redistribute else self.is_repeatable(node)
         if self.policy == "selective":
             return self.is_repeatable(node) and not (rule_for(node.target).product or is_foreign(node.target))
         source = graphs.viewed(node)
         return self.drops(source, group) if source else node in self.chosen
+
+    def repeats_transfer(self, node: fx.Node) -> bool:
+        """Counts are kept. A delivery needs all ranks, and so must not depend on what one does for its own limit."""
+        if not delivery_of(node):
+            return True
+        return len(node.args) > 2 and bool(origin_of(node).checkpoint or self.plan.strategy.recompute == "full")
 
     def is_repeatable(self, node: fx.Node) -> bool:
         """Whether backward could run an op again, and get what forward got."""
@@ -135,6 +144,8 @@ class _Policy:
         if graphs.is_number(node) or graphs.is_mutation(node) or higher_order:
             return False
         if node.target in (graphs.OPAQUE, in_chunks, redistribute) or rule_for(node.target).waits:
+            return False
+        if self.routes and (rule_for(node.target).routes or op_name(node) in _PICKING):  # ties may break otherwise
             return False
         read = set(map(graphs.owner, node.all_input_nodes))
         if not (origin_of(node).checkpoint or self.large_buffers.isdisjoint(read)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -78,7 +79,7 @@ class Repeater:
 
         args = (*node.args[:3], None, None, *node.args[5:]) if graphs.updates_statistics(node) else node.args
         copy = call_node(self.graph, node.target, *fx.map_arg((args, node.kwargs), operand))
-        copy.meta.update(node.meta, origin=origin)
+        copy.meta.update(node.meta, origin=replace(origin, routed=origin_of(node).routed))
         return copy
 
     def record_randomness(self, node: fx.Node) -> None:

@@ -1,0 +1,1 @@
+"""Finds where a graph routes tokens to experts."""

@@ -1,0 +1,133 @@
+"""Writes out how tokens reach their experts, and how the results come back."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from ...analysis.rules import rule_for
+from ...analysis.tokens import maker_of, shape_of
+from ...ir import Plan
+from ...ir.aten import Load, aten, origin_of, remove_dead
+from ...ir.routing import EXPERT_ROWS, FROM_EXPERTS, ROUTING, TO_EXPERTS
+from ...ir.values import size_of
+from ...torch_compat.graphs import call_node
+from ..registry import register_pass
+from .hiding import company_of
+from .parts import WHOLE, RowBuilder
+from .routes import Chunk, Routes
+
+#: Without other work to hide behind, a layer's tokens travel in this many chunks.
+CHUNKS = 2
+
+
+@register_pass("exchange_tokens")
+def exchange_tokens(plan: Plan) -> None:
+    """Send each token once to each rank that has any of its experts, and add up what those send back.
+
+    Needs: a trace with ops of routing, which no other plan shares.
+    Leaves: for each layer one exchange of counts, for which the host waits, and deliveries of as many rows as those
+    say. With `overlap`, and no shared experts or other batch to compute meanwhile, the tokens go in two chunks.
+    """
+    if plan.trace is None or not (layers := plan.trace.graph.find_nodes(op="call_function", target=EXPERT_ROWS)):
+        return
+    builder, members = RowBuilder(plan, plan.trace), plan.mesh.expert
+    alone = not any(call.args[2] or _has_company(call) for call in layers)
+    chunks = CHUNKS if members > 1 and plan.strategy.overlap and alone and not plan.own_batches else 1
+    for number, call in enumerate(sorted(layers)):
+        _Layer(builder, call, number, chunks).rewrite()
+    remove_dead(plan.trace.graph)
+    symbols = dict(builder.symbols)
+    for symbol, load in plan.trace.symbols.items():  # the pairs of all chunks have one symbol
+        if isinstance(load, Load):
+            symbols[symbol] = replace(
+                load, example=-(-load.example // chunks), even=load.even / chunks, most=load.most / chunks
+            )
+    plan.trace = replace(plan.trace, symbols=symbols)
+
+
+def _routing_of(expert_rows: fx.Node) -> list[fx.Node]:
+    return [user for user in expert_rows.all_input_nodes[0].users if user.target in ROUTING]
+
+
+def _has_company(expert_rows: fx.Node) -> bool:
+    forward = [call for call in _routing_of(expert_rows) if not origin_of(call).backward]
+    return any(rule_for(node.target).product for node in company_of(forward))
+
+
+class _Layer:
+    """Replaces a layer's ops of routing, and copies its routed ops for each chunk."""
+
+    def __init__(self, builder: RowBuilder, expert_rows: fx.Node, number: int, chunks: int) -> None:
+        self._builder, self._expert_rows = builder, expert_rows
+        self._pairs = size_of(expert_rows.meta["val"][0].shape[0])
+        self._nodes = self._on_rows()
+        builder.origin = origin_of(expert_rows)
+        with builder.at(expert_rows):
+            self._chunks = Routes(builder, expert_rows, number, _digest(self._nodes), chunks).chunks
+        self._copies: list[dict[fx.Node, fx.Node]] = [{} for _ in self._chunks]
+
+    def _on_rows(self) -> list[fx.Node]:
+        """The ops of routing, and the nodes that read a row for each pair, in their order."""
+        found, todo = set(), _routing_of(self._expert_rows)
+        while todo:
+            if (node := todo.pop()) not in found:
+                found.add(node)
+                todo += node.users if self._has_rows(node) else ()
+        return sorted(found)
+
+    def _has_rows(self, node: fx.Node) -> bool:
+        if not isinstance(node.meta["val"], Tensor) or maker_of(node)[0] is self._expert_rows:
+            return True
+        return node.target is not FROM_EXPERTS and self._pairs in sympy.Tuple(*shape_of(node)).free_symbols
+
+    def rewrite(self) -> None:
+        builder = self._builder
+        for node in (node for node in self._nodes if node is not self._expert_rows):
+            builder.origin = origin_of(node)
+            with builder.at(node):
+                made = [self._copy(node, chunk, copies) for chunk, copies in zip(self._chunks, self._copies)]
+                for copy, copies in zip(made, self._copies):
+                    copies[node] = copy
+                if not self._has_rows(node):
+                    node.replace_all_uses_with(self._joined(node, made))
+        for node in reversed(self._nodes):
+            builder.graph.erase_node(node)
+
+    def _copy(self, node: fx.Node, chunk: Chunk, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        args: Any = node.args
+        if maker_of(node)[0] is self._expert_rows:
+            return chunk.arrivals[args[1]]
+        if node.target is TO_EXPERTS:
+            return chunk.there(args[1], args[2])
+        if node.target is FROM_EXPERTS:
+            return chunk.back(copies[args[1]], args[2])
+        copy = call_node(node.graph, node.target, *fx.map_arg((args, node.kwargs), lambda each: copies.get(each, each)))
+        copy.meta.update(val=node.meta["val"], origin=origin_of(node))
+        return copy
+
+    def _joined(self, node: fx.Node, parts: Sequence[fx.Node]) -> fx.Node:
+        """The chunks' tokens one after the other, or the sum of their terms of a gradient."""
+        builder, fake = self._builder, node.meta["val"]
+        if node.target is FROM_EXPERTS and parts[1:]:
+            return builder.add(aten.cat.default, (list(parts),), fake, WHOLE)
+        total = functools.reduce(lambda *terms: builder.add(aten.add.Tensor, terms, fake, WHOLE), parts)
+        total.meta["val"] = fake
+        return total
+
+
+def _digest(nodes: Sequence[fx.Node]) -> str:
+    """Of what the experts compute. It leaves out views, and so the sizes that ranks differ in."""
+    texts = []
+    for node in nodes:
+        if (tags := getattr(node.target, "tags", None)) is not None and not rule_for(node.target).layout:
+            constants = fx.map_arg((node.args, node.kwargs), lambda _: None) if torch.Tag.pointwise in tags else ""
+            texts.append(f"{node.target}{constants}")
+    return hashlib.sha256(" ".join(texts).encode()).hexdigest()[:16]

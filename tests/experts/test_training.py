@@ -1,0 +1,112 @@
+"""An expert group trains as one plain process does. SGD shows a gradient of the wrong scale, where Adam would not."""
+
+import functools
+
+import pytest
+
+from tests import models
+from tests.oracle import assert_equals_plain, engine_of
+from tests.ranks import on_ranks, run
+
+from .mixtures import (
+    FAMILIES,
+    Experts,
+    Gathering,
+    Lopsided,
+    Mixing,
+    Mixture,
+    Shuffling,
+    Unsorting,
+    family,
+    fed,
+    own_shapes,
+)
+
+SMALL = dict(grad_bucket_mb=0.004, param_bucket_mb=0.004)
+ONCE, FOR_EACH = "sends a token once to a rank", "sends a token once for each of its experts"
+
+
+def assert_trains(rank, world_size, make, batches, strategies, routes=None, **options):
+    """`routes` say how each layer's tokens must travel: by default, once."""
+    for strategy in strategies:
+        model = assert_equals_plain(rank, world_size, make, fed(batches, strategy), [strategy], **options)
+        found = [text for _, text in engine_of(model).latest.trace.routes]
+        assert found and found == (routes or [ONCE] * len(found))
+        assert "equal to eager code" in engine_of(model).validator.history()[0]
+    return model
+
+
+@on_ranks(2)
+def test_mixtral_with_its_balancing_loss(rank):
+    model = assert_trains(rank, 2, functools.partial(family, "mixtral"), models.tokens, [dict(expert=2)])
+    assert model.model.layers[0].mlp.experts.down_proj.local.shape[0] == 2
+
+
+@on_ranks(2)
+def test_each_way_to_write_a_mixture(rank):
+    def make():
+        return Mixture(Experts(), Gathering(), Unsorting(), Experts(picks=1), Shuffling(), Mixing())
+
+    assert_trains(rank, 2, make, models.tokens, [dict(expert=2)], [ONCE] * 4 + [FOR_EACH] * 2)
+
+
+@on_ranks(3)
+def test_experts_that_do_not_divide_on_batches_of_other_shapes(rank):
+    def make():
+        return Mixture(Experts(4), Experts(5, 3, shared=True))
+
+    model = assert_trains(rank, 3, make, own_shapes, [dict(expert=3, zero=3, **SMALL)])
+    assert len(model.blocks[1].experts.up.local) == (2, 2, 1)[rank]
+
+
+@on_ranks(2)
+def test_a_rank_that_gets_no_tokens(rank):
+    assert_trains(rank, 2, lambda: Mixture(Lopsided()), models.tokens, [dict(expert=2), dict(expert=2, overlap=False)])
+
+
+@on_ranks(4)
+def test_zero_shards_experts_across_their_replicas(rank):
+    owners = dict(expert=2, zero=2, partition="greedy_even", **SMALL)
+    strategies = [dict(expert=2, zero=0), owners, dict(expert=2, shard_degree=2), dict(expert=2, zero=3, **SMALL)]
+    model = assert_trains(rank, 4, lambda: Mixture(Experts()), models.tokens, strategies)
+    assert model.blocks[0].experts.up.local.shape == (1, 16, 24)
+
+
+@on_ranks(2)
+def test_recomputation_replays_the_routing(rank):
+    assert_trains(rank, 2, Mixture, models.tokens, [dict(expert=2, recompute=how) for how in ("full", "selective")])
+
+
+@on_ranks(4)
+def test_with_tensor_groups(rank):
+    strategies = [dict(expert=4, tensor=2), dict(expert=2, tensor=2, shared_batch=True, zero=3)]
+    assert_trains(rank, 4, lambda: Mixture(Experts(shared=True)), models.tokens, strategies)
+
+
+@on_ranks(2)
+def test_with_a_context_group(rank):
+    assert_trains(
+        rank, 2, lambda: Mixture(Experts(), Shuffling()), models.tokens, [dict(expert=2, context=2)], [ONCE, FOR_EACH]
+    )
+
+
+@on_ranks(4)
+def test_a_pipeline_splits_its_batches(rank):
+    def batches(step, rank):  # some microbatches are empty
+        return models.tokens(step, rank, rows=(3, 2, 2, 5)[rank])
+
+    model = assert_trains(rank, 4, Mixture, batches, [dict(expert=2, pipeline=2, microbatches=6)])
+    assert engine_of(model).latest.trace.rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world_size", [2, 3, 4])
+def test_the_large_families_of_transformers(world_size):
+    run(world_size, train_families)
+
+
+def train_families(rank, world_size):
+    strategy = {2: dict(expert=2), 3: dict(expert=3, zero=2), 4: dict(expert=2, zero=3, **SMALL)}[world_size]
+    for name in FAMILIES:
+        batches = own_shapes if world_size == 3 else models.padded_tokens
+        assert_trains(rank, world_size, functools.partial(family, name), batches, [strategy])
