@@ -55,6 +55,13 @@ def test_deepspeeds_settings_are_mapped_or_named(tmp_path):
     assert "torch.autocast" in read({"torch_autocast": {"enabled": True}})[1]
 
 
+def test_autoep_becomes_an_expert_group():
+    settings = {"enabled": True, "autoep_size": 4, "preset_model": "mixtral"}
+    strategy, said = read({"expert_parallel": settings})
+    assert strategy == Strategy(zero=0, expert=4) and said.endswith("Not needed: preset_model.")
+    assert read({"expert_parallel": settings | {"enabled": False}})[0] == Strategy(zero=0)
+
+
 def test_autotp_becomes_a_tensor_group_that_shares_a_batch():
     strategy, said = read({"zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 4}})
     assert strategy == Strategy(zero=1, tensor=4, shared_batch=True) and "autopar.data_parallel" in said

@@ -1,9 +1,10 @@
 """Train every causal-LM architecture of transformers, shrunk, under ZeRO-3 on two ranks, against one plain process.
 
 Also ResNet and Whisper. Nothing is downloaded. Exits with 1 if any model is silently wrong or fails its validation, or
-if under 97% are right (90% with --expert). With --alarms, dropout stays on, and each model is only validated, under four strategies.
+if under 97% are right. With --alarms, dropout stays on, and each model is only validated, under four strategies.
 With --tensor the two ranks split the layers, and with --context the sequence. A model that draws noise is then left
-out: they would draw other noise. With --expert they share out the experts, and only mixtures of experts are tried.
+out: they would draw other noise. With --expert they share out the experts, and only mixtures of experts are tried, of
+which 90% must be right.
 """
 
 import argparse
@@ -70,7 +71,7 @@ FITTING: dict[str, dict[str, Any]] = {
     "dory": dict(n_input_layers=1, n_recurrent_layers=1, n_output_layers=1, num_hidden_layers=3, layer_types=None),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"]),
     "hunyuan_v1_dense": dict(head_dim=16),
-    "hunyuan_v1_moe": dict(head_dim=16),
+    "hunyuan_v1_moe": dict(head_dim=16, num_experts=4, moe_topk=2),
     "gemma3n_text": dict(num_kv_shared_layers=0),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"], num_dense_layers=1),
     "kimi_linear": dict(num_experts_per_token=2),

@@ -404,9 +404,10 @@ def _shaped(part: Tensor, like: Tensor) -> Tensor:
 
 def _unreadable(name: str, divider: str | None) -> str:
     why = f"{divider} sums it over the ranks' batches" if divider else "from zero=2 on it is reduced at once"
+    what = (divider or "a pipeline").partition(" ")[2]
     return (
         f"The gradient of {name} is used after a backward under no_sync. DDP would give this rank's own, but {why}. "
-        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {(divider or 'a pipeline').partition(' ')[2]}."
+        f"Use it after a backward outside no_sync, or train with zero=0 or 1 and no {what}."
     )
 
 

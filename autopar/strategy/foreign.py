@@ -11,7 +11,7 @@ from .units import MIB
 
 _OF_DEEPSPEED = {
     *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "bfloat16", "fp16"),
-    *("gradient_clipping", "gradient_accumulation_steps", "torch_autocast", "tensor_parallel"),
+    *("gradient_clipping", "gradient_accumulation_steps", "torch_autocast", "tensor_parallel", "expert_parallel"),
 }
 _OF_ACCELERATE = {"distributed_type", "compute_environment"}
 
@@ -154,7 +154,15 @@ def _deepspeed(settings: dict[str, Any], found: Translation) -> None:
     tensor = _table(settings, "tensor_parallel")
     found.split_among("autotp_size", _number(tensor, "autotp_size"))
     found.split_among("sequence_parallel_size", _number(settings, "sequence_parallel_size"), "context")
-    found.leave(settings | zero | tensor)
+    experts = _table(settings, "expert_parallel")
+    degree = _number(experts, "autoep_size")
+    if degree != int(degree) or degree < 0:
+        raise StrategyError(f"autoep_size={degree} is not allowed: autoep_size must be a number of ranks.")
+    if experts.pop("enabled", False) is True and degree > 1:
+        fields["expert"] = int(degree)
+    found.needless += [f"{name:.80}" for name in experts if name in ("preset_model", "use_grouped_mm")]
+    others = {name: value for name, value in experts.items() if name not in ("preset_model", "use_grouped_mm")}
+    found.leave(settings | zero | tensor | others)
 
 
 def _accelerate(settings: dict[str, Any], found: Translation, read: Callable[[str], Mapping[str, Any]]) -> None:

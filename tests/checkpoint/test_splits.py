@@ -13,6 +13,7 @@ from autopar.cli import main
 from tests import models, ranks
 from tests.checkpoint.support import assert_same, contents, shard_files
 from tests.checkpoint.test_dcp import by_name
+from tests.experts.mixtures import family
 from tests.oracle import adamw, assert_close, loss_of
 from tests.passes.support import columns_plugin
 
@@ -20,6 +21,10 @@ from tests.passes.support import columns_plugin
 def gpt2(**more):
     """Queries, keys and values are fused by columns, and three ranks get 3, 3 and 2 of the heads."""
     return models.gpt2(n_head=8, n_layer=1, **more)
+
+
+def mixtral():
+    return family("mixtral", num_local_experts=5, tie_word_embeddings=True)
 
 
 class Woven(nn.Module):
@@ -153,11 +158,11 @@ def test_a_run_resumes_bit_for_bit_before_and_after_the_first_call(tmp_path, sha
     ranks.run(2, _resume, tmp_path, dict(tensor=2, shared_batch=shared_batch))
 
 
-def _pretrained(rank, world_size, folder):
-    expected, batch = build(gpt2)[0], models.tokens(0, rank)
+def _pretrained(rank, world_size, folder, make, strategy):
+    expected, batch = build(make)[0], models.tokens(0, rank)
     with torch.device("meta"):
-        model = gpt2()
-    autopar.load(folder / "in", autopar.compile(model, dict(tensor=2), example=batch))
+        model = make()
+    autopar.load(folder / "in", autopar.compile(model, strategy, example=batch))
     assert_same(contents(model), contents(expected))
     assert_close(model(**batch).loss, expected(**batch).loss)
     if rank == 0:
@@ -168,10 +173,11 @@ def _pretrained(rank, world_size, folder):
 
 
 @pytest.mark.slow
-def test_a_folder_loads_into_a_meta_built_model_and_comes_out_again(tmp_path):
-    model = build(gpt2)[0]
+@pytest.mark.parametrize(("make", "strategy"), [(gpt2, dict(tensor=2)), (mixtral, dict(expert=2))])
+def test_a_folder_loads_into_a_meta_built_model_and_comes_out_again(tmp_path, make, strategy):
+    model = build(make)[0]
     model.save_pretrained(tmp_path / "in", max_shard_size="20KB")
-    ranks.run(2, _pretrained, tmp_path)
+    ranks.run(2, _pretrained, tmp_path, make, strategy)
     assert_same(contents(type(model).from_pretrained(tmp_path / "out")), contents(model))
 
 
@@ -197,3 +203,7 @@ def _through_dcp(rank, world_size, make, folder):
 @pytest.mark.parametrize("make", [gpt2, Woven])
 def test_torchs_checkpoints_go_both_ways(tmp_path, make):
     ranks.run(4, _through_dcp, make, tmp_path)
+
+
+def test_experts_go_between_degrees_and_to_one_process(tmp_path):
+    assert_relays(mixtral, tmp_path, [(3, [dict(expert=3)]), (4, [dict(expert=2, zero=3), dict(zero=2)])])

@@ -15,6 +15,7 @@ from tests import models
 from tests.context import sequences
 from tests.context.sequences import attending
 from tests.cuda.machines import on_devices
+from tests.experts import mixtures
 from tests.memory import heads
 from tests.oracle import adamw, assert_close, assert_equals_plain, engine_of, train, whole_state
 from tests.runtime.stack import Stack, batches
@@ -60,6 +61,12 @@ def test_a_context_group_equals_one_process(place):
     for exchange in ("keys", "heads"):
         strategy = dict(context=2, zero=3, context_exchange=exchange)
         assert_trains(place, make, sequences.fed(long, strategy), [strategy])
+
+
+@on_devices(2, 4)
+def test_an_expert_group_equals_one_process(place):
+    for make in (mixtures.Mixture, functools.partial(mixtures.family, "gpt_oss")):
+        assert_trains(place, make, mixtures.own_shapes, [dict(expert=2, zero=3), dict(expert=2, recompute="full")])
 
 
 @on_devices(2, 1)

@@ -3,7 +3,9 @@
 import functools
 
 import pytest
+import torch
 
+import autopar
 from tests import models
 from tests.oracle import assert_equals_plain, engine_of
 from tests.ranks import on_ranks, run
@@ -110,3 +112,56 @@ def train_families(rank, world_size):
     for name in FAMILIES:
         batches = own_shapes if world_size == 3 else models.padded_tokens
         assert_trains(rank, world_size, functools.partial(family, name), batches, [strategy])
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_tensor_and_context_groups_on_the_large_families(rank):
+    assert_trains(rank, 4, functools.partial(family, "gpt_oss"), models.tokens, [dict(expert=4, tensor=2, context=2)])
+    assert_trains(rank, 4, functools.partial(family, "deepseek_v3"), own_shapes, [dict(expert=2, tensor=2, zero=3)])
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_schedules_that_halve_backward(rank):
+    def make():
+        return Mixture(*(Experts() for _ in range(4)))
+
+    def batches(step, rank):
+        return models.tokens(step, rank, rows=2 + rank // 3)
+
+    assert_trains(rank, 4, make, batches, [dict(expert=2, pipeline=2, schedule="DualPipeV", microbatches=6, zero=3)])
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_a_pipeline_of_tensor_groups_with_their_own_batches(rank):
+    assert_trains(rank, 4, Mixture, own_shapes, [dict(expert=2, tensor=2, pipeline=2, microbatches=6, zero=0)])
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_inductor(rank):
+    assert_trains(rank, 2, lambda: Mixture(Experts()), models.tokens, [dict(expert=2, backend="inductor")])
+
+
+@on_ranks(2)
+def test_without_an_expert_group_microbatches_and_positions_still_split(rank):
+    for strategy in (dict(pipeline=2, microbatches=4), dict(context=2)):
+        model = assert_equals_plain(rank, 2, Mixture, fed(models.tokens, strategy), [strategy])
+        assert not engine_of(model).latest.trace.mixing
+
+
+@on_ranks(2)
+def test_bfloat16_is_as_near_to_float32_as_plain_bfloat16_is(rank):
+    gradients = []
+    for dtype, strategy in ((torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, dict(expert=2))):
+        torch.manual_seed(0)
+        model = Mixture(Experts(picks=4)).to(dtype)  # so that rounding changes no pick
+        model = autopar.compile(model, strategy) if strategy else model
+        for index in [rank] if strategy else range(2):
+            (model(**models.tokens(0, index))["loss"] / (1 if strategy else 2)).backward()
+        gradient = model.blocks[0].experts.up.grad
+        gradients.append((gradient.whole() if strategy else gradient).float())
+    exact, plain, found = gradients
+    assert (found - exact).norm() < 1.5 * (plain - exact).norm()

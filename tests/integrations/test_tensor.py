@@ -15,6 +15,7 @@ from autopar.integrations.accelerate import Accelerator
 from autopar.strategy.options import sharers_of
 from tests import models, oracle, ranks
 from tests.eager.support import Block, Stack, in_order
+from tests.experts.mixtures import family
 from tests.hf.test_trainer import ARGUMENTS, rows
 
 SHARED = dict(tensor=2, shared_batch=True)
@@ -63,11 +64,12 @@ def with_trainer(rank, world_size, strategy, folder, cases):
     as_launched(world_size)
     results = {}
 
-    def make(streams=False, **arguments):
+    def make(streams=False, routes=False, **arguments):
         torch.manual_seed(0)
         args = hf.TrainingArguments(str(folder), **ARGUMENTS | COUNTING | arguments)
         kind, cls = Stream if streams else list, with_strategy(hf.Trainer, strategy) if strategy else hf.Trainer
-        return cls(models.llama(num_hidden_layers=1), args, masking, kind(rows(19, 1)), kind(rows(7, 2)))
+        model = family("mixtral", output_router_logits=False) if routes else models.llama(num_hidden_layers=1)
+        return cls(model, args, masking, kind(rows(19, 1)), kind(rows(7, 2)))
 
     for name, arguments in cases.items():
         trainer = make(**arguments)
@@ -104,6 +106,12 @@ def test_a_trainer_of_two_groups_equals_two_ranks_and_resumes(tmp_path):
 @pytest.mark.slow
 def test_a_trainer_with_own_batches_equals_ddp(tmp_path):
     assert_equals_stock(2, dict(tensor=2), with_trainer, tmp_path, dict(plain=dict(max_steps=2)))
+
+
+@pytest.mark.slow
+def test_a_trainer_of_an_expert_group_equals_ddp_and_resumes(tmp_path):
+    cases = dict(saving=dict(routes=True, save_strategy="steps", save_steps=2, max_steps=3))
+    assert_equals_stock(2, dict(expert=2), with_trainer, tmp_path, cases)
 
 
 @pytest.mark.slow

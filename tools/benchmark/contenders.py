@@ -20,6 +20,8 @@ PEERS: Mapping[str, Mapping[str, Any]] = {
     "torch-tp": {"plan": "shared"},
     "one-rank": {"compile": False},
     "ulysses": {"stage": 0},
+    "autoep": {"stage": 1, "grouped": True},
+    "transformers-ep": {},
     "autotp": {"loss": "vocab", "overlap": True},
 }
 CHOICES = {"plan": ("plain", "shared", "sp"), "loss": ("plain", "vocab", "fused")}
@@ -44,7 +46,7 @@ class Contender:
             if not value:
                 raise BenchmarkError(f"In {name!r}, write {item!r} as option=value.")
             if kind in PEERS and key not in options:
-                raise BenchmarkError(f"{kind} has no option {key!r}. It has {', '.join(options)}.")
+                raise BenchmarkError(f"{kind} has no option {key!r}. It has {', '.join(options) or 'none'}.")
             options[key] = value
             with suppress(ValueError):
                 options[key] = json.loads(value.lower())
@@ -71,16 +73,22 @@ class Contender:
         return self.kind == "ulysses" or self.options.get("context", 1) > 1
 
     @property
+    def expert_parallel(self) -> bool:
+        return self.kind in ("autoep", "transformers-ep") or self.options.get("expert", 1) > 1
+
+    @property
     def communicates(self) -> bool:
         return self.kind not in ("alone", "one-rank")
 
     @property
     def needs_deepspeed(self) -> bool:
-        return self.kind in ("deepspeed", "autotp", "ulysses")
+        return self.kind in ("deepspeed", "autotp", "ulysses", "autoep")
 
     @property
     def zero(self) -> int:
         """The ZeRO stage that it amounts to."""
+        if self.kind == "transformers-ep":
+            return 3
         if self.kind == "fsdp2":
             return 3 if self.options["reshard"] else 2
         return self.options.get("stage", self.options.get("zero", int(self.kind == "zero-redundancy")))
@@ -91,6 +99,7 @@ class Contender:
             "autopar": ["autopar", "networkx"],
             "zero-redundancy": ["torch.distributed.optim"],
             "fsdp2": ["torch.distributed.fsdp", "torch.distributed.tensor"],
+            "transformers-ep": ["torch.distributed.fsdp", "torch.distributed.tensor", "transformers.distributed"],
             "pipelining": ["benchmark.pipelining"],
             "torch-tp": ["benchmark.tensor_parallel"],
         }
@@ -122,6 +131,10 @@ SUITES = {
     "context": (
         *("one-rank", "ulysses:stage=0", "ulysses:stage=1", 'autopar:context=2,outputs=["loss"]'),
         *('autopar:context=2,context_exchange=heads,outputs=["loss"]', "autopar:context=2"),
+    ),
+    "expert": (
+        *("alone", "ddp", "fsdp2", "fsdp2:reshard=false", "autoep:stage=0", "autoep:stage=1", "autoep:stage=2"),
+        *("transformers-ep", "autopar:zero=3", "autopar:expert=2", 'autopar:expert=2,zero=2,outputs=["loss"]'),
     ),
     "host": (
         "fsdp2",

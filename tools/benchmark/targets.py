@@ -25,6 +25,8 @@ TENSOR_MEMORY_TARGET = 0.9
 TENSOR_DDP_TARGETS = {"1gbit": 1.2}
 #: Context parallelism at 1 Gbit/s: speed against Ulysses and against one rank, and activations against that one's.
 ULYSSES_TARGET, ONE_RANK_TARGET, ACTIVATIONS_TARGET = 1.1, 1.85, 0.55
+#: Expert parallelism at 1 Gbit/s: speed against the fastest peer. It may take no more memory than any sharded one.
+EXPERT_TARGET = 1.2
 BUBBLE_POINTS = 5
 FIRST_STEP_SECONDS = 10
 
@@ -54,6 +56,8 @@ def least_bytes(setting: Setting, result: Result, zero: int) -> float:
     hidden_bytes = workload.rows * workload.length * workload.width * itemsize
     if result.contender.pipelined:  # every token crosses one boundary, each way
         return ranks * hidden_bytes
+    if result.contender.expert_parallel:  # the dense weights, of which the embedding and the head are most
+        return 2 * (ranks - 1) / ranks * 2 * workload.config["vocab_size"] * workload.width * itemsize
     group = result.contender.options.get("tensor", ranks) if result.contender.tensor_parallel else 1
     # A split layer all-reduces its group's hidden states twice in forward and twice in backward.
     activations = 4 * workload.layers * 2 * (group - 1) * hidden_bytes
@@ -101,7 +105,9 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
     peers = [result for result in contest.results if result.contender.kind not in ("autopar", "alone")]
     for result in ours:
         rivals = [peer for peer in peers if _class(peer) == _class(result)]
-        if result.contender.context_parallel:
+        if contest.setting.workload.name == "mixtral":
+            yield from _expert(contest.setting, result, rivals)
+        elif result.contender.context_parallel:
             yield from _context(contest.setting, result, peers)
         elif result.contender.tensor_parallel:
             yield from _tensor(contest.setting, result, rivals, peers)
@@ -185,6 +191,16 @@ def _context(setting: Setting, result: Result, peers: list[Result]) -> Iterator[
         yield Verdict(
             result.contender.name, "activations", alone.contender.name, ratio, ACTIVATIONS_TARGET, at_most=True
         )
+
+
+def _expert(setting: Setting, result: Result, rivals: list[Result]) -> Iterator[Verdict]:
+    if (setting.world_size, setting.link.name) != (2, "1gbit") or not result.contender.expert_parallel:
+        return
+    yield from _speed(result, rivals, EXPERT_TARGET)
+    if sharded := [rival for rival in rivals if rival.contender.zero or rival.contender.expert_parallel]:
+        least = min(sharded, key=attrgetter("peak_bytes"))
+        ratio = result.peak_bytes / least.peak_bytes
+        yield Verdict(result.contender.name, "memory", least.contender.name, ratio, 1.0, at_most=True)
 
 
 def _pipeline(result: Result, rivals: list[Result], ours: list[Result]) -> Iterator[Verdict]:

@@ -199,7 +199,7 @@ class Autopar(CastingTrainer):
         if strategy.shared_batch and not self.workload.one_batch:
             _, batches = autopar.data_parallel(strategy)
             self.sharing = self.rank.world_size // batches
-        example = {"example": self.batch(0)} if self.pipelined or fields.get("tensor", 1) > 1 else {}
+        example = {"example": self.batch(0)} if self.pipelined or strategy.tensor * strategy.expert > 1 else {}
         return autopar.compile(model, strategy, **example)
 
     def predicted_bubble(self) -> float | None:
@@ -221,6 +221,10 @@ def make_trainer(contender: Contender, model: torch.nn.Module, workload: Workloa
         from .context_parallel import OneRank, Ulysses
 
         return (Ulysses if contender.kind == "ulysses" else OneRank)(model, contender.options, workload, rank)
+    if contender.kind in ("autoep", "transformers-ep"):
+        from .expert_parallel import AutoEp, TransformersEp
+
+        return (AutoEp if contender.kind == "autoep" else TransformersEp)(model, contender.options, workload, rank)
     kinds = {
         "alone": Trainer,
         "ddp": Ddp,

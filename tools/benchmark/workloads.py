@@ -100,6 +100,7 @@ _LLAMA_1B = _llama(22, 2048, 5632, 32, 32000, num_key_value_heads=4)
 _OFFLOADED = _LLAMA_1B | {"num_hidden_layers": 16}
 _LLAMA_8B = _llama(32, 4096, 14336, 32, 128256, num_key_value_heads=8, max_position_embeddings=8192)
 _LONG = _llama(4, 256, 704, 8, 8192, num_key_value_heads=2, max_position_embeddings=2**16)
+_MIXTRAL = _llama(4, 256, 704, 8, 8192, num_key_value_heads=2, num_local_experts=8, num_experts_per_tok=2)
 _NARROW = _llama(48, 64, 176, 4, 512)
 _LINEARS = dict(vocab_size=64, width=32, blocks=150, depth=10)
 
@@ -111,6 +112,7 @@ WORKLOADS = {
         Workload("large", "llama", _llama(20, 1024, 2816, 16, 8192), 4, 128, rank_gib=8, rounds=1, steps=1),
         Workload("vocabulary", "llama", _llama(2, 256, 704, 8, 32768, num_key_value_heads=2), 2, 1024, rank_gib=1.6),
         Workload("long", "llama", _LONG, 1, 4096, rank_gib=1.3, steps=1, one_batch=True),
+        Workload("mixtral", "mixtral", _MIXTRAL, 8, 128, rank_gib=0.85),
         Workload("tiny", "llama", _llama(4, 64, 176, 4, 512), 4, 16, rank_gib=0.2, steps=4),
         Workload("llama-1b", "llama", _LLAMA_1B, 2, 2048, rank_gib=36, rounds=2, steps=3, compute_dtype="bfloat16"),
         Workload("offload", "llama", _OFFLOADED, 1, 2048, rank_gib=10, rounds=1, steps=1, compute_dtype="bfloat16"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -76,7 +76,7 @@ def follow_pairs(call: fx.Node, slot: Slot, pairs: Pairs, tokens: Size, picks: i
         not each and not is_constant(signature.operands[k]) for k, each in operands.items()
     ):
         raise Unroutable(f"{call.target} mixes pairs")
-    slots: dict[Any, Pairs | None] = {**operands, **results}  # type: ignore[dict-item]
+    slots: dict[Any, Pairs | None] = {**operands, **results}
     return {key: each for key, each in slots.items() if each}
 
 

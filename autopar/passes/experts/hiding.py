@@ -11,7 +11,7 @@ from torch import fx
 from ...analysis.rules import rule_for
 from ...analysis.tokens import tensors_of
 from ...ir import Plan
-from ...ir.aten import OPAQUE, has_effect, origin_of, written
+from ...ir.aten import OPAQUE, Origin, has_effect, origin_of, written
 from ...ir.redistribution import delivery_of, redistribution_of
 from ..registry import register_pass
 
@@ -47,16 +47,17 @@ def company_of(calls: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def _around(calls: Sequence[fx.Node]) -> list[fx.Node]:
-    """The nodes from the first of these to the last, and the others of their blocks."""
+    """The nodes from the first of these to the last, and the others of their blocks and modules."""
 
-    def continues(node: fx.Node, end: fx.Node) -> bool:
-        places = ((origin_of(each).block, origin_of(each).backward) for each in (node, end))
-        return node.op == "call_function" and len(set(places)) == 1
+    def continues(node: fx.Node, end: Origin) -> bool:
+        if node.op != "call_function" or (origin := origin_of(node)).backward != end.backward:
+            return False
+        return origin.block == end.block or f"{origin.path}.".startswith(f"{end.path}.")
 
     first, last = min(calls), max(calls)
-    while continues(first.prev, first):
+    while continues(first.prev, origin_of(min(calls))):
         first = first.prev
-    while continues(last.next, last):
+    while continues(last.next, origin_of(max(calls))):
         last = last.next
     nodes = [first]
     while nodes[-1] is not last:
