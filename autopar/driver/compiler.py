@@ -145,6 +145,7 @@ class Compiler:
                 front.splitting,
                 front.experts,
             )
+            self._blank.token_chunks = front.token_chunks
             self._forget_plans()
             self._fronts[capture] = front
             if self._placed and front.strategy.passes:  # plugins are held to the placement, which the cut has changed

@@ -174,6 +174,7 @@ class Plan:
     #: Likewise for an expert group.
     expert_member: int = 0
     experts: WeightSplits | None = None
+    token_chunks: int | None = None  # in which a layer's tokens travel to its experts
     #: If each member feeds its own batch: this member's plan for each of those, as far as its regions.
     batches: tuple[Plan, ...] = ()
 

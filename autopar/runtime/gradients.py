@@ -214,8 +214,9 @@ class Gradients:
         given = {name: self._carry(backward, name, term) for name, term in own.items()}
         for name, part in parts.items():
             parameter = self._parameters[name]
-            if isinstance(parameter, ShardedTensor):
-                given[name] = ShardedTensor(_shaped(part, parameter.local), parameter.placed, self._comm_context)
+            if isinstance(parameter, ShardedTensor):  # a fused optimizer takes the strides to be the parameter's
+                local = _shaped(part, parameter.local).contiguous()
+                given[name] = ShardedTensor(local, parameter.placed, self._comm_context)
                 if name in self._local and parameter.grad is not None:
                     terms_of(parameter)
             else:

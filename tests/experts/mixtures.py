@@ -1,15 +1,20 @@
 """Small mixtures of experts: those of transformers, and some written by hand."""
 
+import dataclasses
+
 import torch
 from torch import nn
 from torch.nn import functional
 
 import autopar
+from autopar.cost.hardware import Link, default_hardware
 from autopar.strategy.options import sharers_of
 from tests import models
 from tests.tensor.layers import decoder
 
 WIDTH, INNER = 16, 24
+#: For this, even a tiny model's tokens travel in chunks where they can.
+SLOW_LINK = dataclasses.replace(default_hardware(), intra=Link(1e3, 0), inter=Link(1e3, 0))
 
 _BALANCED = dict(output_router_logits=True, router_aux_loss_coef=0.1)
 _LATENT = dict(kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8, head_dim=4)
@@ -93,6 +98,13 @@ class Mixing(Experts):
     def multiply(self, rows, ends):
         inner = torch._grouped_mm(rows, self.up, ends)
         return torch._grouped_mm((inner - inner.mean(0)).tanh(), self.down, ends)
+
+
+class Transposed(Experts):
+    """Holds its matrices as `nn.Linear` would."""
+
+    def multiply(self, rows, ends):
+        return torch._grouped_mm(torch._grouped_mm(rows, self.down.mT, ends).tanh(), self.up.transpose(1, 2), ends)
 
 
 class Lopsided(Experts):

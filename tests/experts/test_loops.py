@@ -17,7 +17,7 @@ from tests.oracle import assert_close, assert_equals_ddp, assert_equals_plain, s
 from tests.ranks import on_ranks
 from tests.tensor.test_loops import accumulating
 
-from .mixtures import WIDTH, Experts, Looping, Lopsided, Mixture
+from .mixtures import SLOW_LINK, WIDTH, Experts, Looping, Lopsided, Mixture
 
 EXPERT = dict(expert=2)
 SMALL = dict(grad_bucket_mb=0.001, param_bucket_mb=0.001)
@@ -152,7 +152,9 @@ def test_dropout_at_the_experts_is_replayed(rank):
     losses = []
     for recompute in ("none", "full"):
         torch.manual_seed(0)
-        model = autopar.compile(Mixture(Dropping(), Dropping()), dict(expert=2, recompute=recompute, validate=False))
+        model = autopar.compile(
+            Mixture(Dropping(), Dropping()), dict(expert=2, recompute=recompute), hardware=SLOW_LINK
+        )
         losses.append(train(model, models.tokens, rank))
     assert losses[0] == losses[1]
 
@@ -170,9 +172,9 @@ def test_the_log_shows_each_ranks_load(rank):
 
 @on_ranks(2)
 def test_a_loop_over_experts_is_shown_the_form_that_works(rank):
+    warnings.simplefilter("ignore", autopar.OpaqueWarning)
     with pytest.raises(autopar.StrategyError, match="experts runs eagerly") as caught:
-        with warnings.catch_warnings(action="ignore"):
-            autopar.compile(Mixture(Looping()), EXPERT)(**models.tokens(0, rank))
+        autopar.compile(Mixture(Looping()), EXPERT)(**models.tokens(0, rank))
     code = textwrap.dedent("\n".join(re.findall(r"^    .*", str(caught.value), re.MULTILINE)))
     namespace = dict(torch=torch, k=2, act=torch.tanh)
     exec(f"def mix(self, router, x):\n{textwrap.indent(code, '    ')}\n    return y", namespace)

@@ -14,7 +14,7 @@ from autopar.ir.rewrite import deliveries
 from tests import models
 from tests.tensor.layers import decoder
 
-from .mixtures import WIDTH, Experts, Mixture, family
+from .mixtures import SLOW_LINK, WIDTH, Experts, Mixture, family
 
 
 def planned(model, world_size=2, batch=None, hardware="h100", **fields):
@@ -38,12 +38,13 @@ def hidden_products(graph):
 
 
 def test_shared_experts_hide_both_ways():
-    (program,) = planned(Mixture(Experts(shared=True))).programs
+    (program,) = planned(Mixture(Experts(shared=True)), hardware=SLOW_LINK).programs
     assert hidden_products(program.forward) == [1, 1] and all(hidden_products(program.backward))
 
 
 def test_without_them_one_chunk_of_tokens_hides_the_other():
-    (program,) = planned(Mixture(Experts())).programs
+    assert planned(Mixture(Experts())).token_chunks == 1  # on a fast link, that would cost more than it hides
+    (program,) = planned(Mixture(Experts()), hardware=SLOW_LINK).programs
     assert hidden_products(program.forward) == [0, 2, 2, 0] and all(hidden_products(program.backward))
 
 

@@ -7,17 +7,19 @@ import torch
 
 import autopar
 from tests import models
-from tests.oracle import assert_equals_plain, engine_of
+from tests.oracle import adamw, assert_equals_plain, engine_of, sgd
 from tests.ranks import on_ranks, run
 
 from .mixtures import (
     FAMILIES,
+    SLOW_LINK,
     Experts,
     Gathering,
     Lopsided,
     Mixing,
     Mixture,
     Shuffling,
+    Transposed,
     Unsorting,
     family,
     fed,
@@ -28,10 +30,12 @@ SMALL = dict(grad_bucket_mb=0.004, param_bucket_mb=0.004)
 ONCE, FOR_EACH = "sends a token once to a rank", "sends a token once for each of its experts"
 
 
-def assert_trains(rank, world_size, make, batches, strategies, routes=None, **options):
+def assert_trains(rank, world_size, make, batches, strategies, routes=None, hardware=SLOW_LINK, **options):
     """`routes` say how each layer's tokens must travel: by default, once."""
     for strategy in strategies:
-        model = assert_equals_plain(rank, world_size, make, fed(batches, strategy), [strategy], **options)
+        model = assert_equals_plain(
+            rank, world_size, make, fed(batches, strategy), [strategy], hardware=hardware, **options
+        )
         found = [text for _, text in engine_of(model).latest.trace.routes]
         assert found and found == (routes or [ONCE] * len(found))
         assert "equal to eager code" in engine_of(model).validator.history()[0]
@@ -42,6 +46,15 @@ def assert_trains(rank, world_size, make, batches, strategies, routes=None, **op
 def test_mixtral_with_its_balancing_loss(rank):
     model = assert_trains(rank, 2, functools.partial(family, "mixtral"), models.tokens, [dict(expert=2)])
     assert model.model.layers[0].mlp.experts.down_proj.local.shape[0] == 2
+    assert engine_of(model).latest.token_chunks == 2
+
+
+@on_ranks(2)
+def test_a_fused_optimizer_gets_gradients_that_lie_as_their_weights_do(rank):
+    def make():
+        return Mixture(Experts(), Transposed())
+
+    assert_trains(rank, 2, make, models.tokens, [dict(expert=2)], optimizer=adamw)
 
 
 @on_ranks(2)
@@ -55,7 +68,7 @@ def test_each_way_to_write_a_mixture(rank):
 @on_ranks(3)
 def test_experts_that_do_not_divide_on_batches_of_other_shapes(rank):
     def make():
-        return Mixture(Experts(4), Experts(5, 3, shared=True))
+        return Mixture(Unsorting(4), Experts(5, 3))
 
     model = assert_trains(rank, 3, make, own_shapes, [dict(expert=3, zero=3, **SMALL)])
     assert len(model.blocks[1].experts.up.local) == (2, 2, 1)[rank]
@@ -111,7 +124,14 @@ def train_families(rank, world_size):
     strategy = {2: dict(expert=2), 3: dict(expert=3, zero=2), 4: dict(expert=2, zero=3, **SMALL)}[world_size]
     for name in FAMILIES:
         batches = own_shapes if world_size == 3 else models.padded_tokens
-        assert_trains(rank, world_size, functools.partial(family, name), batches, [strategy])
+        assert_trains(
+            rank,
+            world_size,
+            functools.partial(family, name),
+            batches,
+            [strategy],
+            optimizer=adamw if world_size == 2 else sgd,
+        )
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ SUITES = {
     ),
     "expert": (
         *("alone", "ddp", "fsdp2", "fsdp2:reshard=false", "autoep:stage=0", "autoep:stage=1", "autoep:stage=2"),
-        *("transformers-ep", "autopar:zero=3", "autopar:expert=2", 'autopar:expert=2,zero=2,outputs=["loss"]'),
+        *("transformers-ep", "autopar:zero=3", "autopar:expert=2", 'autopar:expert=2,outputs=["loss"]'),
     ),
     "host": (
         "fsdp2",

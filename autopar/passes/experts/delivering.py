@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,9 @@ from torch import Tensor, fx
 
 from ...analysis.rules import rule_for
 from ...analysis.tokens import maker_of, shape_of
-from ...ir import Plan
+from ...cost.collectives import link_along
+from ...cost.hardware import default_hardware
+from ...ir import Axis, Plan
 from ...ir.aten import Load, aten, origin_of, remove_dead
 from ...ir.routing import EXPERT_ROWS, FROM_EXPERTS, ROUTING, TO_EXPERTS
 from ...ir.values import size_of
@@ -26,6 +29,8 @@ from .routes import Chunk, Routes
 
 #: Without other work to hide behind, a layer's tokens travel in this many chunks.
 CHUNKS = 2
+#: What a second chunk adds to a step: passes over as many bytes as the experts' weights, and ops in each layer.
+_PASSES_OVER_WEIGHTS, _OPS = 6, 100
 
 
 @register_pass("exchange_tokens")
@@ -34,13 +39,14 @@ def exchange_tokens(plan: Plan) -> None:
 
     Needs: a trace with ops of routing, which no other plan shares.
     Leaves: for each layer one exchange of counts, for which the host waits, and deliveries of as many rows as those
-    say. With `overlap`, and no shared experts or other batch to compute meanwhile, the tokens go in two chunks.
+    say. If there is nothing else to compute meanwhile, and the cost model expects a gain for the first call, the
+    tokens of all calls go in two chunks.
     """
     if plan.trace is None or not (layers := plan.trace.graph.find_nodes(op="call_function", target=EXPERT_ROWS)):
         return
-    builder, members = RowBuilder(plan, plan.trace), plan.mesh.expert
-    alone = not any(call.args[2] or _has_company(call) for call in layers)
-    chunks = CHUNKS if members > 1 and plan.strategy.overlap and alone and not plan.own_batches else 1
+    builder = RowBuilder(plan, plan.trace)
+    plan.token_chunks = plan.token_chunks or (CHUNKS if _gains_from_chunks(plan, builder, layers) else 1)
+    chunks = plan.token_chunks
     for number, call in enumerate(sorted(layers)):
         _Layer(builder, call, number, chunks).rewrite()
     remove_dead(plan.trace.graph)
@@ -51,6 +57,25 @@ def exchange_tokens(plan: Plan) -> None:
                 load, example=-(-load.example // chunks), even=load.even / chunks, most=load.most / chunks
             )
     plan.trace = replace(plan.trace, symbols=symbols)
+
+
+def _gains_from_chunks(plan: Plan, builder: RowBuilder, layers: Sequence[fx.Node]) -> bool:
+    """Chunks hide half of forward's deliveries. They read the experts' weights again, and add up their gradients."""
+    if plan.experts is None or not plan.strategy.overlap or plan.own_batches:
+        return False
+    if any(call.args[2] or _has_company(call) for call in layers):  # a chunk of sorted rows would go to few ranks
+        return False
+    hardware, members = plan.hardware or default_hardware(), plan.mesh.expert
+    there = [call for each in layers for call in _routing_of(each) if call.target is TO_EXPERTS]
+    sent = sum(builder.at_example(math.prod(shape_of(call))) * call.meta["val"].itemsize for call in there)
+    hidden = sent / 2 * (1 - 1 / members) / link_along(plan.mesh, Axis.EXPERT, hardware).bandwidth
+    weights = sum(
+        math.prod(plan.parameters[name].member_shape) * plan.parameters[name].compute_dtype.itemsize
+        for name in plan.experts.splits
+    )
+    return bool(
+        hidden > _PASSES_OVER_WEIGHTS * weights / hardware.memory_bandwidth + len(layers) * _OPS * hardware.op_seconds
+    )
 
 
 def _routing_of(expert_rows: fx.Node) -> list[fx.Node]:

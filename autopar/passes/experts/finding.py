@@ -20,6 +20,8 @@ from ...ir import Axis, Placements, Plan, Role
 from ...ir.aten import Trace, ancestors, arguments, aten, has_effect, origin_of, remove_dead
 from ...ir.cuts import ExpertCut, Split
 from ...ir.plan import WeightSplits, copy_graph
+from ...torch_compat.tensors import pytree
+from ...torch_compat.tracing import faking, mode_of
 from ..layers.calls import on_parts
 from ..layers.symbols import allow_symbols
 from ..registry import register_pass
@@ -176,6 +178,8 @@ def _apply(builder: RowBuilder, stretches: Collection[Stretch], found: Sequence[
     for call in filter(has_effect, settled):  # one that draws would not count as dead
         call.target = aten.alias.default
     remove_dead(graph)
+    for node in sorted(node for call in calls for node in {call, *tensors_of(call)}):
+        _retype(node)
     assert settled.isdisjoint(ancestors([graph.output_node()])), "an op that has moved to the experts is still read"
     return {name: _of_experts(split) for weights in found for name, split in weights.weights.items()}
 
@@ -192,6 +196,15 @@ def _fill_without_template(builder: RowBuilder, call: fx.Node) -> None:
     )
 
 
+def _retype(node: fx.Node) -> None:
+    """Work out a node's type from its operands', whose strides may have changed."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    target: Any = aten.reshape.default if node.target is aten.view.default else node.target
+    if node.users and node.all_input_nodes:
+        with faking(mode_of(pytree.tree_leaves(node.meta["val"])[0])):
+            node.meta["val"] = target(*args, **kwargs)
+
+
 def _take_parts(builder: RowBuilder, calls: Mapping[fx.Node, SplitCall], splits: Mapping[fx.Node, Split]) -> None:
     rewritten = {}
     for call, found in calls.items():
@@ -204,10 +217,6 @@ def _take_parts(builder: RowBuilder, calls: Mapping[fx.Node, SplitCall], splits:
             rewritten[call] = builder.call(target, given, None, WHOLE)
     for call, model in rewritten.items():
         call.target, call.args, call.kwargs = model.target, model.args, model.kwargs
-        if isinstance(fakes := call.meta["val"], list | tuple):
-            call.meta["val"] = [
-                builder.local_fake(fake, calls[call].results[place]) for place, fake in enumerate(fakes)
-            ]
         for node in (call, *tensors_of(call)):
             node.meta["origin"] = origin_of(model)
         builder.graph.erase_node(model)

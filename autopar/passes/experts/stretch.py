@@ -115,9 +115,17 @@ class Stretch:
             factors = [[gradient, turned], [builder.transposed(rows), gradient]]
         for tensor in tensors_of(call):
             place = maker_of(tensor)[1]
-            fake = builder.fake(tensor.meta["val"], self._shape(shape_of(tensor), slots[place]))
-            self._note(tensor, slots[place], builder.add(GROUPED_MM, (*factors[place], ends), fake, WHOLE))
+            self._note(tensor, slots[place], self._multiply(tensor, slots[place], ends, *factors[place]))
         self.settled.add(call)
+
+    def _multiply(self, old: fx.Node, pairs: Pairs | None, ends: fx.Node, left: fx.Node, right: fx.Node) -> fx.Node:
+        """A weight's gradient that is transposed next is made the other way round, and so needs no copy."""
+        builder, shape = self._builder, self._shape(shape_of(old), pairs)
+        if pairs or [user.target for user in old.users] != [aten.transpose.int]:
+            return builder.add(GROUPED_MM, (left, right, ends), builder.fake(old.meta["val"], shape), WHOLE)
+        operands = builder.transposed(right), builder.transposed(left), ends
+        fake = builder.fake(old.meta["val"], (shape[0], shape[2], shape[1]))
+        return builder.transposed(builder.add(GROUPED_MM, operands, fake, WHOLE))
 
     def _row_by_row(self, call: fx.Node, slot: Slot, pairs: Pairs) -> None:
         slots = follow_pairs(call, slot, pairs, self._ways.tokens, self._ways.picks)

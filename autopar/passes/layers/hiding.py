@@ -12,6 +12,7 @@ from ...ir.aten import ancestors, has_effect, is_number, origin_of
 from ...ir.placement import Partial
 from ...ir.redistribution import redistribution_of
 from ...ir.rewrite import reorder
+from ...ir.routing import Routed
 from ..registry import register_pass
 
 
@@ -20,6 +21,7 @@ def defer_weight_gradients(plan: Plan) -> None:
     """In backward, start each transfer of an activation first, and compute the gradients of weights while it travels.
 
     A sum is followed by a gather with little work between them, so it leaves half of the waiting products for that.
+    So does a delivery from experts, for the next layer's.
     Needs: the trace of a member, which no other plan shares.
     Leaves: the same ops, and the transfers in the same order.
     """
@@ -37,7 +39,8 @@ def defer_weight_gradients(plan: Plan) -> None:
         is_urgent = node in urgent or (node.target is operator.getitem and node.args[0] in urgent)
         (order if is_urgent else waiting).append(node)
         if moved := redistribution_of(node):
-            count = _first_half(waiting) if moved.source == Partial() else len(waiting)
+            is_followed = moved.source == Partial() or (isinstance(moved.source, Routed) and moved.source.at_experts)
+            count = _first_half(waiting) if is_followed else len(waiting)
             order, waiting = order + waiting[:count], waiting[count:]
     reorder(plan.trace.graph, order + waiting)
 

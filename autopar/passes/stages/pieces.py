@@ -11,6 +11,7 @@ from ...analysis.rules import rule_for
 from ...ir import Role
 from ...ir.aten import OPAQUE, ancestors, has_effect, origin_of, results_of, viewed
 from ...ir.outline import Outliner
+from ...ir.redistribution import redistribution_of
 from ...ir.values import evaluate
 from ...strategy.units import MIB
 
@@ -111,7 +112,7 @@ def _reach_back(nodes: list[fx.Node], start: int, gradients: dict[fx.Node, int],
     """The earliest position in backward from which no more than `budget` bytes of gradients are made."""
     while origin_of(nodes[start - 1]).backward and not has_effect(nodes[start - 1]):
         budget -= gradients.get(nodes[start - 1], 0)
-        if budget < 0:
+        if budget < 0 or redistribution_of(nodes[start - 1]):  # earlier ones hide transfers
             break
         start -= 1
     return start

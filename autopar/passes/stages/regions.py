@@ -36,7 +36,7 @@ def form_regions(plan: Plan) -> None:
             _add_to_sums(plan, plan.trace.graph)
         outliner = Outliner(plan)
         phases: dict[bool, list[Region | Collective]] = {False: [], True: []}
-        scattered = plan.strategy.overlap and plan.mesh.shard > 1 and not plan.mesh.shares_layers
+        scattered = plan.strategy.overlap and plan.mesh.shard > 1 and plan.mesh.team_size == 1
         layers = runs(last_gradient_first(outliner) if scattered else outliner.nodes, outliner.owned)
         layers = in_halves(outliner, layers) if plan.own_batches else layers
         for run in cut(outliner, layers, plan.on_host) if plan.mesh.data_axes else layers:
