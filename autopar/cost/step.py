@@ -10,7 +10,7 @@ import torch
 
 from ..errors import UsageError
 from ..ir import Plan
-from ..ir.aten import Derived, Load
+from ..ir.aten import Derived, ExpertLoad
 from ..ir.redistribution import symbol_of_batch
 from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
@@ -70,7 +70,7 @@ def peak_at_worst_routing(
 ) -> int:
     """Predict the peak memory of a rank to whose experts its group sends all that it can."""
     assert plan.trace
-    symbols = {s: replace(d, even=d.most) if isinstance(d, Load) else d for s, d in plan.trace.symbols.items()}
+    symbols = {s: replace(d, even=d.most) if isinstance(d, ExpertLoad) else d for s, d in plan.trace.symbols.items()}
     return predict(replace(plan, trace=replace(plan.trace, symbols=symbols)), hardware, sizes, optimizer).peak_bytes
 
 

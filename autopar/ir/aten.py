@@ -71,7 +71,7 @@ class Derived(Dimension):
 
 
 @dataclass(frozen=True)
-class Load(Derived):
+class ExpertLoad(Derived):
     """A symbol for a number of rows that depends on the routing. Only the cost model gives it a value."""
 
     tokens: Size = 0  # of a batch
@@ -297,6 +297,16 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     declared = schema_of(node.target).arguments
     given = dict(zip((argument.name for argument in declared), node.args)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+
+
+def passed_arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments that an ATen call was given, by name."""
+    given = arguments(node)
+    return {
+        name: value
+        for place, (name, value) in enumerate(given.items())
+        if place < len(node.args) or name in node.kwargs
+    }
 
 
 def written(node: fx.Node) -> list[fx.Node]:

@@ -205,5 +205,6 @@ def test_torchs_checkpoints_go_both_ways(tmp_path, make):
     ranks.run(4, _through_dcp, make, tmp_path)
 
 
+@pytest.mark.slow
 def test_experts_go_between_degrees_and_to_one_process(tmp_path):
     assert_relays(mixtral, tmp_path, [(3, [dict(expert=3)]), (4, [dict(expert=2, zero=3), dict(zero=2)])])

@@ -42,6 +42,7 @@ def test_three_ranks_on_lengths_that_change(rank):
     assert_trains(rank, 3, make, lengths_of(models.tokens), both_exchanges(context=3), adamw)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_each_stage_of_zero_shards_across_the_context_ranks(rank):
     owners = dict(context=2, zero=2, partition="greedy_even", **SMALL)
@@ -50,18 +51,21 @@ def test_each_stage_of_zero_shards_across_the_context_ranks(rank):
     assert model.blocks[0].mixer.query.weight.local.shape == (12, 24)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_tensor_groups_within_a_context_group(rank):
     model = assert_trains(rank, 4, attending, ODD, both_exchanges(context=2, tensor=2))
     assert model.blocks[0].mixer.query.weight.placed.split
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_pipeline_of_context_groups(rank):
     make = functools.partial(attending, "packed", "packed")
     assert_trains(rank, 4, make, ODD, [dict(context=2, pipeline=2, zero=0, microbatches=4)])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_recomputation_and_transfers_in_line(rank):
     def make():

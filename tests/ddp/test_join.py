@@ -44,6 +44,7 @@ def own_clip(model, module):
     autopar.clip_grad_norm_(model, 0.01) if model is module else torchs_clip(model, module)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_ranks_may_run_out_at_different_steps(rank):
     strategies = [*STAGES, STAGES[3] | dict(partition="greedy_even"), *eagerly(STAGES[3:])]

@@ -27,6 +27,7 @@ def one_layer():
     return Mixture(Experts())
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_accumulation_and_clipping_count_each_expert_once(rank):
     script = functools.partial(accumulating, batch=functools.partial(models.tokens, rank=rank))
@@ -50,6 +51,7 @@ def train_with_other_losses(model, ranks):
     return losses
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_whose_loss_does_not_reach_the_experts(rank):
     torch.manual_seed(0)
@@ -130,6 +132,7 @@ class Penalised(Experts):
         return super().forward(x) * (1 + self.up.square().mean())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_checkpoints_adapters_shared_weights_and_experts_that_must_stay_whole(rank):
     def make():

@@ -79,6 +79,7 @@ def test_a_rank_that_gets_no_tokens(rank):
     assert_trains(rank, 2, lambda: Mixture(Lopsided()), models.tokens, [dict(expert=2), dict(expert=2, overlap=False)])
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_zero_shards_experts_across_their_replicas(rank):
     owners = dict(expert=2, zero=2, partition="greedy_even", **SMALL)
@@ -87,11 +88,13 @@ def test_zero_shards_experts_across_their_replicas(rank):
     assert model.blocks[0].experts.up.local.shape == (1, 16, 24)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_recomputation_replays_the_routing(rank):
     assert_trains(rank, 2, Mixture, models.tokens, [dict(expert=2, recompute=how) for how in ("full", "selective")])
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_with_tensor_groups(rank):
     strategies = [dict(expert=4, tensor=2), dict(expert=2, tensor=2, shared_batch=True, zero=3)]
@@ -105,6 +108,7 @@ def test_with_a_context_group(rank):
     )
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_pipeline_splits_its_batches(rank):
     def batches(step, rank):  # some microbatches are empty

@@ -39,6 +39,7 @@ def test_losses_equal_one_process(rank, first):
         assert len(autopar.explain(model).captures) == 2, name  # whatever the number of chunks
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_tied_head_equals_one_process_under_sharding_and_in_a_pipeline(rank):
     make = functools.partial(Tagger, LOSSES["smoothed and capped"][0], tied=True)

@@ -266,6 +266,7 @@ def nanogpt():
     return model, batch, captured(model, batch)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.data(), st.integers(2, 3))
 def test_any_splits_of_the_weights_compute_the_same(nanogpt, data, members):

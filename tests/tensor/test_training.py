@@ -34,6 +34,7 @@ def test_three_ranks_share_four_heads_of_a_fused_weight(rank):
     assert_trains(rank, 3, NanoGpt, models.tokens, [dict(tensor=3)], adamw)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_each_stage_of_zero_shards_the_members_parts(rank):
     owners = dict(tensor=2, zero=2, partition="greedy_even", **SMALL)
@@ -41,6 +42,7 @@ def test_each_stage_of_zero_shards_the_members_parts(rank):
     assert_trains(rank, 4, Blocks, rows_of, strategies)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_pipeline_of_tensor_groups(rank):
     assert_trains(rank, 4, Blocks, rows_of, [dict(tensor=2, pipeline=2, microbatches=4)])

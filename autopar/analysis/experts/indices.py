@@ -31,7 +31,7 @@ class Meaning(Enum):
     EXPERT = auto()  # for each sorted pair
 
 
-class Access(NamedTuple):
+class RowAccess(NamedTuple):
     """A call that reads the rows of a table at an index, or that writes or adds values there."""
 
     table: fx.Node
@@ -84,20 +84,20 @@ def _sorts(call: fx.Node) -> bool:
     return op_name(call) == "sort" and len(shape_of(call.all_input_nodes[0])) == 1 and not arguments(call)["descending"]
 
 
-def access_of(call: fx.Node) -> Access | None:
+def access_of(call: fx.Node) -> RowAccess | None:
     """Describe a call, if it takes or puts whole rows."""
     name = op_name(call)
     given: Any = arguments(call) if name else {}
     if name == "embedding":
-        access = Access(given["weight"], given["indices"])
+        access = RowAccess(given["weight"], given["indices"])
     elif name in ("index", "index_put") and given["indices"][0] and not any(given["indices"][1:]):
-        access = Access(given["self"], given["indices"][0], given.get("values"), bool(given.get("accumulate")))
+        access = RowAccess(given["self"], given["indices"][0], given.get("values"), bool(given.get("accumulate")))
     elif name in ("index_select", "index_copy", "index_add") and given["dim"] == 0 and given.get("alpha", 1) == 1:
-        access = Access(given["self"], given["index"], given.get("source"), name == "index_add")
+        access = RowAccess(given["self"], given["index"], given.get("source"), name == "index_add")
     elif call.target in (aten.gather.default, aten.scatter.src, aten.scatter_add.default) and given["dim"] == 0:
         if shape_of(given["index"])[1:] != shape_of(given["self"])[1:]:
             return None
-        access = Access(given["self"], _column(given["index"]), given.get("src"), name == "scatter_add")
+        access = RowAccess(given["self"], _column(given["index"]), given.get("src"), name == "scatter_add")
     else:
         return None
     table, indices, values, _ = access

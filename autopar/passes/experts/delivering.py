@@ -18,7 +18,7 @@ from ...analysis.tokens import maker_of, shape_of
 from ...cost.collectives import link_along
 from ...cost.hardware import default_hardware
 from ...ir import Axis, Plan
-from ...ir.aten import Load, aten, origin_of, remove_dead
+from ...ir.aten import ExpertLoad, aten, origin_of, remove_dead
 from ...ir.routing import EXPERT_ROWS, FROM_EXPERTS, ROUTING, TO_EXPERTS
 from ...ir.values import size_of
 from ...torch_compat.graphs import call_node
@@ -52,7 +52,7 @@ def exchange_tokens(plan: Plan) -> None:
     remove_dead(plan.trace.graph)
     symbols = dict(builder.symbols)
     for symbol, load in plan.trace.symbols.items():  # the pairs of all chunks have one symbol
-        if isinstance(load, Load):
+        if isinstance(load, ExpertLoad):
             symbols[symbol] = replace(
                 load, example=-(-load.example // chunks), even=load.even / chunks, most=load.most / chunks
             )

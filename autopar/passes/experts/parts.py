@@ -10,7 +10,7 @@ from torch import fx
 
 from ...analysis.tokens import shape_of
 from ...ir import Plan
-from ...ir.aten import Load, Trace, aten
+from ...ir.aten import ExpertLoad, Trace, aten
 from ...ir.placement import Placement, Replicate
 from ...ir.routing import EXPERT_ROWS
 from ...ir.values import Size, size_of
@@ -47,7 +47,7 @@ class RowBuilder(SymbolBuilder):
         """
         if (key := (role, tokens, even, most)) not in self._loads:
             name, shares = f"{role}_{len(self.symbols)}", (even / self._team_size, most / self._team_size)
-            self._loads[key] = self.declare(Load(name, -1, -1, 0, tokens, *shares))
+            self._loads[key] = self.declare(ExpertLoad(name, -1, -1, 0, tokens, *shares))
         return self._loads[key]
 
     def count_rows(self, tensor: fx.Node) -> None:

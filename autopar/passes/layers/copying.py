@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from ...analysis.factors import OperandKey
 from ...analysis.splitting.calls import Held, SplitCall, operands_read
 from ...ir import Role
-from ...ir.aten import Trace, arguments, aten, completed_output, is_number, origin_of, remove_dead
+from ...ir.aten import Trace, aten, completed_output, is_number, origin_of, passed_arguments, remove_dead
 from ...ir.placement import Placement, Replicate
 from ...ir.redistribution import OWNER, placement_of, redistribute
 from ...ir.values import Key
@@ -132,7 +132,7 @@ class TraceCopier(ABC):
 
     def _arguments(self, call: fx.Node, found: SplitCall | None) -> dict[str, Any]:
         """The arguments that a call was given, by name, with the forms that it wants of its operands."""
-        read, passed = operands_read(call), {*list(arguments(call))[: len(call.args)], *call.kwargs}
+        read = operands_read(call)
 
         def operand(key: OperandKey, value: Any) -> Any:
             if not isinstance(value, fx.Node):
@@ -145,8 +145,7 @@ class TraceCopier(ABC):
             name: [operand(OperandKey(name, index), item) for index, item in enumerate(value)]
             if isinstance(value, list | tuple)
             else operand(OperandKey(name), value)
-            for name, value in arguments(call).items()
-            if name in passed
+            for name, value in passed_arguments(call).items()
         }
 
     def _get(self, node: fx.Node, wanted: Placement) -> fx.Node:

@@ -92,7 +92,7 @@ class _StageBuilder:
 
     def has_routed_size(self, node: fx.Node) -> bool:
         sizes = sympy.Tuple(*self.outliner.value(node).shape).free_symbols
-        return any(isinstance(self.outliner.trace.symbols.get(symbol), graphs.Load) for symbol in sizes)
+        return any(isinstance(self.outliner.trace.symbols.get(symbol), graphs.ExpertLoad) for symbol in sizes)
 
     def phases(self, stage: int) -> set[Phase]:
         """The forms of backward that the schedule may call."""

@@ -14,14 +14,14 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ...analysis.experts.indices import Access, Meaning, Sorting, access_of, is_reshape
+from ...analysis.experts.indices import Meaning, RowAccess, Sorting, access_of, is_reshape
 from ...analysis.experts.pairs import SORTED, UNSORTED, Pairs, Unroutable, follow_pairs, is_constant, sums_picks
 from ...analysis.experts.products import before_products, offsets_of, pairs_in, product_slots, suits_kernel
 from ...analysis.factors import Signature
 from ...analysis.linearity import is_zero
 from ...analysis.rules import reads_only_type, reads_values
 from ...analysis.tokens import FILLS, Slot, maker_of, shape_of, tensors_of
-from ...ir.aten import arguments, aten, completed_output, has_effect, is_number, origin_of
+from ...ir.aten import arguments, aten, completed_output, has_effect, is_number, origin_of, passed_arguments
 from ...ir.cuts import Split, plain
 from ...ir.values import Size, size_of
 from ...kernels.products import GROUPED_MM
@@ -32,7 +32,7 @@ from .ways import Ways
 _SHAPES = {"size", "input_size", "input_sizes"}
 
 
-class Stretch:
+class Mover:
     """Adds one layer's new nodes beside the old ones, which stay as they are until `replacements` are made."""
 
     def __init__(self, builder: RowBuilder, products: Sequence[fx.Node], sorting: Sorting | None) -> None:
@@ -129,8 +129,7 @@ class Stretch:
 
     def _row_by_row(self, call: fx.Node, slot: Slot, pairs: Pairs) -> None:
         slots = follow_pairs(call, slot, pairs, self._ways.tokens, self._ways.picks)
-        passed = {*list(arguments(call))[: len(call.args)], *call.kwargs}
-        target, given = call.target, {name: value for name, value in arguments(call).items() if name in passed}
+        target, given = call.target, passed_arguments(call)
         if is_reshape(call) and target is not aten.clone.default:
             target, given = aten.view.default, {"self": call.all_input_nodes[0], "size": None}
         given |= dict.fromkeys(given.keys() & _SHAPES)
@@ -175,14 +174,14 @@ class Stretch:
 
     # Lookups
 
-    def _meaning(self, access: Access) -> Meaning | None:
+    def _meaning(self, access: RowAccess) -> Meaning | None:
         if self.sorting is None or (meaning := self.sorting.meaning(access.indices)) is None:
             return None
         if meaning is not Meaning.EXPERT:
             self._sorts.add(self.sorting.sort_of(access.indices))
         return meaning
 
-    def _access(self, call: fx.Node, access: Access, meaning: Meaning) -> None:
+    def _access(self, call: fx.Node, access: RowAccess, meaning: Meaning) -> None:
         ways, (table, _, values, adds) = self._ways, access
         wanted = {Meaning.TOKEN: ways.tokens, Meaning.EXPERT: ways.experts}.get(meaning, self._pairs)
         repeats = meaning is Meaning.EXPERT or (meaning is Meaning.TOKEN and ways.picks > 1)
