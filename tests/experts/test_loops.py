@@ -17,8 +17,9 @@ from tests.oracle import assert_close, assert_equals_ddp, assert_equals_plain, s
 from tests.ranks import on_ranks
 from tests.tensor.test_loops import accumulating
 
-from .mixtures import SLOW_LINK, WIDTH, Experts, Looping, Lopsided, Mixture
+from .mixtures import INNER, WIDTH, Experts, Looping, Lopsided, Mixture
 
+grouped = torch._grouped_mm
 EXPERT = dict(expert=2)
 SMALL = dict(grad_bucket_mb=0.001, param_bucket_mb=0.001)
 
@@ -86,26 +87,93 @@ def test_ranks_that_read_a_weight_on_either_side_of_the_experts(rank):
     assert_equals_plain(rank, 2, Branching, batches, strategies)
 
 
-class Scaled(Experts):
-    def __init__(self, scale):
+class Custom(Experts):
+    """Its `products` are given the module, the rows and the offsets."""
+
+    def __init__(self, products):
         super().__init__()
-        self.scale = scale
+        self.products = products
 
     def multiply(self, rows, ends):
-        return super().multiply(rows * self.scale, ends)
+        return self.products(self, rows, ends)
+
+
+def between(function):
+    return Custom(lambda self, rows, ends: grouped(function(grouped(rows, self.up, ends)), self.down, ends))
+
+
+def on_weight(function):
+    return Custom(lambda self, rows, ends: grouped(grouped(rows, function(self.up), ends).tanh(), self.down, ends))
 
 
 class Skipping(Mixture):
     def forward(self, input_ids, labels, layers):
-        return self.head(nn.Sequential(*self.blocks[:layers])(self.table(input_ids))).mean()
+        x = self.table(input_ids)
+        for layer in layers.split():
+            x = self.blocks[int(layer)](x)
+        return self.head(x).mean()
 
 
 @on_ranks(2)
 def test_ranks_that_run_other_experts_are_told(rank):
-    cases = [(Mixture(Scaled(1.5 + rank)), {}), (Skipping(), dict(layers=2 - rank))]
-    for model, more in cases:
+    layers = [
+        between(lambda rows: rows * (1.5 + rank)),
+        between(lambda rows: rows + torch.full((INNER,), 1.0 + rank)),
+        between(lambda rows: nn.functional.layer_norm(rows, (INNER,), eps=0.1 + rank)),
+        on_weight(lambda weight: weight * (2 + rank)),
+    ]
+    for layer in layers:
         with pytest.raises(autopar.UsageError, match="Ranks 0 and 1 compute each other's tokens"):
-            autopar.compile(model, EXPERT)(**models.tokens(0, rank), **more)
+            autopar.compile(Mixture(layer), EXPERT)(**models.tokens(0, rank))
+    model = autopar.compile(Skipping(), EXPERT, example=models.tokens(0, 0) | dict(layers="0 1"))
+    for others in (("0 1", "1 0"), ("0", "1"), ("0 1", "0")):
+        with pytest.raises(autopar.UsageError, match="Ranks 0 and 1 compute each other's tokens"):
+            model(**models.tokens(0, rank), layers=others[rank])
+
+
+class Clamping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+class Counting(Experts):
+    """Divides by its own rank's counts, and has a constant for each token."""
+
+    def mix(self, x, weights, picked):
+        experts, order = picked.flatten().sort()
+        counts = torch.bincount(experts.int(), minlength=4)
+        rows = self.multiply(x[order // 2], counts.cumsum(0, dtype=torch.int32)) / counts[experts, None]
+        return torch.zeros_like(x).index_add(0, order // 2, rows * weights.flatten()[order, None])
+
+
+class Numbering(Experts):
+    def mix(self, x, weights, picked):
+        order = picked.flatten().argsort()
+        rows = self.multiply(x[order // 2], self.ends(picked))[order.argsort()].view(-1, 2, WIDTH)
+        return (rows * weights[..., None] * torch.arange(x.shape[0]).view(-1, 1, 1) / 9).sum(1)
+
+
+def padded(self, rows, ends):
+    inner = grouped(nn.functional.pad(rows, (0, 0, 0, 4)), self.up, ends)[: rows.shape[0]]
+    return grouped(self.down.mT, inner.tanh().T, ends).T
+
+
+@on_ranks(2)
+def test_what_is_each_ranks_own_stays_with_its_tokens(rank):
+    def make():
+        normalised = on_weight(lambda weight: nn.functional.normalize(weight, dim=1))
+        return Mixture(on_weight(Clamping.apply), Counting(), Numbering(), Custom(padded), normalised)
+
+    def script(model, module, rank):
+        return train(model, models.tokens, rank)
+
+    routes = autopar.explain(assert_equals_ddp(rank, make, script, [EXPERT])).routes
+    assert "own gradient" in routes.pop("blocks.0.experts") and all("sends" in text for text in routes.values())
 
 
 class Checkpointed(Experts):
@@ -145,21 +213,18 @@ def test_checkpoints_adapters_shared_weights_and_experts_that_must_stay_whole(ra
     assert [text.startswith("sends") for _, text in sorted(report.routes.items())] == [True] * 4 + [False]
 
 
-class Dropping(Experts):
-    def multiply(self, rows, ends):
-        return nn.functional.dropout(super().multiply(rows, ends), 0.5)
-
-
 @on_ranks(2)
-def test_dropout_at_the_experts_is_replayed(rank):
-    losses = []
-    for recompute in ("none", "full"):
-        torch.manual_seed(0)
-        model = autopar.compile(
-            Mixture(Dropping(), Dropping()), dict(expert=2, recompute=recompute), hardware=SLOW_LINK
+def test_random_ops_among_the_experts_draw_what_ddp_would(rank):
+    def make():
+        return Mixture(
+            between(lambda rows: torch.native_dropout(rows, 0.5, True)[0] + torch.randn_like(rows)), Experts()
         )
-        losses.append(train(model, models.tokens, rank))
-    assert losses[0] == losses[1]
+
+    def script(model, module, rank):
+        torch.manual_seed(0)
+        return train(model, models.tokens, rank)
+
+    assert_equals_ddp(rank, make, script, [EXPERT | dict(recompute="full")])
 
 
 @on_ranks(2)

@@ -48,6 +48,8 @@ def follow_pairs(call: fx.Node, slot: Slot, pairs: Pairs, tokens: Size, picks: i
     """
     if not op_name(call) or written(call) or (factors := factors_of(call)) is None:
         raise Unroutable(f"no rule says how to cut {call.target}")
+    if is_random(call):  # it must draw what the rank of the tokens would
+        raise Unroutable(f"{call.target} draws at random")
     signature = Signature(call)
     if is_reshape(call) and set(pairs.dims) <= {0, len(pairs.dims) - 1}:
         other: Slot = signature.first if slot == 0 else 0

@@ -28,11 +28,14 @@ def _name_of(node: fx.Node) -> str:
 
 
 def products_by_layer(graph: fx.Graph) -> list[list[fx.Node]]:
-    """Return the grouped products that have offsets, in a list for each tensor of those."""
-    found: dict[fx.Node, list[fx.Node]] = {}
+    """Return the grouped products that have offsets, in a list for each tensor of those and number of rows."""
+    found: dict[tuple[fx.Node, Size], list[fx.Node]] = {}
     for node in graph.nodes:
         if _name_of(node) in _PRODUCTS and arguments(node)["offs"] is not None:
-            found.setdefault(source_of(offsets_of(node)), []).append(node)
+            rows: Size = 0
+            with contextlib.suppress(Unroutable):
+                rows = pairs_in(node)
+            found.setdefault((source_of(offsets_of(node)), rows), []).append(node)
     return list(found.values())
 
 

@@ -10,8 +10,11 @@ from ...ir.aten import has_effect, origin_of, results_of
 from ...ir.cuts import Split
 from ...ir.values import Role
 from ..factors import OperandKey
+from ..linearity import is_linear_in, is_zero
+from ..rules import reads_values
 from ..splitting.calls import SplitCall, Unsplittable, follow, operands_read, readers_of, results_held
-from ..tokens import Slot, maker_of
+from ..tokens import Slot, maker_of, tensors_of
+from .pairs import is_constant
 
 
 class ExpertWeights:
@@ -34,6 +37,15 @@ class ExpertWeights:
         for key, node in results_of(graph).items():
             if self.splits.get(node) != (self.weights.get(key.name) if key.role is Role.GRADIENT else None):
                 raise Unsplittable(f"{key} is not split as the experts are")
+
+    def require_linear(self) -> None:
+        """Raise unless all that follows the products' gradients is linear: they are sums over other ranks' tokens."""
+        varying = {tensor for tensor in self.splits if maker_of(tensor)[0] in self._settled}
+        for call in sorted(self.calls):
+            if not varying.isdisjoint(reads_values(call)):
+                if not is_linear_in(call, varying, set(filter(is_zero, call.all_input_nodes))):
+                    raise Unsplittable(f"{call.target} needs each rank's own gradient of their weights")
+                varying.update(tensors_of(call))
 
     def _spread(self, tensor: fx.Node, split: Split) -> None:
         if tensor in self.splits:
@@ -58,8 +70,9 @@ class ExpertWeights:
         except Unsplittable as reason:
             raise Unsplittable(f"{where} uses the experts' weights otherwise too, and {reason}") from None
         operands, results = operands_read(call), results_held(call, found)
-        is_by_expert = found.operands.keys() == operands.keys() and all(isinstance(r, Split) for r in results.values())
+        others = set(call.all_input_nodes).difference(operands[key] for key in found.operands)
+        is_by_expert = all(map(is_constant, others)) and all(isinstance(each, Split) for each in results.values())
         if not (is_by_expert and results) or has_effect(call):
-            raise Unsplittable(f"{call.target} in {where} mixes the experts' weights with other tensors")
+            raise Unsplittable(f"{call.target} in {where} mixes the experts' weights with other values")
         held = [*((operands[key], each) for key, each in found.operands.items()), *results.items()]
         self._todo += [(tensor, each) for tensor, each in held if isinstance(each, Split)]

@@ -25,6 +25,7 @@ _KEEPING = {
     "contiguous",
     "clone",
     "detach",
+    "int",
     "long",
     "__getitem__",
     "sort",
@@ -57,7 +58,11 @@ class Routing(TorchFunctionMode):
 
     def _note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         source, (values, places) = args[0], (result[0], result[-1]) if isinstance(result, tuple) else (result, result)
-        if name in _KEEPING and (bound := self._bound_of(source)) is not None and values.dtype == source.dtype:
+        if (
+            name in _KEEPING
+            and (bound := self._bound_of(source)) is not None
+            and values.dtype in (torch.int32, torch.int64)
+        ):
             self._bounds[values] = bound, version_of(values)
         elif name in _PICKING and source.dim() and source.is_floating_point() and places.dtype is torch.int64:
             position = 2 if name == "topk" else 1
@@ -75,11 +80,12 @@ class Routing(TorchFunctionMode):
             or places.dim() != 1
         ):
             return None
+        places = places.long()
         return places.new_zeros(minlength).scatter_add(0, places, torch.ones_like(places))
 
 
 def _plain_product(left: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """The operands of a product that torch can run, and cannot trace."""
     is_plain = offs is not None and bias is None and out_dtype in (None, left.dtype) and left.dtype == mat2.dtype
-    has_rows = (left.dim(), mat2.dim()) == (2, 3) and left.shape[1] == mat2.shape[1]
+    has_rows = {left.dim(), mat2.dim()} == {2, 3} and left.shape[-1] == mat2.shape[-2]
     return (left, mat2, offs) if is_plain and has_rows and left.dtype in (torch.float32, torch.float16) else None

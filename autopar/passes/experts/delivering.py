@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor, fx
 
 from ...analysis.rules import rule_for
@@ -23,6 +21,7 @@ from ...ir.routing import EXPERT_ROWS, FROM_EXPERTS, ROUTING, TO_EXPERTS
 from ...ir.values import size_of
 from ...torch_compat.graphs import call_node
 from ..registry import register_pass
+from .digests import digest_of_work
 from .hiding import company_of
 from .parts import WHOLE, RowBuilder
 from .routes import Chunk, Routes
@@ -47,8 +46,9 @@ def exchange_tokens(plan: Plan) -> None:
     builder = RowBuilder(plan, plan.trace)
     plan.token_chunks = plan.token_chunks or (CHUNKS if _gains_from_chunks(plan, builder, layers) else 1)
     chunks = plan.token_chunks
+    work = digest_of_work(plan.trace.graph, list(map(_routing_of, sorted(layers))))
     for number, call in enumerate(sorted(layers)):
-        _Layer(builder, call, number, chunks).rewrite()
+        _Layer(builder, call, number, work, chunks).rewrite()
     remove_dead(plan.trace.graph)
     symbols = dict(builder.symbols)
     for symbol, load in plan.trace.symbols.items():  # the pairs of all chunks have one symbol
@@ -90,13 +90,13 @@ def _has_company(expert_rows: fx.Node) -> bool:
 class _Layer:
     """Replaces a layer's ops of routing, and copies its routed ops for each chunk."""
 
-    def __init__(self, builder: RowBuilder, expert_rows: fx.Node, number: int, chunks: int) -> None:
+    def __init__(self, builder: RowBuilder, expert_rows: fx.Node, number: int, work: str, chunks: int) -> None:
         self._builder, self._expert_rows = builder, expert_rows
         self._pairs = size_of(expert_rows.meta["val"][0].shape[0])
         self._nodes = self._on_rows()
         builder.origin = origin_of(expert_rows)
         with builder.at(expert_rows):
-            self._chunks = Routes(builder, expert_rows, number, _digest(self._nodes), chunks).chunks
+            self._chunks = Routes(builder, expert_rows, number, work, chunks).chunks
         self._copies: list[dict[fx.Node, fx.Node]] = [{} for _ in self._chunks]
 
     def _on_rows(self) -> list[fx.Node]:
@@ -146,13 +146,3 @@ class _Layer:
         total = functools.reduce(lambda *terms: builder.add(aten.add.Tensor, terms, fake, WHOLE), parts)
         total.meta["val"] = fake
         return total
-
-
-def _digest(nodes: Sequence[fx.Node]) -> str:
-    """Of what the experts compute. It leaves out views, and so the sizes that ranks differ in."""
-    texts = []
-    for node in nodes:
-        if (tags := getattr(node.target, "tags", None)) is not None and not rule_for(node.target).layout:
-            constants = fx.map_arg((node.args, node.kwargs), lambda _: None) if torch.Tag.pointwise in tags else ""
-            texts.append(f"{node.target}{constants}")
-    return hashlib.sha256(" ".join(texts).encode()).hexdigest()[:16]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from ...analysis.experts.pairs import is_constant
 from ...analysis.experts.weights import ExpertWeights
 from ...analysis.rules import reads_only_type
 from ...analysis.splitting.calls import SplitCall
@@ -41,8 +42,6 @@ def take_effect(builder: RowBuilder, movers: Collection[Mover], found: Sequence[
             _hold_part(builder, tensor, split)
     for old, new in (pair for mover in movers for pair in mover.replacements.items()):
         old.replace_all_uses_with(new)
-    for call in filter(has_effect, settled):  # one that draws would not count as dead
-        call.target = aten.alias.default
     remove_dead(graph)
     assert settled.isdisjoint(graph.nodes), "an op that has moved to the experts is still read"
     for node in sorted(node for call in calls for node in {call, *tensors_of(call)} if node.users):
@@ -64,7 +63,10 @@ def _take_parts(builder: RowBuilder, calls: Mapping[fx.Node, SplitCall]) -> None
     for call, found in calls.items():
         builder.origin = replace(origin_of(call), routed=True)
         with builder.at(call):
-            models[call] = builder.call(*on_parts(builder, call, found, passed_arguments(call)), None, WHOLE)
+            given = fx.map_arg(
+                passed_arguments(call), lambda each: builder.repeated(each) if is_constant(each) else each
+            )
+            models[call] = builder.call(*on_parts(builder, call, found, dict(given)), None, WHOLE)
     for call, model in models.items():
         call.target, call.args, call.kwargs = model.target, model.args, model.kwargs
         for node in (call, *tensors_of(call)):

@@ -63,27 +63,27 @@ def _first_splits(plan: Plan, trace: Trace, splits: Mapping[str, Split]) -> Weig
         return WeightSplits(splits, {})
     reasons = [f"{path} {text}." for path, text in trace.routes[:_REASONS_SHOWN]] or trace.notes[:1]
     causes = " ".join(reasons) or "The model's graph has no grouped product."
-    raise StrategyError(f"expert={plan.mesh.expert} finds no experts to share out. {causes} {_FORM}")
+    advice = "Leave expert out." if trace.routes else _FORM
+    raise StrategyError(f"expert={plan.mesh.expert} finds no experts to share out. {causes} {advice}")
 
 
 def _refuse_other_uses(trace: Trace, names: Collection[str]) -> None:
     for node in trace.graph.find_nodes(op="placeholder"):
         if node.users and (value := node.meta["value"]).role is Role.WEIGHT and value.name in names:
-            causes = "".join(f" {path} {text}." for path, text in trace.routes if text.startswith("keeps"))
+            causes = [f"{path} {text}." for path, text in trace.routes if text.startswith("keeps")] or trace.notes
             raise StrategyError(
-                f"The first call shared out the experts of {value.name}, and this call needs them all on one rank."
-                f"{causes or ''.join(f' {note}' for note in trace.notes[:1])} Make such calls inside "
-                f"`with autopar.unsharded(model):`, or leave expert out."
+                f"The experts of {value.name} are shared out, and this call needs them all on one rank. "
+                f"{''.join(causes[:1])} Leave expert out, or evaluate inside `with autopar.unsharded(model):`."
             )
 
 
 class _Finder:
-    """Layers are known by their numbers. Those whose weights cannot be split are left out of a new attempt."""
+    """Layers go by number. If one's weights cannot be split, a new attempt moves less of it, or nothing."""
 
     def __init__(self, plan: Plan, trace: Trace, fixed: Mapping[str, Split] | None) -> None:
         self._plan, self._trace, self._fixed = plan, trace, fixed
         self._paths = [origin_of(products[0]).path or "model" for products in products_by_layer(trace.graph)]
-        self._reasons: dict[int, str] = {}
+        self._reasons, self._unsorted = dict[int, str](), set[int]()
 
     def run(self) -> tuple[Trace, dict[str, Split]]:
         """Return the new trace, and the splits of the weights that it reads in parts."""
@@ -112,16 +112,18 @@ class _Finder:
             nodes = sorted(node for block in {origin_of(each).block for each in products} for node in blocks[block])
             try:
                 if layer not in self._reasons:
-                    written[layer] = self._mover(builder, products, nodes)
+                    written[layer] = self._mover(builder, products, nodes, layer not in self._unsorted)
             except Unroutable as reason:
                 self._reasons[layer] = str(reason)
         return written
 
-    def _mover(self, builder: RowBuilder, products: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> Mover:
+    def _mover(
+        self, builder: RowBuilder, products: Sequence[fx.Node], nodes: Sequence[fx.Node], may_sort: bool
+    ) -> Mover:
         (experts,), failure = shape_of(offsets := offsets_of(products[0])), Unroutable("its tokens are not sorted")
         if not isinstance(experts, int) or experts < builder.members:
             raise Unroutable(f"it has {experts}, and each rank needs one")
-        sortings = [sorting] if (sorting := Sorting.of(offsets)) else []
+        sortings = [sorting] if may_sort and (sorting := Sorting.of(offsets)) else []
         for each in [*sortings, *[None] * (self._plan.strategy.expert > 1)]:
             builder.added.clear()
             try:
@@ -136,8 +138,13 @@ class _Finder:
     def _weights(self, graph: fx.Graph, layer: int, mover: Mover, settled: set[fx.Node]) -> ExpertWeights | None:
         try:
             found = ExpertWeights(graph, mover.by_expert, settled)
+            if self._trace.custom_backward:  # torch's own derivatives are linear
+                found.require_linear()
         except Unsplittable as reason:
-            self._reasons[layer] = str(reason)
+            if mover.sorting and self._plan.strategy.expert > 1:  # it may have taken some table for a weight
+                self._unsorted.add(layer)
+            else:
+                self._reasons[layer] = str(reason)
             return None
         if self._fixed is not None and any(self._fixed.get(name) != of_experts(s) for name, s in found.weights.items()):
             self._reasons[layer] = "the first call did not share them out"

@@ -26,10 +26,8 @@ from ...ir.cuts import Split, plain
 from ...ir.values import Size, size_of
 from ...kernels.products import GROUPED_MM
 from ..layers.parts import Shape
-from .parts import WHOLE, RowBuilder
+from .parts import SHAPES, WHOLE, RowBuilder
 from .ways import Ways
-
-_SHAPES = {"size", "input_size", "input_sizes"}
 
 
 class Mover:
@@ -38,6 +36,8 @@ class Mover:
     def __init__(self, builder: RowBuilder, products: Sequence[fx.Node], sorting: Sorting | None) -> None:
         self._builder, self._products, self.sorting = builder, set(products), sorting
         self._pairs = pairs_in(products[0])
+        if sorting and self._pairs != plain(sorting.tokens * sorting.picks):
+            raise Unroutable("it has other rows than the pairs")
         self._ways = Ways(builder, offsets_of(products[0]), self._pairs, sorting)
         self._between = set() if sorting else before_products(products, self._pairs)
         self._local: dict[fx.Node, tuple[Pairs, fx.Node]] = {}  # by the old tensor
@@ -132,14 +132,14 @@ class Mover:
         target, given = call.target, passed_arguments(call)
         if is_reshape(call) and target is not aten.clone.default:
             target, given = aten.view.default, {"self": call.all_input_nodes[0], "size": None}
-        given |= dict.fromkeys(given.keys() & _SHAPES)
+        given |= dict.fromkeys(given.keys() & SHAPES)
         fx.map_arg(given, _refuse_number)
         for key, operand in Signature(call).operands.items():
-            new = self._get(operand, slots[key]) if key in slots else self._for_all_picks(operand)
+            new = self._get(operand, slots[key]) if key in slots else self._for_all_picks(operand, call, slots[0])
             name = "self" if target is aten.view.default else key.argument
             old = given[name]
             given[name] = [*old[: key.item], new, *old[key.item + 1 :]] if isinstance(old, list | tuple) else new
-        for name in given.keys() & _SHAPES:
+        for name in given.keys() & SHAPES:
             given[name] = list(map(self._builder.size, self._shape(shape_of(call), slots[0])))
         self._add(call, target, given, slots)
 
@@ -223,12 +223,13 @@ class Mover:
             self._arrived[tensor] = self._ways.there(tensor, self._shape(shape_of(tensor), SORTED)[1:], by_pair=False)
         return self._arrived[tensor]
 
-    def _for_all_picks(self, tensor: fx.Node) -> fx.Node:
-        """An operand that is the same for all pairs, or for each token's."""
-        if not is_constant(tensor):
-            return self._by_token(tensor)
-        args, kwargs = fx.map_arg((tensor.args, tensor.kwargs), self._for_all_picks)
-        return self._builder.add(tensor.target, args, tensor.meta["val"], WHOLE, kwargs)
+    def _for_all_picks(self, tensor: fx.Node, call: fx.Node, pairs: Pairs) -> fx.Node:
+        """A call's operand that is the same for all pairs, or for each token's."""
+        shape, result = shape_of(tensor), Signature(call).result
+        has_tokens = (
+            pairs.dims == (0, 1) and len(shape) == len(result) and shape[:2] == (result[0], 1) and shape[0] != 1
+        )
+        return self._builder.repeated(tensor) if is_constant(tensor) and not has_tokens else self._by_token(tensor)
 
     def _get(self, tensor: fx.Node, pairs: Pairs) -> fx.Node:
         """A tensor's rows at the experts. What makes it is run there too, if that sends less."""

@@ -17,6 +17,8 @@ from ...ir.values import Size, size_of
 from ..layers.symbols import SymbolBuilder
 
 WHOLE = Replicate()
+#: The arguments in which ops take the shape of their result.
+SHAPES = {"size", "input_size", "input_sizes"}
 
 
 class RowBuilder(SymbolBuilder):
@@ -57,6 +59,11 @@ class RowBuilder(SymbolBuilder):
 
     def size(self, size: Size) -> Any:
         return self._counts.get(size) or super().size(size)
+
+    def repeated(self, constant: fx.Node) -> fx.Node:
+        """A constant that is made anew, where the present ops run."""
+        args, kwargs = fx.map_arg((constant.args, constant.kwargs), self.repeated)
+        return self.add(constant.target, args, constant.meta["val"], WHOLE, kwargs)
 
     def transposed(self, tensor: fx.Node) -> fx.Node:
         """A view with the last two dimensions swapped."""
