@@ -18,6 +18,7 @@ def dropping(self, x):
     return functional.dropout(functional.linear(x, self.weight).tanh(), 0.5).sin()
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_a_region_that_only_repeats_is_compiled(rank):
     selective = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])

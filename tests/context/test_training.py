@@ -36,6 +36,7 @@ def test_a_llama_on_packed_documents(rank):
     assert_trains(rank, 2, functools.partial(decoder, "llama"), batches, both_exchanges(context=2))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_three_ranks_on_lengths_that_change(rank):
     make = functools.partial(attending, "left padding")

@@ -78,6 +78,7 @@ class Branching(Mixture):
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_that_read_a_weight_on_either_side_of_the_experts(rank):
     def batches(step, rank):
@@ -163,6 +164,7 @@ def padded(self, rows, ends):
     return grouped(self.down.mT, inner.tanh().T, ends).T
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_what_is_each_ranks_own_stays_with_its_tokens(rank):
     def make():

@@ -78,6 +78,7 @@ def uses_logits(model, way):
     return seen, [parameter.grad for parameter in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["smoothed and capped", pytest.param("for each sequence", marks=pytest.mark.slow)])
 @on_ranks(1)
 def test_returned_logits_keep_their_gradient(rank, loss):

@@ -24,6 +24,7 @@ def assert_trains(rank, world_size, make, batches, strategies, optimizer=sgd, st
         assert any(parameter.placed.split for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_llama_on_batches_whose_shapes_differ(rank):
     assert_trains(rank, 2, functools.partial(decoder, "llama"), shapes_of(models.padded_tokens), [dict(tensor=2)])
