@@ -149,12 +149,9 @@ class RowAnalysis:
                 return form
         if node.target in ROUTING:
             return self._of_routing(node, fake)
-        if AtExperts() in forms.values():  # those that have no such rows are the gradients of experts
-            return (
-                AtExperts()
-                if any(isinstance(size, torch.SymInt) for size in fake.shape) or not origin_of(node).backward
-                else Sum()
-            )
+        if AtExperts() in forms.values():
+            is_gradient = origin_of(node).backward and not any(isinstance(size, torch.SymInt) for size in fake.shape)
+            return Sum() if is_gradient else AtExperts()
         if node.target is OPAQUE or (not name and forms):
             return Mixed(node)
         if name.endswith("_like") and not self.dims(fake):

@@ -140,12 +140,8 @@ class Compiler:
         """Keep the splits, the stages and the schedule that were chosen for this capture, for all later ones."""
         if not self.is_cut or (self.staging and not self.staging.settled):
             front = self._through_regions(capture)
-            self._blank.staging, self._blank.splitting, self._blank.experts = (
-                front.staging,
-                front.splitting,
-                front.experts,
-            )
-            self._blank.token_chunks = front.token_chunks
+            self._blank.staging, self._blank.splitting = front.staging, front.splitting
+            self._blank.experts, self._blank.token_chunks = front.experts, front.token_chunks
             self._forget_plans()
             self._fronts[capture] = front
             if self._placed and front.strategy.passes:  # plugins are held to the placement, which the cut has changed

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -63,11 +64,12 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Derived(Dimension):
+class Derived(Dimension, ABC):
     """A symbol that a pass has added, whose size follows from the call's."""
 
+    @abstractmethod
     def at(self, sizes: Sizes, member: int | None) -> int:
-        raise NotImplementedError
+        """Return its value for a call with these sizes."""
 
 
 @dataclass(frozen=True)

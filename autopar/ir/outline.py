@@ -76,14 +76,10 @@ class Outliner:
             backward = key.role is not Role.OUTPUT
             phase = [call for call in calls if origin_of(call).backward == backward]
             later = [call for call in calls if origin_of(call).backward > backward]
-            origin = (
-                replace(origin_of(phase[-1]), routed=False)
-                if phase
-                else graphs.Origin("", 0, "inputs", backward=backward)
-            )
+            origin = origin_of(phase[-1]) if phase else graphs.Origin("", 0, "inputs", backward=backward)
             with self.graph.inserting_before(later[0] if later else self.graph.output_node()):
                 results[key] = graphs.add_node(self.graph, aten.clone.default, node, like=node)
-            results[key].meta["origin"] = origin
+            results[key].meta["origin"] = replace(origin, routed=False)
         graphs.set_results(self.graph, results)
         for node, source in self._borrowed_operands():
             with self.graph.inserting_before(node):

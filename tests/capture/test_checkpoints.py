@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from torch.nn import functional
 from torch.utils import checkpoint

@@ -53,7 +53,7 @@ def inputs_by_position(graph: fx.Graph, free: Collection[fx.Node], members: int)
     An input is followed to the first calls that are not `free`.
     """
     for lookup in graph.find_nodes(op="call_function", target=aten.embedding.default):
-        if len(shape := shape_of(lookup)) == 3 and not origin_of(lookup).routed:
+        if len(shape := shape_of(lookup)) == 3:
             yield Seed(lookup, 0, Dealt(1, Deal.of(shape[1], members)))
     for node in graph.find_nodes(op="placeholder"):
         if node.meta["value"].role is Role.INPUT and len(shape := shape_of(node)) == 3:

@@ -86,7 +86,7 @@ def _is_unplaced(node: fx.Node, placements: GraphPlacements) -> bool:
 
 def _may_draw(call: fx.Node) -> bool:
     is_own = getattr(call.target, "namespace", None) == "autopar" and call.target is not OPAQUE
-    return not origin_of(call).routed and (is_random(call) or (is_foreign(call.target) and not is_own))
+    return is_random(call) or (is_foreign(call.target) and not is_own)
 
 
 def _positions(call: fx.Node) -> range:

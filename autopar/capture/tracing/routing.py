@@ -16,20 +16,8 @@ from ...torch_compat.tracing import is_fake
 
 _PICKING = {"topk", "sort", "argsort", "argmax", "max"}
 #: Their results have no values but those of their first operand.
-_KEEPING = {
-    "view",
-    "reshape",
-    "flatten",
-    "ravel",
-    "squeeze",
-    "contiguous",
-    "clone",
-    "detach",
-    "int",
-    "long",
-    "__getitem__",
-    "sort",
-}
+_RESHAPING = {"view", "reshape", "flatten", "ravel", "squeeze", "contiguous"}
+_KEEPING = _RESHAPING | {"clone", "detach", "int", "long", "__getitem__", "sort"}
 
 
 class Routing(TorchFunctionMode):
