@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import functools
 import os
 import socket
 import warnings
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .capture import Call, Captures, Settings, capture
+from .capture import Call, Captures, Settings
 from .capture.collector import collecting_rarely
 from .capture.quantised import keep_packing, plain_parts
 from .capture.ties import find_ties, release_hook_results
@@ -26,7 +25,7 @@ from .distributed.members import Members
 from .distributed.signals import refuse_in_signal_handler
 from .driver.compiler import Compiler
 from .driver.refusals import refuse_offload
-from .driver.settings import mesh_for, node_size_for, settings_for
+from .driver.settings import mesh_for, node_size_for, settings_for, settings_to_plan
 from .errors import UsageError
 from .ir import Plan
 from .report.dump import dumps_to
@@ -40,9 +39,12 @@ from .runtime.inductor import require_compiler
 from .runtime.initialise import Initialiser, meta_tensors
 from .runtime.peers import cut_for
 from .runtime.weights import Weights
-from .search.auto import choose, choose_together, largest_example
+from .search import search
+from .search.auto import choose_together, largest_example, prepare
+from .search.batches import with_rows
+from .search.choice import Choice
 from .strategy import Strategy, StrategyLike, as_strategy
-from .strategy.options import AutoStrategy
+from .strategy.options import AutoStrategy, sharers_of
 from .torch_compat.dynamo import asks_for_inductor, remove_dynamo, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -194,32 +196,39 @@ def plan(
     hardware: HardwareLike | None = None,
     symbolic: bool = False,
     dump: str | os.PathLike[str] | None = None,
+    global_batch: int | None = None,
 ) -> Plan:
     """Compile a training step for `world_size` ranks, with no process group and no device. Weights may be meta.
 
     `hardware` is a preset's name, such as "h100", or the path of a hardware file. With `symbolic`, the example's
     dimensions are symbols, and `explain` can evaluate the plan at other sizes. `dump` is as in `compile`.
+    Given the `global_batch`, the tokens of one step on all ranks, an automatic strategy also chooses the rows of a
+    call and the calls in a step.
     """
     check_request(model, example, world_size)
     strategy = as_strategy(strategy)
-    settings = settings_for(model, strategy, loss_fn)
-    machine = default_hardware(settings.device) if hardware is None else as_hardware(hardware)
-    mesh_for(strategy, world_size)  # refuse what cannot work before the slow capture
-    refuse_offload(strategy, machine.device)
-    call = Call.of_example(example, settings.parameters, settings.device.type)
-    traced = functools.cache(lambda: capture(settings, call, symbolic))
+    machine = (
+        default_hardware(settings_for(model, strategy, loss_fn).device) if hardware is None else as_hardware(hardware)
+    )
     choice = None
     if isinstance(strategy, AutoStrategy):
-        choice = choose(strategy, settings, call, traced(), world_size, machine)
+        outcome = search(*prepare(model, strategy, example, world_size, machine, global_batch, loss_fn))
+        choice, whole = Choice.of(outcome, chose_rows=global_batch is not None), outcome.plan
+        if whole and not (symbolic or dump):
+            found = whole.compiler.plan(whole.capture, whole.compiler.own_order(whole.capture))
+            return dataclasses.replace(found, strategy=choice.strategy, choice=choice)
         strategy = choice.strategy
+    elif global_batch is not None:
+        raise UsageError("global_batch has no effect without an automatic strategy. Set assumed_accumulation instead.")
+    settings = settings_to_plan(model, strategy, loss_fn, world_size, machine)
+    call = Call.of_example(example, settings.parameters, settings.device.type)
+    call = with_rows(call, choice.rows) if choice and choice.rows else call
     mesh = mesh_for(strategy, world_size)
     node_size = node_size_for(strategy, mesh, machine.node_size)
-    compiler = Compiler(Captures(settings, symbolic), strategy, mesh, node_size, machine, choice)
+    compiler = Compiler(Captures(settings, symbolic, run=False), strategy, mesh, node_size, machine, choice)
     with contextlib.ExitStack() as stack:
         compiler.instruments += [stack.enter_context(contextlib.closing(each)) for each in dumps_to(dump)]
-        captured = compiler.capture(call)[0] if mesh.pipeline > 1 else traced()
-        if strategy.partition != "rows" and mesh.pipeline == 1:
-            compiler.assign_owners_in([name for group in compiler.own_order(captured).forward for name in group])
+        captured = compiler.capture_to_plan(call)
         return compiler.plan(captured, compiler.own_order(captured))
 
 
@@ -236,7 +245,8 @@ def data_parallel(model_or_strategy: nn.Module | StrategyLike) -> tuple[int, int
         strategy, (rank, size) = as_strategy(model_or_strategy), rank_and_size()
     if not strategy.shared_batch:
         return rank, size
-    sharers = mesh_for(strategy, size).team_size
+    sharers = sharers_of(strategy)
+    mesh_for(strategy, size)  # refuses a group that does not divide the ranks
     return rank // sharers, size // sharers
 
 

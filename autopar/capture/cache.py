@@ -33,10 +33,13 @@ log = logging.getLogger("autopar")
 
 
 class Captures:
-    """The cache of one model's captures, which traces again when none holds for a call."""
+    """The cache of one model's captures, which traces again when none holds for a call.
 
-    def __init__(self, settings: Settings, symbolic: bool = False) -> None:
-        self.settings, self._symbolic = settings, symbolic
+    Unless its captures will `run`, it leaves undone what the model's first call would initialise.
+    """
+
+    def __init__(self, settings: Settings, symbolic: bool = False, run: bool = True) -> None:
+        self.settings, self._symbolic, self._run = settings, symbolic, run
         #: Why each capture was made.
         self.reasons: list[str] = []
         self._captures: list[Capture] = []  # most recently used first
@@ -51,7 +54,7 @@ class Captures:
     def variant(self, **changes: Any) -> Captures:
         """Return the cache for the same model under other `Settings`."""
         if (key := tuple(changes.items())) not in self._variants:
-            self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic)
+            self._variants[key] = Captures(replace(self.settings, **changes), self._symbolic, self._run)
         return self._variants[key]
 
     def apart(self) -> Captures:
@@ -75,7 +78,7 @@ class Captures:
                     return found, sizes
         made = self._capture(call, reshaped)
         self._captures = [made, *self._captures[: MAX_CAPTURES - 1]]
-        for slot, value in made.effects:
+        for slot, value in made.effects if self._run else ():
             slot.set(value)
         sizes = made.sizes(call)
         assert sizes is not None

@@ -47,8 +47,9 @@ def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
         deadline, rounds = time.perf_counter() + _KERNEL_SECONDS, [_rates(device)]
         while len(rounds) < _ROUNDS and time.perf_counter() < deadline:
             rounds.append(_rates(device))
-    measured = control.all_gather_object(_DOING, [memory, rounds])
-    rates = _pace([each for _, each in measured])
+    on_host = 0 if device.type == "cpu" else _free_memory(torch.device("cpu"), neighbours)
+    memories, on_hosts, measured = zip(*control.all_gather_object(_DOING, [memory, on_host, rounds]))
+    rates = _pace(list(measured))
 
     # Where the ranks' threads leave no core free, what the network stack does is taken from computation.
     crowded = device.type == "cpu" and neighbours * (torch.get_num_threads() + 1) > _cores()
@@ -68,8 +69,8 @@ def calibrate(device: torch.device, control: ControlPlane) -> Hardware:
         dist.destroy_process_group(group)
     name = "this machine" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     name = control.all_gather_object(_DOING, name, [0])[0]
-    least = int(_USABLE * min(memory for memory, _ in measured))
-    figures: dict[str, Any] = {**rates, **links}
+    least = int(_USABLE * min(memories))
+    figures: dict[str, Any] = {**rates, **links, "host_memory": int(_USABLE * min(on_hosts))}
     return Hardware(f"{name} (calibrated)", device.type, least, node_size=max(map(len, nodes)), **figures)
 
 

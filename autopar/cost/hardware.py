@@ -9,7 +9,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,6 +54,8 @@ class Hardware:
     communicator_memory: int = 2**29  # bytes that an accelerator's backend takes for each communicator; assumed
     host_link_bandwidth: float = 25e9  # bytes a second between an accelerator and host memory, in each direction
     host_update_bandwidth: float = 20e9  # bytes that an optimizer on the host reads and writes in a second; assumed
+    host_memory: int = 0  # bytes that one rank may offload, or 0 if that is not known
+    peak_flops: float = 0  # the datasheet's rate in 16 bits, of which MFU is a share; or 0 if that is not known
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -67,12 +69,13 @@ class Hardware:
 
 
 HardwareLike = Hardware | str | os.PathLike[str]
+_MAY_BE_0 = ("seconds", "latency", "_memory", "peak_flops")
 _EXTREME = 1e50  # longer times, or rates below its inverse, could add up to infinity
 
 
 def _check_numbers(record: Link | Hardware) -> None:
     for field in dataclasses.fields(record):
-        value, may_be_0 = getattr(record, field.name), field.name.endswith(("seconds", "latency", "_memory"))
+        value, may_be_0 = getattr(record, field.name), field.name.endswith(_MAY_BE_0)
         if field.type in ("int", "float"):
             number = type(value) is int or (field.type == "float" and isinstance(value, float))
             if not (number and value < math.inf and (value >= 0 if may_be_0 else value > 0)):
@@ -84,39 +87,77 @@ def _check_numbers(record: Link | Hardware) -> None:
             raise UsageError(f"{field.name}={value!r} must be a {field.type}.")
 
 
-# The shares of a published peak that large kernels and transfers are assumed to reach. They are not measurements.
-_COMPUTE, _TRAFFIC = 0.7, 0.8
+class Efficiency(NamedTuple):
+    """The shares of a datasheet's peaks that large kernels and transfers reach."""
+
+    products: float = 0.7
+    memory: float = 0.8
+    links: float = 0.8
 
 
-def _gpu(
-    name: str, float32: float, half: float, attention: float, hbm: float, nvlink: float, nic: float, pcie: float
-) -> Any:
-    """Presets for a node of eight GPUs with 80 GB each, on each of three networks. Latencies are assumed."""
-    intra = Link(_TRAFFIC * nvlink, 2e-6, 5e-6)
+class Datasheet(NamedTuple):
+    """A GPU's peaks without sparsity, in a node of eight. Rates are flops or bytes in a second, in each direction."""
+
+    memory: int
+    float32: float
+    half: float
+    attention: float  # the share of `half` that flash attention reaches, forward and backward
+    hbm: float
+    nvlink: float
+    network: float  # of the card that each GPU has
+    pcie: float
+    host_memory: int  # the node's
+
+
+# From NVIDIA's datasheets of the SXM modules and the DGX systems. Attention is from the paper on FlashAttention-2
+# (Dao, 2023); a B200's share is assumed to be an H100's.
+_H100 = Datasheet(80 * 10**9, 67e12, 989e12, 335 / 989, 3.35e12, 450e9, 400e9 / 8, 64e9, 2 * 10**12)
+DATASHEETS = {
+    "h100": _H100,
+    "a100": Datasheet(80 * 10**9, 19.5e12, 312e12, 225 / 312, 2.039e12, 300e9, 200e9 / 8, 32e9, 2 * 10**12),
+    "h200": _H100._replace(memory=141 * 10**9, hbm=4.8e12),
+    "b200": _H100._replace(memory=180 * 10**9, float32=75e12, half=2250e12, hbm=7.7e12, nvlink=900e9),
+}
+
+
+def from_datasheet(name: str, sheet: Datasheet, reached: Efficiency) -> Hardware:
+    """Return the hardware of a node of eight GPUs. Latencies are assumed."""
+    half = reached.products * sheet.half
+    return Hardware(
+        name,
+        "cuda",
+        sheet.memory,
+        float32_flops=reached.products * sheet.float32,
+        half_flops=half,
+        attention_share=sheet.attention * sheet.half / half,
+        memory_bandwidth=reached.memory * sheet.hbm,
+        update_bandwidth=reached.memory * sheet.hbm,
+        op_seconds=4e-6,
+        node_size=8,
+        intra=Link(reached.links * sheet.nvlink, 2e-6, 5e-6),
+        inter=Link(reached.links * sheet.network, 5e-6, 5e-6),
+        host_link_bandwidth=reached.links * sheet.pcie,
+        host_memory=sheet.host_memory // 8,
+        peak_flops=sheet.half,
+    )
+
+
+def _presets(name: str) -> dict[str, Hardware]:
+    """A GPU's presets, one for each of three networks."""
+    node = from_datasheet(name, DATASHEETS[name], Efficiency())
     networks = {
-        "infiniband": Link(_TRAFFIC * nic, 5e-6, 5e-6),
-        "ethernet": Link(_TRAFFIC * 100e9 / 8 / 8, 30e-6, 5e-6),  # one 100 Gbit/s port for the node
-        "nvlink": intra,  # every GPU under one switch fabric
+        "infiniband": node.inter,
+        "ethernet": Link(Efficiency().links * 100e9 / 8 / 8, 30e-6, 5e-6),  # one 100 Gbit/s port for the node
+        "nvlink": node.intra,  # every GPU under one switch fabric
     }
-    rates = (_COMPUTE * float32, _COMPUTE * half, attention / (_COMPUTE * half), _TRAFFIC * hbm, _TRAFFIC * hbm)
-    presets = {
-        f"{name}-{network}": Hardware(
-            f"{name}-{network}", "cuda", 80 * 10**9, *rates, 4e-6, 8, intra, inter, host_link_bandwidth=_TRAFFIC * pcie
-        )
-        for network, inter in networks.items()
-    }
+    presets = {f"{name}-{kind}": replace(node, name=f"{name}-{kind}", inter=link) for kind, link in networks.items()}
     return {name: presets[f"{name}-infiniband"], **presets}
 
 
 _LOOPBACK = Link(2e9, 1e-4, 5e-5, 4e-10)
 
 PRESETS: dict[str, Hardware] = {
-    # Peaks without sparsity, from NVIDIA's datasheets of the H100 SXM and the A100 80GB SXM. Network cards, one for
-    # each GPU, from those of the DGX H100 and DGX A100. Attention from the FlashAttention-2 paper (Dao, 2023).
-    **_gpu("h100", float32=67e12, half=989e12, attention=335e12, hbm=3.35e12, nvlink=450e9, nic=400e9 / 8, pcie=64e9),
-    **_gpu(
-        "a100", float32=19.5e12, half=312e12, attention=225e12, hbm=2.039e12, nvlink=300e9, nic=200e9 / 8, pcie=32e9
-    ),
+    **{name: preset for gpu in DATASHEETS for name, preset in _presets(gpu).items()},
     # Round figures for one core of a server, with 10 Gbit/s between machines. Calibrate for better ones.
     "cpu": Hardware(
         "cpu", "cpu", 4 * 2**30, 80e9, 80e9, 0.5, 15e9, 20e9, 4e-6, 8, _LOOPBACK, replace(_LOOPBACK, bandwidth=1.1e9)
@@ -145,7 +186,7 @@ def as_hardware(hardware: HardwareLike) -> Hardware:
         )
     fields = read_fields(path, "hardware")
     try:
-        for key in ("memory", "communicator_memory"):
+        for key in ("memory", "communicator_memory", "host_memory"):
             if isinstance(fields.get(key), str | float):
                 fields[key] = parse_bytes(str(fields[key]))
         if isinstance(fields.get("device"), str):

@@ -1,4 +1,4 @@
-"""The time and the memory of each layer of a plan."""
+"""The work and the memory of each layer of a plan, as far as they are known before it is simulated."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from torch import fx
 
 from ..ir import Plan, Role, calls, ops, value_of
 from ..ir.rewrite import placeholders
-from ..ir.values import evaluate
 from .regions import RegionCosts
 
 __all__ = ["LayerCost", "layer_costs"]
 
 
 class LayerCost(NamedTuple):
-    """One layer's time, memory and number of ops. Sizes are in bytes."""
+    """One layer's time and memory. Sizes are in bytes."""
 
-    seconds: float = 0  # of forward and backward
-    saved: int = 0  # the activations that forward leaves for backward
+    seconds: float = 0  # that forward and backward compute
+    saved: int = 0  # the activations that its regions leave for backward
     passed: int = 0  # the largest that it hands on
-    weights: int = 0
-    ops: int = 0
+    weights: frozenset[str] = frozenset()
 
 
 def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
@@ -35,12 +33,12 @@ def layer_costs(front: Plan, costs: RegionCosts) -> dict[str, LayerCost]:
             if not isinstance(region.body, fx.Graph):
                 continue
             cost, name = costs.of(region), region.layer
-            seconds, saved, passed, weights, count = layers.get(name, LayerCost())
+            seconds, saved, passed, weights = layers.get(name, LayerCost())
             if graph is program.forward:
                 blocks = {kept for value, kept in zip(region.results, cost.results) if kept and value.key in wanted}
                 saved += sum(block.nbytes for block in blocks)
-                weights += sum(int(value.nbytes) for value in region.operands if value.role is Role.WEIGHT)
-                onward = [result for result in node.users if any(user.target is ops.run for user in result.users)]
-                passed = max((evaluate(value_of(result).nbytes, costs.sizes) for result in onward), default=0)
-            layers[name] = LayerCost(seconds + cost.seconds, saved, passed, weights, count + cost.ops)
+                weights |= {value.name for value in region.operands if value.role is Role.WEIGHT}
+                onward = [result for result in node.users if any(user.op != "output" for user in result.users)]
+                passed = max((costs.number(value_of(result).nbytes) for result in onward), default=passed)
+            layers[name] = LayerCost(seconds + cost.seconds, saved, passed, weights)
     return layers

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..errors import UsageError
 from ..ir import Owned, Parameter, Plan, Role
-from ..strategy.options import suggest
+from ..strategy.options import offloads_state, suggest
 from .collectives import local_elements
 from .simulator import Timeline
 
@@ -109,6 +109,21 @@ def gradient_bytes(plan: Plan, parameters: Collection[Parameter], reduced: bool)
     return total
 
 
+def reduces_every_call(plan: Plan) -> bool:
+    """Whether gradients are reduced under `no_sync` too."""
+    return plan.strategy.zero >= 2 or offloads_state(plan.strategy)
+
+
+def held_gradients(plan: Plan) -> int:
+    """The most bytes of gradients that a rank holds from one backward to the next."""
+    views = (plan.at(pp_rank) for pp_rank in range(plan.mesh.pipeline))
+    return max(gradient_bytes(view, view.parameters.values(), reduces_every_call(plan)) for view in views)
+
+
+def assumed_optimizer(plan: Plan) -> Optimizer:
+    return OPTIMIZERS[plan.strategy.assumed_optimizer]
+
+
 @dataclass(eq=False)
 class Allocation:
     """A block of memory. It lives while values refer to it."""
@@ -133,6 +148,7 @@ class MemoryTracker:
         self.base, self.now = base, now
         self._changes: list[_Change] = []
         self._live = self.bound = sum(base)  # the peak if every transfer lasts until its wait, however slow the links
+        self._recent = 0
         self.largest = 0  # the bytes of the largest block
         self._on_host = self.most_on_host = 0
 
@@ -144,8 +160,9 @@ class MemoryTracker:
         elif nbytes:
             self._changes.append(_Change(self.now, use, nbytes, sooner))
             self._live += nbytes
-            if self._live > self.bound:
-                self.bound = self._live
+            if self._live > self._recent:
+                self._recent = self._live
+                self.bound = max(self.bound, self._live)
 
     def note(self, use: int, nbytes: int) -> None:
         """Record a change in memory without adding it to `bound`, because it is counted elsewhere."""
@@ -154,7 +171,25 @@ class MemoryTracker:
 
     def allow(self, nbytes: int) -> None:
         """Leave room in the bound for memory that may be needed at this point."""
-        self.bound = max(self.bound, self._live + nbytes)
+        self._recent = max(self._recent, self._live + nbytes)
+        self.bound = max(self.bound, self._recent)
+
+    def mark(self) -> tuple[int, int]:
+        """Return the live bytes, and the bound since the last mark."""
+        most, self._recent = max(self._recent, self._live), 0
+        return self._live, most
+
+    @property
+    def changes(self) -> int:
+        return len(self._changes)
+
+    def added_since(self, changes: int) -> tuple[list[int], list[int]]:
+        """The bytes that have been added after so many changes, by use: when they were most, and now."""
+        live, peak = [0] * len(self.base), [0] * len(self.base)
+        for change in self._changes[changes:]:
+            live[change.use] += change.nbytes
+            peak = list(live) if sum(live) > sum(peak) else peak
+        return peak, live
 
     def hold(self, block: Allocation) -> Allocation:
         if not block.holders:

@@ -14,10 +14,10 @@ from ..ir.values import Sizes, evaluate
 from ..schedules import NAMES, Action, Schedule, generate
 from .collectives import link_along
 from .hardware import Hardware
-from .memory import OPTIMIZERS, gradient_bytes, resting
-from .regions import RegionCosts
+from .memory import assumed_optimizer, gradient_bytes, resting
 from .schedule import StageCost, peak_activations, time_schedule
 from .schedule_search import search
+from .step import costs_for
 
 
 class StageModel:
@@ -26,7 +26,7 @@ class StageModel:
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         assert plan.trace and plan.staging
         self.plan, self.staging, sizes = plan, plan.staging, plan.trace.example_sizes
-        regions, self.costs = RegionCosts(sizes, hardware), []
+        regions, self.costs = costs_for(plan, sizes, hardware), []
         for index, (stage, pp_rank) in enumerate(zip(plan.stages, self.staging.placement)):
             bodies = [plan.programs[pp_rank].bodies.get(body_name(index, phase)) for phase in Phase]
             forward, backward, input_grad, weight_grad = (
@@ -43,7 +43,8 @@ class StageModel:
         self._static = []
         for pp_rank in range(plan.mesh.pipeline):
             own = plan.at(pp_rank).parameters.values()
-            self._static.append(sum(resting(plan, own, OPTIMIZERS["adamw"])) + gradient_bytes(plan, own, reduced=False))
+            state = sum(resting(plan, own, assumed_optimizer(plan)))
+            self._static.append(state + gradient_bytes(plan, own, reduced=False))
 
     def seconds(self, action: Action) -> float:
         return self.costs[action.stage].seconds(action.kind)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,17 +14,19 @@ from torch import fx
 from torch.utils import flop_counter
 
 from ..analysis import einsums
+from ..analysis import flops as flop_formulas
 from ..analysis.reuse import reusable
 from ..analysis.rules import OperandUse, rule_for
 from ..ir import Region, Role
-from ..ir.aten import arguments, aten, viewed, written
+from ..ir.aten import arguments, aten, is_fused, viewed, written
 from ..ir.loops import ADD_PRODUCT, Loop, in_chunks, shortcut
 from ..ir.values import Size, Sizes, evaluate, size_of
 from ..kernels.attention import Keys
 from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state, schema_of
+from .fusion import Fusible, kernels_of
 from .hardware import Hardware
 
-__all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "op_work", "region_seconds", "region_work"]
+__all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "model_flops", "op_work", "region_seconds", "region_work"]
 
 
 class Work(NamedTuple):
@@ -46,14 +48,16 @@ class Work(NamedTuple):
         attention = self.float32_attention / hardware.float32_flops + self.half_attention / hardware.half_flops
         if hardware.device != "cpu":  # a CPU's blocks are too large to skip much
             attention -= self.masked / (hardware.half_flops if self.half_attention else hardware.float32_flops)
-        return (
+        working = (
             self.float32_flops / hardware.float32_flops
             + self.half_flops / hardware.half_flops
             + attention / hardware.attention_share
             + self.moved / hardware.memory_bandwidth
             + self.exponentials * hardware.exp_seconds
-            + self.ops * hardware.op_seconds
         )
+        launching = self.ops * hardware.op_seconds
+        # The host launches an accelerator's next kernels while it works.
+        return working + launching if hardware.device == "cpu" else max(working, launching)
 
 
 class Footprint(NamedTuple):
@@ -102,12 +106,13 @@ class _Body(NamedTuple):
     ops: tuple[_Op, ...]
     results: tuple[int | None, ...]
     gradients: tuple[bool, ...]
+    fused: bool  # the script has given some of it to `torch.compile`
 
 
-def region_work(region: Region) -> Work:
+def region_work(region: Region, fuses: bool = False) -> Work:
     """Add up a region's work. An opaque one, whose ops are unknown, counts as matrix products with its weights."""
     if isinstance(region.body, fx.Graph):
-        return _work(_describe(region).ops)
+        return _work(_describe(region), fuses)
     values = (*region.operands, *region.results)
     weights = [value for value in region.operands if value.role is Role.WEIGHT]
     data = [value for value in values if value.role not in (Role.WEIGHT, Role.GRADIENT) and len(value.shape) > 1]
@@ -130,10 +135,15 @@ def region_seconds(region: Region, sizes: Sizes, hardware: Hardware) -> float:
 
 
 class RegionCosts:
-    """Costs regions at one set of sizes, and remembers them for the next plan that has the same ones."""
+    """Costs regions at one set of sizes, and remembers them for the next plan that has the same ones.
 
-    def __init__(self, sizes: Sizes, hardware: Hardware) -> None:
-        self.sizes, self.hardware = sizes, hardware
+    If it `fuses`, all regions take the time of Inductor's kernels. Their memory is still that of eager ops.
+    """
+
+    def __init__(self, sizes: Sizes, hardware: Hardware, fuses: bool = False) -> None:
+        self.sizes, self.hardware, self.fuses = sizes, hardware, fuses
+        #: Evaluates a size.
+        self.number: Callable[[Size], int] = functools.cache(functools.partial(evaluate, sizes=sizes))
         self._regions: dict[tuple[Region | fx.Graph, frozenset[int]], RegionCost] = {}
         self._bodies: dict[tuple[_Body, frozenset[int]], RegionCost] = {}
 
@@ -148,7 +158,7 @@ class RegionCosts:
         key = _describe(region), absent
         if key not in self._bodies:
             body = _describe(region.without(absent)) if absent else key[0]
-            work = _work(body.ops).at(self.sizes)
+            work = _work(body, self.fuses).at(self.sizes)
             self._bodies[key] = RegionCost(work.seconds(self.hardware), *_memory(body, self.sizes), work.ops)
         return self._bodies[key]
 
@@ -166,7 +176,8 @@ def _describe(region: Region) -> _Body:
     reused = {node: position[operand] for node, operand in reusable(region.body).items()}
     ops = tuple(_op(node, position, reused.get(node)) for node in nodes)
     returned = tuple(None if node is None else position[node] for node in output.args[0])
-    return _Body(ops, returned, tuple(value.role is Role.GRADIENT for value in region.results))
+    gradients = tuple(value.role is Role.GRADIENT for value in region.results)
+    return _Body(ops, returned, gradients, any(map(is_fused, nodes)))
 
 
 def _op(node: Any, position: dict[Any, int], overwrites: int | None = None) -> _Op:
@@ -194,6 +205,22 @@ def _op(node: Any, position: dict[Any, int], overwrites: int | None = None) -> _
     return _Op(target, sources, results, position.get(view), item, formula, overwrites, exponentials)
 
 
+def model_flops(graph: fx.Graph, sizes: Sizes) -> int:
+    """Count the flops of a captured graph's products as MFU does, in PaLM's definition.
+
+    Attention counts in full whatever its mask, and without the scores that its backward computes again.
+    """
+    total = 0
+    for node in graph.nodes:
+        rule = rule_for(node.target)
+        if node.op == "call_function" and (rule.product or rule.einsum is einsums.convolution):
+            work = op_work(node)
+            attention = evaluate(work.float32_attention + work.half_attention, sizes)
+            total += evaluate(work.float32_flops + work.half_flops, sizes)
+            total += attention * 4 // 5 if rule.flops is flop_formulas.attention_backward else attention
+    return total
+
+
 def _attended(call: fx.Node, shapes: list[Any]) -> list[Any]:
     """The shapes of a product's operands, without the keys that attention leaves to a call on the member's own."""
     if (given := arguments(call)).get("keys") != Keys.OTHERS:
@@ -219,16 +246,41 @@ def _shapes(argument: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _work(ops: tuple[_Op, ...]) -> Work:
-    return Work(*map(sum, zip(Work(), *(_op_work(op, ops) for op in ops))))
+def _work(body: _Body, fuses: bool) -> Work:
+    fuses = fuses or body.fused
+    parts = [_op_work(op, body.ops, fuses) for op in body.ops]
+    return Work(*map(sum, zip(Work(), *(_fused(body, parts) if fuses else parts))))
 
 
-def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
+def _fused(body: _Body, parts: list[Work]) -> Iterator[Work]:
+    """Yield the work of Inductor's kernels, and of the library's beside them. `parts` is that of the eager ops."""
+    steps = []
+    for op, part in zip(body.ops, parts):
+        shows = op.view_of if op.item is None else op.sources[0]
+        is_library = op.arguments is not None or getattr(op.target, "namespace", None) != "aten"
+        steps.append(Fusible(op.sources, shows if not part.moved else None, bool(part.moved) and not is_library))
+        if steps[-1].fuses:
+            yield Work(exponentials=part.exponentials)
+        elif part.moved:
+            yield part
+    for kernel in kernels_of(steps, [result for result in body.results if result is not None]):
+        # A lookup reads no more of its table than it writes.
+        wholly = {
+            source
+            for index in kernel.members
+            if rule_for(body.ops[index].target).reads is OperandUse.ALL
+            for source in body.ops[index].sources
+        }
+        touched = [*(index for index in kernel.reads if index in wholly), *kernel.writes]
+        yield Work(moved=sum(each.nbytes for index in touched for each in body.ops[index].results if each), ops=1)
+
+
+def _op_work(op: _Op, ops: tuple[_Op, ...], fuses: bool = False) -> Work:
     results = [tensor for tensor in op.results if tensor]
     if op.target is None or op.item is not None or not results:
         return Work()
     if op.target is in_chunks:
-        return _loop_work(op.arguments)
+        return _loop_work(op.arguments, fuses)
     rule = rule_for(op.target)
     if (
         op.target is shortcut
@@ -257,9 +309,9 @@ def _op_work(op: _Op, ops: tuple[_Op, ...]) -> Work:
     return work._replace(**{f"{precision}_flops": flops})
 
 
-def _loop_work(loop: Loop) -> Work:
+def _loop_work(loop: Loop, fuses: bool) -> Work:
     """A chunk's work is a fixed part, and a part for each token. Its results are copied into place."""
-    work = region_work(loop.region)
+    work = region_work(loop.region, fuses)
     fixed, one = work.at({loop.chunk: 0}), work.at({loop.chunk: 1})
     chunks = -(-loop.count // loop.step)
     total = Work(*(chunks * part + loop.count * (first - part) for part, first in zip(fixed, one)))

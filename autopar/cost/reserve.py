@@ -14,7 +14,7 @@ __all__ = ["Pool", "Reserve", "communicators", "reserve_for"]
 
 _MIB = 2**20
 #: Gaps open where tensors come and go. They are taken to be a share of those, and some of the largest: fitted figures.
-_GAP_SHARE, _GAP_BLOCKS = 0.1, 3
+GAP_SHARE, _GAP_BLOCKS = 0.1, 3
 #: cuBLAS's workspaces, and the partly filled segments of small tensors.
 _WORKSPACES = 128 * _MIB
 
@@ -55,7 +55,7 @@ def reserve_for(plan: Plan, hardware: Hardware, pp_rank: int, ledger: MemoryTrac
     if hardware.device == "cpu":
         return Reserve()
     return Reserve(
-        int(_GAP_SHARE * (ledger.bound - sum(ledger.base))) + _GAP_BLOCKS * ledger.largest + _WORKSPACES,
+        int(GAP_SHARE * (ledger.bound - sum(ledger.base))) + _GAP_BLOCKS * ledger.largest + _WORKSPACES,
         sum(pool.nbytes for pool in pools),
         communicators(plan, pp_rank) * hardware.communicator_memory,
     )

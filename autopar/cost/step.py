@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,21 +14,30 @@ from ..ir.aten import Derived, ExpertLoad
 from ..ir.redistribution import symbol_of_batch
 from ..ir.values import Sizes
 from .hardware import Hardware, HardwareLike, as_hardware, default_hardware
-from .memory import Memory, Optimizer, optimizer_named
+from .memory import Memory, Optimizer, assumed_optimizer, held_gradients, optimizer_named
 from .regions import RegionCosts
 from .reserve import Reserve
-from .simulator import simulate
+from .simulator import Timeline, simulate
 from .span import Span
 from .walk import Walk
 
-__all__ = ["Prediction", "hardware_of", "peak_at_worst_routing", "predict", "predict_with", "sizes_for"]
+__all__ = ["Prediction", "costs_for", "hardware_of", "peak_at_worst_routing", "predict", "predict_with", "sizes_for"]
+
+
+class Passage(NamedTuple):
+    """One layer's forward or backward."""
+
+    seconds: float = 0  # waits included
+    grown: int = 0  # the bytes that it adds to those that are live
+    most: int = 0  # the bound on live bytes meanwhile
+    added: int = 0  # the most that it adds to them on the way
 
 
 @dataclass(frozen=True)
 class Prediction:
     """The predicted cost of one step, from the end of an optimizer's step to the end of the next.
 
-    Figures are the busiest rank's.
+    Figures are the busiest rank's. If the step accumulates several calls, the spans and the curve show one alone.
     """
 
     hardware: Hardware
@@ -43,10 +52,17 @@ class Prediction:
     spans: list[Span]
     memory_curve: list[tuple[float, int]]  # live bytes from each moment on
     host_bytes: int = 0  # the most that is offloaded
+    #: Without a pipeline, the last call's course through each layer, by its label and whether that is backward.
+    layers: Mapping[tuple[str, bool], Passage] = field(default_factory=dict)
+    weight_seconds: float = 0  # that weights and their gradients spend on the links, in the last call
 
     @property
     def peak_bytes(self) -> int:
         return sum(self.memory)
+
+    @property
+    def resting_bytes(self) -> int:
+        return self.memory_curve[0][1]
 
     @property
     def exposed_seconds(self) -> float:
@@ -55,18 +71,26 @@ class Prediction:
 
 
 def predict(
-    plan: Plan, hardware: HardwareLike | None = None, sizes: Mapping[Any, int] | None = None, optimizer: str = "adamw"
+    plan: Plan,
+    hardware: HardwareLike | None = None,
+    sizes: Mapping[Any, int] | None = None,
+    optimizer: str | None = None,
 ) -> Prediction:
-    """Predict a plan's step.
+    """Predict a plan's step, by default with the optimizer that its strategy assumes.
 
     `sizes` gives symbolic dimensions, by symbol or by name, other values than the example's.
     """
-    costs = RegionCosts(sizes_for(plan, sizes), hardware_of(plan) if hardware is None else as_hardware(hardware))
-    return predict_with(plan, costs, optimizer_named(optimizer))
+    costs = costs_for(plan, sizes_for(plan, sizes), hardware)
+    return predict_with(plan, costs, None if optimizer is None else optimizer_named(optimizer))
+
+
+def costs_for(plan: Plan, sizes: Sizes, hardware: HardwareLike | None = None) -> RegionCosts:
+    machine = hardware_of(plan) if hardware is None else as_hardware(hardware)
+    return RegionCosts(sizes, machine, fuses=plan.strategy.backend == "inductor")
 
 
 def peak_at_worst_routing(
-    plan: Plan, hardware: HardwareLike | None, sizes: Mapping[Any, int] | None, optimizer: str
+    plan: Plan, hardware: HardwareLike | None, sizes: Mapping[Any, int] | None, optimizer: str | None
 ) -> int:
     """Predict the peak memory of a rank to whose experts its group sends all that it can."""
     assert plan.trace
@@ -74,11 +98,31 @@ def peak_at_worst_routing(
     return predict(replace(plan, trace=replace(plan.trace, symbols=symbols)), hardware, sizes, optimizer).peak_bytes
 
 
-def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Prediction:
+def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer | None = None) -> Prediction:
     """`predict` with given region costs, so that the plans of a search can share them."""
-    if plan.batches:
-        costs = RegionCosts(_with_other_batches(plan, costs.sizes), costs.hardware)
-    walks = [Walk(plan, costs, optimizer, pp_rank) for pp_rank in range(len(plan.programs))]
+    last = predict_call(plan, costs, optimizer)
+    earlier = plan.strategy.assumed_accumulation - 1
+    if not (earlier and plan.trace and plan.trace.trains):
+        return last
+    early, held = predict_call(plan, costs, optimizer, last=False), held_gradients(plan)
+    seconds = last.step_seconds + earlier * early.step_seconds
+    return replace(
+        last,
+        step_seconds=seconds,
+        computation_seconds=last.computation_seconds + earlier * early.computation_seconds,
+        bubble=(last.bubble * last.step_seconds + earlier * early.bubble * early.step_seconds) / seconds,
+        wire_bytes=last.wire_bytes + earlier * early.wire_bytes,
+        memory=last.memory._replace(gradients=last.memory.gradients + held),
+        peak_bound=last.peak_bound + held,
+    )
+
+
+def predict_call(plan: Plan, costs: RegionCosts, optimizer: Optimizer | None = None, last: bool = True) -> Prediction:
+    """Predict a step of one call, or else a call under `no_sync` that is not the `last` of its step."""
+    if plan.batches and not (sizes := with_other_batches(plan, costs.sizes)).keys() <= costs.sizes.keys():
+        costs = RegionCosts(sizes, costs.hardware, costs.fuses)
+    optimizer = optimizer or assumed_optimizer(plan)
+    walks = [Walk(plan, costs, optimizer, pp_rank, last) for pp_rank in range(len(plan.programs))]
     for walk in walks:
         walk.step()
     timeline = simulate(task for walk in walks for task in walk.track.tasks)
@@ -98,10 +142,26 @@ def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer) -> Predic
         spans=[span for walk in walks for span in walk.track.spans(timeline)],
         memory_curve=curve,
         host_bytes=max(walk.ledger.most_on_host for walk in walks),
+        layers=_passages(walks[0], timeline),
+        weight_seconds=max(walk.transfers.weight_seconds for walk in walks),
     )
 
 
-def _with_other_batches(plan: Plan, sizes: Sizes) -> Sizes:
+def _passages(walk: Walk, timeline: Timeline) -> dict[tuple[str, bool], Passage]:
+    passages, moment, before = dict[tuple[str, bool], Passage](), 0.0, sum(walk.ledger.base)
+    for layer, backward, task, live, most in walk.marks:
+        so_far = passages.get((layer, backward), Passage())
+        passages[layer, backward] = Passage(
+            so_far.seconds + timeline.end[task] - moment,
+            so_far.grown + live - before,
+            max(so_far.most, most),
+            max(so_far.added, so_far.grown + most - before),
+        )
+        moment, before = timeline.end[task], live
+    return passages
+
+
+def with_other_batches(plan: Plan, sizes: Sizes) -> Sizes:
     """Add the sizes of the other members' batches: these as far as they go, and else those of their examples."""
     found = dict(sizes)
     for member, batch in enumerate(plan.batches):

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..ir import Axis, Collective, Kind, Owned, Plan, Role, Value, ops
 from ..ir.bundles import Bundle, BundleKind
+from ..ir.ops import Purpose
 from ..ir.redistribution import Redistribution, of_batch
 from ..ir.values import Key, evaluate
 from .collectives import link_along, local_elements, redistribution_traffic, traffic
@@ -41,15 +42,21 @@ def usual_tangents(plan: Plan) -> set[str]:
 
 
 class Transfers:
-    """Walks one rank's collectives. `member` is its index on the shard axis."""
+    """Walks one rank's collectives. `member` is its index on the shard axis.
 
-    def __init__(self, plan: Plan, costs: RegionCosts, track: Track, member: int) -> None:
+    Unless it `reduces`, gradients stay where they are, as under `no_sync`.
+    """
+
+    def __init__(self, plan: Plan, costs: RegionCosts, track: Track, member: int, reduces: bool) -> None:
+        self.number, self._reduces = costs.number, reduces
         self.plan, self.sizes, self.hardware, self.track, self.member = plan, costs.sizes, costs.hardware, track, member
         self.pools = defaultdict[str, Pool](Pool)
         rows = self.sizes[plan.trace.whole_rows] if plan.trace and plan.trace.whole_rows else 1
         self.filled = rows * plan.mesh.pipeline  # later microbatches are empty
         self._link = link_along(plan.mesh, Axis.PIPELINE, self.hardware)
-        self._sent, self._owners_sent = 0, Counter[int]()
+        self.sent, self._owners_sent = 0, Counter[int]()
+        #: The time that weights and their gradients spend on the links.
+        self.weight_seconds = 0.0
         self._untidied: list[InFlight] = []
         self._streams: dict[str, Hashable] = {}
         self.tangents = usual_tangents(plan)
@@ -58,11 +65,11 @@ class Transfers:
     def wire_bytes(self) -> int:
         """The bytes that the busiest rank of the shard axis sends."""
         extras = list(self._owners_sent.values())
-        return self._sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
+        return self.sent + max(extras + [0] * (len(extras) < self.plan.mesh.shard))
 
     def local_bytes(self, value: Value) -> int:
         if value.placements is None or value.dtype is None:
-            return evaluate(value.nbytes, self.sizes)
+            return self.number(value.nbytes)
         return local_elements(value, self.plan.mesh, self.member) * value.dtype.itemsize
 
     def start(self, collective: Collective, *operands: Any) -> InFlight:
@@ -71,6 +78,8 @@ class Transfers:
             flight = self._redistribution(collective, collective.redistribution, operands[0])
         elif collective.stashes:
             flight = self._activations(collective, operands)
+        elif collective.purpose is Purpose.GRADIENT and not self._reduces:
+            return InFlight([self.track.ledger.now], [None] * len(collective.results))
         elif not isinstance(bundle, Bundle):
             flight = self._tensors(collective, operands)
         elif (kind := collective.steps[0].kind) is Kind.ALL_TO_ALL:
@@ -107,7 +116,7 @@ class Transfers:
     def _activations(self, collective: Collective, operands: Sequence[Allocation | None]) -> InFlight:
         track, use = self.track, Use.HOST if collective.direction == ops.TO_HOST else Use.ACTIVATIONS
         storages = [value.storage if operand else None for value, operand in zip(collective.operands, operands)]
-        blocks = {each: Allocation(use, evaluate(each.nbytes, self.sizes)) for each in storages if each}
+        blocks = {each: Allocation(use, self.number(each.nbytes)) for each in storages if each}
         results = [track.share(blocks[storage]) if storage else None for storage in storages]
         done = self._copy(collective, sum(block.nbytes for block in blocks.values()), track.ledger.now)
         return InFlight([done], results, held=list(map(track.share, operands)))
@@ -115,7 +124,8 @@ class Transfers:
     def _tensors(self, collective: Collective, operands: Sequence[Allocation | None]) -> InFlight:
         track, ledger = self.track, self.track.ledger
         cost = traffic(collective, self.plan.mesh, self.hardware, self.member)
-        self._sent += cost.sent
+        self.sent += cost.sent
+        self.weight_seconds += sum(leg.seconds + leg.latency for leg in cost.legs)
         self._owners_sent.update(cost.owners_sent)
         use = Use.GRADIENTS if collective.reduces else Use.BUFFERS
         held = [
@@ -169,16 +179,16 @@ class Transfers:
         track, member = self.track, self.plan.member if moved.axis is Axis.TENSOR else 0
         if moved.tangents is not None and moved.tangents.isdisjoint(self.tangents):
             return InFlight([track.ledger.now], [None])
-        nbytes = evaluate(math.prod(moved.shape), self.sizes) * collective.dtype.itemsize
+        nbytes = self.number(math.prod(moved.shape)) * collective.dtype.itemsize
         cost = redistribution_traffic(collective.steps[0], moved, nbytes, self.plan.mesh, self.hardware, member)
-        self._sent += cost.sent
+        self.sent += cost.sent
         only_sends = moved.source == Owned((member,)) or (
             isinstance(moved.target, Owned) and member not in moved.target.indices
         )
         if only_sends:
             result = track.share(operand) if moved.source == Owned((member,)) else None
         else:
-            result = track.new(Use.ACTIVATIONS, evaluate(collective.results[0].nbytes, self.sizes))
+            result = track.new(Use.ACTIVATIONS, self.number(collective.results[0].nbytes))
         first = done = track.task(None, 0, [track.ledger.now])
         for index, leg in enumerate(cost.legs):
             sending = track.task((leg.link, only_sends) if moved.batch is not None else leg.link, leg.seconds, [done])
@@ -202,13 +212,13 @@ class Transfers:
         track, link, name = self.track, self._link, bundle.name
         sender, receiver = (self.plan.staging.placement[stage] for stage in (bundle.stage, bundle.reader))
         values = self.plan.stages[bundle.stage].values_in(bundle) if bundle.microbatch < self.filled else ()
-        sizes = {value.key: evaluate(value.nbytes, self.sizes) for value in values}
+        sizes = {value.key: self.number(value.nbytes) for value in values}
         wire, arrived = (name, "wire"), (name, "arrived")
         track.tasks.append(Task((name, kind), None, 0, [track.ledger.now]))
         if sent is None:
             return InFlight([arrived], [{key: track.new(Use.ACTIVATIONS, size) for key, size in sizes.items()}])
         nbytes, posts = sum(sizes.values()), [(name, Kind.SEND), (name, Kind.RECEIVE)]
-        self._sent += nbytes
+        self.sent += nbytes
         track.tasks.append(Task(wire, (sender, "to", receiver), nbytes / link.bandwidth, posts))
         track.tasks.append(Task(arrived, None, link.latency, [wire]))
         track.label(f"send {name}", f"to {receiver}", "communication", wire, arrived)
@@ -235,7 +245,7 @@ class Transfers:
             returned = [value for stage in stages[track.rank] for value in stage.outputs + stage.writes]
             nbytes = others * sum(evaluate(value.nbytes, sizes) for value in returned)
             result = {key: track.share(block) for key, block in sent.items()}
-        self._sent += nbytes
+        self.sent += nbytes
         seconds = self._link.latency + nbytes / self._link.bandwidth
         track.tasks.append(Task((bundle.name, track.rank), None, seconds, [track.ledger.now]))
         return InFlight([(bundle.name, pp_rank) for pp_rank in pp_ranks], [result])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -14,9 +14,20 @@ from ..ir.bundles import OWN_INPUTS, BodyCall, BundleKind, BundleSignature
 from ..ir.pipeline import body_name
 from ..ir.region import IdleBody
 from ..ir.rewrite import placeholders
-from ..ir.values import Key, Value, evaluate
-from .memory import Allocation, Optimizer, Use, fullest_member, resting, resting_on_host, updated_bytes
+from ..ir.values import Key, Value
+from .memory import (
+    Allocation,
+    Optimizer,
+    Use,
+    fullest_member,
+    gradient_bytes,
+    reduces_every_call,
+    resting,
+    resting_on_host,
+    updated_bytes,
+)
 from .regions import RegionCosts
+from .repeats import RepeatedCalls, is_long
 from .reserve import Reserve, reserve_for
 from .simulator import Task
 from .track import Track
@@ -24,6 +35,18 @@ from .transfers import Blocks, InFlight, Transfers
 
 #: Guards, the bridge to autograd and the optimizer's Python take about this many ops' time for each parameter.
 _OPS_PER_PARAMETER = 12
+#: Stands for a layer in the mark of whatever follows backward.
+UPDATE = "<update>"
+
+
+class Mark(NamedTuple):
+    """The end of a region: its last task, the bytes that are live then, and the most since the mark before."""
+
+    layer: str
+    backward: bool
+    task: Hashable
+    live: int
+    most: int
 
 
 def present_tangents(backward: fx.Graph) -> list[Value]:
@@ -36,14 +59,19 @@ class Walk:
     """Follows one pipeline rank through its program.
 
     A value is an `Allocation`, a dict of those for a bundle, an `InFlight`, or None for what is absent.
+    Unless the call is the `last` of its step, it runs under `no_sync`, with no refresh before it and no update after.
     """
 
-    def __init__(self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, pp_rank: int) -> None:
+    def __init__(self, plan: Plan, costs: RegionCosts, optimizer: Optimizer, pp_rank: int, last: bool = True) -> None:
         self.plan, self.costs, self.hardware, self.optimizer = plan, costs, costs.hardware, optimizer
         self.program, self.parameters = plan.programs[pp_rank], list(plan.at(pp_rank).parameters.values())
         self.member = fullest_member(self.parameters)
         self.track = Track(pp_rank, resting(plan, self.parameters, optimizer))
-        self.ledger, self.transfers = self.track.ledger, Transfers(plan, costs, self.track, self.member)
+        self.last, reduces = last, last or reduces_every_call(plan)
+        self.ledger, self.transfers = self.track.ledger, Transfers(plan, costs, self.track, self.member, reduces)
+        self.marks: list[Mark] = []
+        self._is_backward = False
+        self._repeats = RepeatedCalls(self.track, self.transfers, self._graph) if is_long(plan) else None
         self.ledger.change(Use.HOST, resting_on_host(plan, self.parameters, optimizer))
         #: The calls of bodies alone, to simulate how long a schedule would leave ranks idle however fast the links.
         self.calls: list[Task] = []
@@ -70,12 +98,12 @@ class Walk:
         """Walk from the end of one optimizer's step to the end of the next."""
         program, track = self.program, self.track
         trains = program.backward is not None or self.plan.trains
-        given: dict[Key, Any] = self._graph(program.refresh, {}) if program.refresh and trains else {}
+        given: dict[Key, Any] = self._graph(program.refresh, {}) if program.refresh and trains and self.last else {}
         if program.forward is None:
             return
         for key, node in placeholders(program.forward).items():
             if key.role is Role.INPUT:  # the script holds its batch through the step
-                track.new(Use.ACTIVATIONS, evaluate(value_of(node).nbytes, self.costs.sizes))
+                track.new(Use.ACTIVATIONS, self.costs.number(value_of(node).nbytes))
             elif key.role is Role.HANDLE and key not in given:  # no optimizer has stepped, so it has nothing to do
                 copies = [track.new(Use.BUFFERS, 0) for _ in ops.collective_of(node).results]
                 given[key] = InFlight([self.ledger.now], copies)
@@ -83,8 +111,14 @@ class Walk:
         if not trains:
             return
         droppable = self._feed_backward(program.backward, given) if program.backward else 0
+        self._is_backward = True
         results = self._graph(program.backward, given) if program.backward else {}
-        self._update()
+        if self.last:
+            self._update()
+        else:
+            added = gradient_bytes(self.plan, self.parameters, reduced=reduces_every_call(self.plan))
+            track.compute("accumulate", 2 * added / self.hardware.update_bandwidth)
+        self._mark(UPDATE)
         self._release(results, given)
         self.ledger.bound += droppable  # a script may as well hold its outputs until the next call returns
 
@@ -96,7 +130,7 @@ class Walk:
         self._release(*unused)
         given |= dict.fromkeys(placeholders(backward, Role.TANGENT))
         for value in tangents:
-            given[value.key] = self.track.new(Use.ACTIVATIONS, evaluate(value.nbytes, self.costs.sizes))
+            given[value.key] = self.track.new(Use.ACTIVATIONS, self.costs.number(value.nbytes))
         for key, node in placeholders(backward, Role.PENDING).items():
             given[key] = self.track.new(Use.GRADIENTS, int(value_of(node).nbytes))
         return sum(block.nbytes for block in set(unused) if not block.holders)
@@ -152,7 +186,12 @@ class Walk:
                 use = Use.GRADIENTS if value.role is Role.GRADIENT else Use.ACTIVATIONS
                 block = made.setdefault(footprint.block, Allocation(use, footprint.nbytes))
             results.append(self.track.share(block))
+        if not self.plan.stages:
+            self._mark(region.layer)
         return results
+
+    def _mark(self, layer: str) -> None:
+        self.marks.append(Mark(layer, self._is_backward, self.ledger.now, *self.ledger.mark()))
 
     def _apply(self, result: Value, source: Value, operand: Allocation | None) -> Allocation | None:
         if operand is None:
@@ -187,7 +226,11 @@ class Walk:
             elif bundle.is_consumed:
                 given |= blocks
                 blocks.clear()
-        results = self._graph(self.program.bodies[body_name(call.stage, call.phase)], given, computes)
+        name = body_name(call.stage, call.phase)
+        if self._repeats and computes:
+            results = self._repeats.call(name, self.program.bodies[name], given)
+        else:
+            results = self._graph(self.program.bodies[name], given, computes)
         sums |= self._shared({Key(Role.PENDING, k.name): b for k, b in results.items() if k.role is Role.GRADIENT})
         made = [self._shared({v.key: results.get(v.key) for v in stage.values_in(bundle)}) for bundle in call.results]
         self._release(given, results)

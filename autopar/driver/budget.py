@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..cost.memory import OPTIMIZERS, gradient_bytes
-from ..cost.regions import RegionCosts
-from ..cost.step import Prediction, hardware_of, predict, predict_with, sizes_for
+from ..cost.memory import held_gradients
+from ..cost.step import Prediction, costs_for, predict, predict_with, sizes_for
 from ..errors import OpaqueWarning, StrategyError
 from ..ir import Plan
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes
-from ..strategy.options import OFFLOADS, offloads_state
+from ..passes.stages.request import is_auto
+from ..strategy.options import OFFLOADS
 from ..strategy.units import format_bytes
 
-__all__ = ["Load", "check_resting", "excess", "fit_schedule", "refit", "sparing", "spend", "within_limit"]
+__all__ = ["Load", "check_resting", "excess", "fit_schedule", "refit", "sparing", "spend", "spent", "within_limit"]
 
 _ATTEMPTS = 3
 
@@ -36,8 +36,7 @@ class Load(NamedTuple):
 
 def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
     """The graph's own order, with the spare memory that gathered weights may use. `finish` runs the later passes."""
-    costs = RegionCosts(sizes_for(front), hardware_of(front))
-    order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]))
+    order, prediction = spent(front, finish)
     _refuse_excess(front, prediction, "A step needs")
     if front.trace and front.trace.opaque:
         warnings.warn(
@@ -48,13 +47,19 @@ def within_limit(front: Plan, finish: Callable[[Plan], Plan]) -> Order:
     return order
 
 
+def spent(front: Plan, finish: Callable[[Plan], Plan]) -> tuple[Order, Prediction]:
+    """`spend` at the example's sizes."""
+    costs = costs_for(front, sizes_for(front))
+    return spend(front, lambda plan: predict_with(finish(plan), costs))
+
+
 def excess(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> int:
     """By how many bytes a step is over the limit if it keeps no gathered weight. Negative if it fits."""
     limit: Any = front.strategy.memory_limit
     plan = finish(replace(front, order=replace(front.order, spare=None if _most_kept(front) is None else 0)))
-    costs = RegionCosts(_sizes_in(front, load.sizes) if load.sizes else sizes_for(front), hardware_of(front))
-    held = _gradient_bytes(plan) if load.holds_gradients else 0
-    return int(predict_with(plan, costs, OPTIMIZERS["adamw"]).peak_bound + held - limit)
+    costs = costs_for(front, _sizes_in(front, load.sizes) if load.sizes else sizes_for(front))
+    held = _unforeseen_gradients(plan, load)
+    return int(predict_with(plan, costs).peak_bound + held - limit)
 
 
 def sparing(front: Plan) -> Order:
@@ -65,18 +70,19 @@ def sparing(front: Plan) -> Order:
 def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
     """The order for a call that is heavier than the one that the plan was made for. It may keep fewer weights."""
     limit: Any = front.strategy.memory_limit
-    costs, plan = RegionCosts(_sizes_in(front, load.sizes), hardware_of(front)), finish(front)
-    held = _gradient_bytes(plan) if load.holds_gradients else 0
-    order, prediction = front.order, predict_with(plan, costs, OPTIMIZERS["adamw"])
+    costs, plan = costs_for(front, _sizes_in(front, load.sizes)), finish(front)
+    held = _unforeseen_gradients(plan, load)
+    order, prediction = front.order, predict_with(plan, costs)
     if order.spare and prediction.peak_bound + held > limit:
-        order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs, OPTIMIZERS["adamw"]), held)
+        order, prediction = spend(front, lambda plan: predict_with(finish(plan), costs), held)
     _refuse_excess(front, prediction, "This batch is larger than those before it, and its step needs")
     # Not an error: the script may drop them before backward, and under no_sync new gradients are added in place.
     if prediction.peak_bound + held > limit:
         warnings.warn(
             f"The gradients of an earlier backward are still held, as in gradient accumulation. With their "
             f"{format_bytes(held)}, a step may need up to {format_bytes(prediction.peak_bound + held)}, over "
-            f"memory_limit={format_bytes(limit)}. Keep that much memory free, or call zero_grad() before forward.",
+            f"memory_limit={format_bytes(limit)}. Keep that much memory free, set assumed_accumulation, or call "
+            f"zero_grad() before forward.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -92,13 +98,9 @@ def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
     return trace.with_shares(sizes) if trace else sizes
 
 
-def _gradient_bytes(plan: Plan) -> int:
-    """The most bytes of gradients that a rank holds once backward has ended."""
-    views = (plan.at(pp_rank) for pp_rank in range(plan.mesh.pipeline))
-    return max(
-        gradient_bytes(view, view.parameters.values(), reduced=plan.strategy.zero >= 2 or offloads_state(plan.strategy))
-        for view in views
-    )
+def _unforeseen_gradients(plan: Plan, load: Load) -> int:
+    """The bytes of an earlier backward's gradients, unless predictions count them already."""
+    return held_gradients(plan) if load.holds_gradients and plan.strategy.assumed_accumulation == 1 else 0
 
 
 def _most_kept(front: Plan) -> int | None:
@@ -147,7 +149,7 @@ def fit_schedule(front: Plan, asked: Staging, redo: Callable[[Staging], Plan], f
     """
     limit: Any = front.strategy.memory_limit
     reserve = 0
-    for _ in range(2 * _ATTEMPTS):
+    for _ in range(2 * _ATTEMPTS if is_auto(front.strategy) or front.gathers else 0):
         assert front.staging
         peak = predict(finish(front)).peak_bound
         if peak <= limit or front.staging.estimate + reserve > limit:

@@ -22,22 +22,17 @@ from ..ir.pipeline import Staging
 from ..ir.plan import Thrift
 from ..ir.values import Sizes, describe
 from ..ir.variants import Variant
-from ..passes import Instrument, hold_to_placement, pass_order, run_passes
+from ..passes import Instrument, hold_to_placement, run_passes
 from ..passes.graph.chunks import run_in_chunks
 from ..passes.graph.split import CannotSplit
 from ..passes.lowering.specialize import usual_variants
-from ..passes.registry import LOWERING, find
 from ..passes.stages.request import requested
 from ..strategy import Strategy
-from .budget import Load, check_resting, excess, fit_schedule, refit, sparing, within_limit
+from .budget import Load, check_resting, excess, fit_schedule, refit, sparing, spent, within_limit
 from .joints import JointCaptures
+from .phases import Phases, dry_run, with_own_trace
 from .refusals import refuse_opaque_root, refuse_undividable, refuse_unschedulable, refuse_writes_through
 from .thrift import thriftiest_needed
-
-#: The passes before this one look at one graph alone; those from it on follow the order that ranks agree on.
-_FIRST_AGREED = "shard_optimizer_states"
-#: This one looks at the graphs of a whole tensor group, and leaves the order that suits them.
-_INTERLEAVE = "interleave_batches"
 
 
 class Compiler:
@@ -76,17 +71,12 @@ class Compiler:
         self._blank = Plan(strategy, mesh, parameters, buffers, node_size=node_size, hardware=hardware, choice=choice)
         self._blank.staging, self.mesh = requested(strategy) if mesh.pipeline > 1 else None, mesh
         self._must_split = bool(self.staging and self.staging.microbatches)
-        passes = pass_order(strategy.passes)
-        split = [step.name for step in passes].index(_FIRST_AGREED)
-        self._interleave = find(_INTERLEAVE)
-        self._front = [step for step in passes[:split] if step is not self._interleave]
-        self._back = [self._interleave, *passes[split : -len(LOWERING)]]
+        self.phases = Phases.of(strategy.passes)
         # A tensor group's members must cut the same stages and recompute the same, so the first one's plans decide.
         self._rank, self._member = rank, rank % mesh.tensor
         self._deciding = 0 if strategy.memory_limit or mesh.pipeline > 1 else rank
         self._own_fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._joints = JointCaptures(self._member)
-        self._lowering = passes[-len(LOWERING) :]
         self._fronts: WeakKeyDictionary[Capture, Plan] = WeakKeyDictionary()
         self._admitted: WeakKeyDictionary[Capture, list[Load]] = WeakKeyDictionary()
         self._successors: WeakKeyDictionary[Capture, Capture] = WeakKeyDictionary()
@@ -110,6 +100,15 @@ class Compiler:
             refuse_unschedulable(capture, self.captures.settings)
             self._keep_stages(capture)  # the first training call settles the schedule
         return self._admit(capture, sizes), sizes
+
+    def capture_to_plan(self, call: Call) -> Capture:
+        """Return the capture of a training call that will not run, and assign owners as its first call would."""
+        if self.staging:
+            return self.capture(call)[0]
+        capture, _ = self.captures.get(call)
+        if self._blank.strategy.partition != "rows":
+            self.assign_owners_in([name for group in self.own_order(capture).forward for name in group])
+        return capture
 
     def cut(self, call: Call) -> None:
         """Cut a pipeline's stages and split the layers for training, even if this call only evaluates."""
@@ -160,47 +159,64 @@ class Compiler:
     def placement(self) -> Plan:
         """The plan without a call: where the parameters live, and how weights and buffers are kept in line."""
         plan = self._blank.copy()
-        run_passes(plan, self._front + self._back, self.instruments)
+        run_passes(plan, self.phases.splitting + self.phases.front + self.phases.back, self.instruments)
         self._placed = plan
         check_resting(plan)
         return plan
 
-    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None, rank: int | None = None) -> Plan:
+    def unplanned(self, capture: Capture, rank: int | None = None) -> Plan:
+        """The plan for a capture, before any pass."""
         plan, rank = self._blank.copy(), self._deciding if rank is None else rank
         plan.member, plan.expert_member = rank % self.mesh.tensor, rank % self.mesh.expert
-        plan.trace, plan.staging, plan.thrift = capture.trace, staging, thrift
+        plan.trace = plan.captured = capture.trace
         refuse_writes_through(self.ties, capture)
         refuse_opaque_root(capture, plan.strategy)
         for name, trainable in zip(self._names, capture.trainable):
             plan.parameters[name] = replace(plan.parameters[name], trainable=trainable)
-        run_passes(plan, self._front, self.instruments)
         return plan
+
+    def _front_plan(self, capture: Capture, thrift: Thrift, staging: Staging | None, rank: int | None = None) -> Plan:
+        plan = replace(self.unplanned(capture, rank), staging=staging, thrift=thrift)
+        run_passes(plan, self.phases.splitting + self.phases.front, self.instruments)
+        return plan
+
+    def _attempts(self, capture: Capture) -> Callable[[Thrift, Staging | None], Plan]:
+        """Return a function that makes a capture's front plans. They share one split, unless a dump shows it."""
+        if self.instruments:
+            return partial(self._front_plan, capture)
+        split = self.unplanned(capture)
+        run_passes(split, self.phases.splitting)
+
+        def attempt(thrift: Thrift, staging: Staging | None) -> Plan:
+            plan = replace(with_own_trace(split), staging=staging, thrift=thrift)
+            run_passes(plan, self.phases.front)
+            return plan
+
+        return attempt
 
     def _through_regions(self, capture: Capture) -> Plan:
         if capture not in self._fronts:
             if not self._blank.strategy.memory_limit:
                 plan = self._front_plan(capture, Thrift(), self.staging)
-            elif not self._refuses:
-                plan = self._scheduled(capture, Thrift(recomputed=0))
             else:
                 plan = self._fitted(capture, holds_gradients=False)
-                plan.order = within_limit(plan, self.dry_run)
+                plan.order = within_limit(plan, self.dry_run) if self._refuses else spent(plan, self.dry_run)[0]
             self._fronts[capture] = plan
         return self._fronts[capture]
-
-    def _scheduled(self, capture: Capture, thrift: Thrift) -> Plan:
-        """A front plan under a memory limit. A pipeline's first chooses its schedule for that limit."""
-        plan = self._front_plan(capture, thrift, self.staging)
-        if self.staging and not self.staging.settled:
-            return fit_schedule(plan, self.staging, partial(self._front_plan, capture, thrift), self.dry_run)
-        return plan
 
     def _fitted(self, capture: Capture, holds_gradients: bool) -> Plan:
         """The front plan that gives up least to fit the limit at the capture's example, or else the leanest."""
         strategy: Any = self._blank.strategy
-        policy = strategy.recompute if capture.trace.trains else "none"
+        policy, attempt = strategy.recompute if capture.trace.trains else "none", self._attempts(capture)
+
+        def scheduled(thrift: Thrift) -> Plan:
+            plan = attempt(thrift, self.staging)
+            if self.staging and not self.staging.settled:  # the first plan chooses the schedule, for the limit
+                return fit_schedule(plan, self.staging, partial(attempt, thrift), self.dry_run)
+            return plan
+
         over = partial(excess, finish=self.dry_run, load=Load({}, holds_gradients))
-        return thriftiest_needed(partial(self._scheduled, capture), over, policy, strategy.memory_limit)
+        return thriftiest_needed(scheduled, over, policy, strategy.memory_limit)
 
     def _admit(self, capture: Capture, sizes: Sizes) -> Capture:
         """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less.
@@ -240,14 +256,8 @@ class Compiler:
         return self._through_regions(capture).copy()
 
     def dry_run(self, plan: Plan) -> Plan:
-        """Finish a plan that has its regions, only to cost it. Verifying it would take most of the time."""
-        plan = plan.copy()
-        for step in self._back:
-            if step.name in plan.strategy.passes:
-                run_passes(plan, [step])
-            else:
-                step.rewrite(plan)
-        return plan
+        """Finish a plan that has its regions, only to cost it."""
+        return dry_run(plan, self.phases.back)
 
     def together(self, captures: Sequence[Capture]) -> Capture:
         """Return what to plan for the calls of a tensor group's members."""
@@ -273,7 +283,7 @@ class Compiler:
         if capture not in self._joints.plans:
             batches = tuple(map(self._of_member, self._joints.members(capture, self.mesh.tensor)))
             plan = replace(batches[self._member].copy(), batches=batches)
-            run_passes(plan, [self._interleave])
+            run_passes(plan, self.phases.back[:1])
             self._joints.plans[capture] = plan
         return self._joints.plans[capture]
 
@@ -288,7 +298,7 @@ class Compiler:
         plan.order, plan.reduces, plan.accumulates = order, reduces, accumulates
         if self.instruments:
             plan.variants = {variant: fx.Graph() for variant in usual_variants(plan)}
-        run_passes(plan, self._back + self._lowering, self.instruments)
+        run_passes(plan, self.phases.back + self.phases.lowering, self.instruments)
         plan.variants = {}
         if self._placed and plan.strategy.passes:
             hold_to_placement(plan, self._placed)
@@ -329,5 +339,5 @@ class Compiler:
     def lower(self, variant: Variant, fuses: bool = True) -> fx.Graph:
         """Run the lowering passes on one variant of a region, and return its verified graph."""
         plan = Plan(self._blank.strategy, self.mesh, {}, variants={variant: fx.Graph()})
-        run_passes(plan, [step for step in self._lowering if fuses or step.name != "fuse_kernels"])
+        run_passes(plan, [step for step in self.phases.lowering if fuses or step.name != "fuse_kernels"])
         return plan.variants[variant]

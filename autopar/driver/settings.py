@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from ..capture import Settings
 from ..capture.quantised import find_foreign
 from ..capture.tracing.origins import find_layers
 from ..capture.tracing.subject import is_sparse
+from ..cost.hardware import Hardware
 from ..errors import StrategyError, UsageError
 from ..ir import Mesh
 from ..strategy import Strategy
 from ..strategy.options import AutoStrategy, suggest
 from ..torch_compat.dynamo import asks_for_inductor, unwrapped
+from .refusals import refuse_offload
 
 
 def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, Any], Any] | None) -> Settings:
@@ -50,8 +53,8 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
     compute_dtype: Any = strategy.compute_dtype
     device = devices.pop() if devices else torch.device("cpu")
     opaque, cuts, outputs = map(tuple, (strategy.opaque, strategy.cuts, strategy.outputs))
-    if isinstance(strategy, AutoStrategy) and strategy.any_pipeline:
-        outputs = ()  # they are for a pipeline, should the search choose one
+    if isinstance(strategy, AutoStrategy) and strategy.outputs_wait_for_pipeline:
+        outputs = ()
     tables = {id(module.weight) for module in modules.values() if is_sparse(module)}
     sparse = frozenset(name for name, parameter in parameters.items() if id(parameter) in tables)
     return Settings(
@@ -68,6 +71,16 @@ def settings_for(model: nn.Module, strategy: Strategy, loss_fn: Callable[[Any, A
         fuses=fuses,
         foreign=foreign,
     )
+
+
+def settings_to_plan(
+    model: nn.Module, strategy: Strategy, loss_fn: Any, world_size: int, hardware: Hardware
+) -> Settings:
+    """The settings for a plan that will not run. Refuses what cannot work before the slow capture."""
+    settings = settings_for(model, strategy, loss_fn)
+    mesh_for(strategy, world_size)
+    refuse_offload(strategy, hardware.device)
+    return replace(settings, stands_in=settings.device.type == "cpu" and hardware.device != "cpu")
 
 
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:

@@ -120,6 +120,7 @@ class ShardedTrainer(transformers.Trainer):
         prepare_without_ddp(self.accelerator, self.model)
         if (strategy := self._strategy) and not find_forward(self.model):
             traced = self._example is None and _needs_example(self.model, strategy)
+            strategy = _knowing_the_loop(strategy, self.args)
             _compile(self.model, strategy, self._first_batch() if traced else self._example)
         _generate_with_whole_weights(self.model)
         return self.model
@@ -235,6 +236,15 @@ def _needs_example(model: nn.Module, strategy: Strategy) -> bool:
     """Whether `compile` must see a call. Real weights are split at the first, which a subclass may shape."""
     splits_meta = strategy.tensor * strategy.expert > 1 and any(parameter.is_meta for parameter in model.parameters())
     return strategy.pipeline > 1 or isinstance(strategy, AutoStrategy) or splits_meta
+
+
+def _knowing_the_loop(strategy: Strategy, args: transformers.TrainingArguments) -> Strategy:
+    """Tell an automatic strategy of the accumulation and the optimizer, unless they are pinned."""
+    if not isinstance(strategy, AutoStrategy):
+        return strategy
+    optimizer = {"adamw_torch": "adamw-foreach", "sgd": "sgd"}.get(getattr(args.optim, "value", args.optim), "adamw")
+    loop = {"assumed_accumulation": args.gradient_accumulation_steps, "assumed_optimizer": optimizer}
+    return as_strategy(loop | strategy.to_dict())
 
 
 def _for_inference(strategy: Strategy) -> Strategy:

@@ -177,6 +177,7 @@ class Plan:
     token_chunks: int | None = None  # in which a layer's tokens travel to its experts
     #: If each member feeds its own batch: this member's plan for each of those, as far as its regions.
     batches: tuple[Plan, ...] = ()
+    captured: Trace | None = None  # `trace` as it was before any pass
 
     def __str__(self) -> str:
         from .text import plan_text  # which imports this module

@@ -36,7 +36,7 @@ def run_passes(plan: Plan, passes: Iterable[Pass], instruments: Sequence[Instrum
             for instrument in instruments:
                 instrument.before(step, plan)
             started = time.perf_counter()
-            _rewrite(step, plan)
+            rewrite_with(step, plan)
             seconds = time.perf_counter() - started
             for instrument in instruments:
                 instrument.after(step, plan, seconds)
@@ -49,7 +49,8 @@ def run_passes(plan: Plan, passes: Iterable[Pass], instruments: Sequence[Instrum
             instrument.finish(plan, failure)
 
 
-def _rewrite(step: Pass, plan: Plan) -> None:
+def rewrite_with(step: Pass, plan: Plan) -> None:
+    """Run one pass. Whatever goes wrong in it is raised as one of autopar's errors."""
     plugin = step.name not in BUILT_IN
     if plugin and plan.trace and Progress.REGIONS not in plan.progress:
         plan.trace = replace(plan.trace, graph=copy_graph(plan.trace.graph))  # the capture may be planned again

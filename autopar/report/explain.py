@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,20 @@ class Report:
     )  # how tokens reach each module's experts, or why they do not
     #: With an expert group, `peak_bytes` is for even routing, and this for all its tokens going to one rank's experts.
     worst_case_bytes: int | None = None
+    #: A rank's share of what a step works on: its tokens, if the inputs have ids, and the model's flops for them.
+    tokens: float | None = None
+    flops: float = 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """For each rank."""
+        return self.tokens and self.tokens / self.step_seconds
+
+    @property
+    def mfu(self) -> float | None:
+        """The model's flops in a second, as a share of the device's peak in 16 bits. None if that is not known."""
+        peak = self.prediction.hardware.peak_flops
+        return self.flops / self.step_seconds / peak if peak else None
 
     @property
     def peak_bytes(self) -> int:
@@ -87,7 +101,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
-        times = ("step_seconds", "computation_seconds", "exposed_communication_seconds", "bubble")
+        times: tuple[str, ...] = ("step_seconds", "computation_seconds", "exposed_communication_seconds", "bubble")
+        times += ("tokens_per_second", "mfu")
         return {
             "strategy": self.strategy.to_dict(),
             "world_size": self.mesh.world_size,
@@ -118,21 +133,22 @@ class Report:
         if self.mesh.pipeline > 1:
             times[f"bubble ({self.bubble:.0%})"] = self.bubble * self.step_seconds
         excess = f"  more than the device's {format_bytes(hardware.memory)}"
-        reserved = _row("With the reserve", format_bytes(self.bound_bytes)) + excess * (
+        reserved = row("With the reserve", format_bytes(self.bound_bytes)) + excess * (
             self.bound_bytes > hardware.memory
         )
         lines = [
             f"{self.strategy} on {ranks:,} rank{'s' * (ranks > 1)}{f' ({axes})' * bool(axes)}",
             f"Simulated for {hardware.name}, with {self.optimizer}{sizes}. Figures are the busiest rank's.",
             "",
-            _row("Peak memory", format_bytes(self.peak_bytes)) + excess * (self.peak_bytes > hardware.memory),
-            *(_row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
+            row("Peak memory", format_bytes(self.peak_bytes)) + excess * (self.peak_bytes > hardware.memory),
+            *(row(f"  {_USES.get(use, use)}", format_bytes(size)) for use, size in self.memory._asdict().items()),
             *[reserved] * any(self.prediction.reserve),
-            *[_row("At the worst routing", format_bytes(self.worst_case_bytes or 0))] * bool(self.routes),
-            *[_row("In host memory", format_bytes(self.host_bytes))] * bool(self.strategy.offload),
-            _row("Step time", format_seconds(self.step_seconds)),
-            *(_row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
-            _row("Sent in a step", format_bytes(self.wire_bytes)),
+            *[row("At the worst routing", format_bytes(self.worst_case_bytes or 0))] * bool(self.routes),
+            *[row("In host memory", format_bytes(self.host_bytes))] * bool(self.strategy.offload),
+            row("Step time", format_seconds(self.step_seconds)),
+            *(row(f"  {name}", format_seconds(seconds)) for name, seconds in times.items()),
+            *speed_rows(self.tokens_per_second, self.mfu),
+            row("Sent in a step", format_bytes(self.wire_bytes)),
         ]
         if self.layouts:
             group = " and ".join(axis for axis in ("tensor", "expert") if getattr(self.mesh, axis) > 1)
@@ -158,5 +174,12 @@ class Report:
         return "\n".join(lines)
 
 
-def _row(name: str, figure: str) -> str:
+def row(name: str, figure: str) -> str:
     return f"{name:<24}{figure:>12}"
+
+
+def speed_rows(tokens_per_second: float | None, mfu: float | None) -> Iterator[str]:
+    if tokens_per_second:
+        yield row("Tokens a second, a rank", f"{tokens_per_second:,.0f}")
+    if mfu:
+        yield row("MFU", f"{mfu:.1%}")

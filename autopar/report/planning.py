@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..cost.hardware import HardwareLike
+from ..cost.regions import model_flops
 from ..cost.step import peak_at_worst_routing, predict, sizes_for
 from ..errors import UsageError
-from ..ir import Plan
+from ..ir import Plan, Role
 from ..ir.aten import Derived, Trace
+from ..ir.values import Sizes, evaluate
 from ..runtime import model as compiled
 from ..runtime.sharded.tensor import FORMER_CLASS, ShardedTensor
-from ..strategy.options import MAX_RANKS
+from ..strategy.options import MAX_RANKS, sharers_of
 from ..strategy.units import format_bytes
 from .explain import Report
 from .splits import layouts_of, mixing_of
@@ -25,12 +29,13 @@ def explain(
     plan_or_model: Plan | nn.Module,
     hardware: HardwareLike | None = None,
     *,
-    optimizer: str = "adamw",
+    optimizer: str | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> Report:
     """Predict the memory, time and traffic of a plan, or of a compiled model's latest call. It needs no other rank.
 
     `hardware` is a preset's name, such as "h100", or the path of a hardware file; by default, the plan's own.
+    `optimizer` is by default the one that the strategy assumes.
     `sizes`, such as `{"batch": 8}`, evaluates a symbolic plan at other sizes than its example's.
     """
     captures: tuple[str, ...] = ()
@@ -60,7 +65,7 @@ def explain(
         plan.strategy,
         plan.mesh,
         prediction,
-        optimizer.lower(),
+        (optimizer or plan.strategy.assumed_optimizer).lower(),
         named,
         notes,
         captures,
@@ -72,7 +77,22 @@ def explain(
         mixing_of(plan.trace),
         dict(plan.trace.routes),
         peak_at_worst_routing(plan, hardware, sizes, optimizer) if plan.mesh.expert > 1 else None,
+        *_work(plan, sizes_for(plan, sizes)),
     )
+
+
+def _work(plan: Plan, sizes: Sizes) -> tuple[float | None, float]:
+    """The tokens and the model's flops that fall to one rank in a step."""
+    trace, split = plan.captured, plan.trace
+    if trace is None or split is None:
+        return None, 0
+    if split.whole_rows:
+        sizes = {**sizes, **dict.fromkeys(split.row_counts, sizes[split.whole_rows])}
+    share = (plan.strategy.assumed_accumulation if trace.trains else 1) / sharers_of(plan.strategy)
+    inputs = (value for value in trace.operands if value.role is Role.INPUT and len(value.shape) > 1)
+    ids = next((value for value in inputs if value.dtype in (torch.int32, torch.int64)), None)
+    tokens = None if ids is None else share * evaluate(math.prod(ids.shape), sizes)
+    return tokens, share * model_flops(trace.graph, sizes)
 
 
 def _savings(trace: Trace) -> Iterator[str]:

@@ -1,46 +1,95 @@
 """Looks for the fastest strategy that fits in memory.
 
-Every figure comes from the simulator, on a plan that the real passes made. That takes a second for a large model, so
-the search goes in stages: the layout of the state, then one knob at a time, then the use of the memory that is left.
+Every figure comes from the simulator, on plans that the real passes made of one capture. Those of a deep model have
+only a few of its equal layers. The search moves one choice at a time, and then plans its favourite in full.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 
-from ..cost.regions import RegionCosts
-from ..strategy.options import AutoStrategy
-from .knobs import tune
-from .layouts import promising_layouts, try_leanest
-from .pipelines import mention_pipeline, try_pipelines
-from .planner import CandidatePlanner
+from ..errors import Error, StrategyError
+from ..passes.graph.split import CannotSplit
+from .estimates import Estimate
+from .hints import mention_what_is_ruled_out
+from .knobs import tune_the_best
+from .layouts import try_frugal_knobs
+from .planner import WholePlan, WholePlanner
 from .shortfall import nothing_fits
-from .spending import spend_memory
-from .trials import Candidate, Trials
+from .teams import Teams
+from .trials import WORTHWHILE, Candidate, Trials, improves
 
 __all__ = ["Candidate", "Outcome", "search"]
+
+_MOST_FINALISTS = 6
+#: A whole plan of a deep model takes long, so another is made only if it promises to be this much faster.
+_WORTH_A_DEEP_PLAN = 0.05
+
+log = logging.getLogger("autopar")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A search's result: the best candidate, all that were simulated, and notes for the user."""
+    """A search's result: the best candidate and its plan, the others that were simulated, and notes for the user."""
 
     best: Candidate
-    tried: tuple[Candidate, ...]
+    plan: WholePlan | None
+    others: tuple[Candidate, ...]
     notes: tuple[str, ...] = ()
 
 
-def search(auto: AutoStrategy, world_size: int, planner: CandidatePlanner, costs: RegionCosts) -> Outcome:
-    trials = Trials(auto, world_size, planner, costs)
-    if auto.pipeline == 1:
-        for finalist in promising_layouts(trials):
-            spend_memory(trials, tune(trials, finalist))
-        if trials.best() is None:
-            try_leanest(trials)
-    if auto.any_pipeline or auto.pipeline > 1:
-        try_pipelines(trials)
-    elif "pipeline" not in auto.pinned:
-        mention_pipeline(trials)
-    if (best := trials.best()) is None:
-        raise nothing_fits(trials)
-    return Outcome(best, tuple(trials.tried.values()), tuple(dict.fromkeys(trials.notes)))
+def search(trials: Trials, planner: WholePlanner, confirms: bool = True) -> Outcome:
+    """Return the best strategy. Unless the search `confirms` it by a whole plan, its figures are estimates."""
+    teams = Teams(trials)
+    _explore(trials, teams)
+    best, plan = _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+    others = tuple(each for each in trials.considered() if each is not best)
+    mention_what_is_ruled_out(trials, teams, best)
+    if best is None or not best.fits:
+        raise nothing_fits(trials, planner, best)
+    return Outcome(replace(best, strategy=plan.strategy) if plan else best, plan, others, tuple(trials.notes))
+
+
+def _best_confirmed(trials: Trials, teams: Teams, planner: WholePlanner) -> tuple[Candidate | None, WholePlan | None]:
+    """Plan the favourites in full, until no estimate promises better."""
+    best, best_plan = None, None
+    slack = _WORTH_A_DEEP_PLAN if trials.sketcher.gap else WORTHWHILE
+    for _ in range(_MOST_FINALISTS):
+        favourite = trials.best()
+        if favourite is None or favourite.strategy in trials.confirmed:
+            break
+        if best and best.fits and best.pace <= (1 + slack) * favourite.pace:
+            break
+        log.info("the favourite is %r; planning it in full", favourite.strategy)
+        found, plan = _confirm(trials, planner, favourite)
+        if improves(found, best):
+            best, best_plan = found, plan
+        if not (found and found.fits):
+            _explore(trials, teams)
+    return best, best_plan
+
+
+def _explore(trials: Trials, teams: Teams) -> None:
+    """Simulate the strategies that may be the best. A second time, it looks where the whole plans have opened gaps."""
+    teams.explore()
+    try_frugal_knobs(trials)
+    tune_the_best(trials)
+
+
+def _confirm(trials: Trials, planner: WholePlanner, favourite: Candidate) -> tuple[Candidate | None, WholePlan | None]:
+    """Plan a candidate in full, and replace its figures."""
+    strategy = favourite.strategy
+    trials.confirmed.add(strategy)
+    del trials.tried[strategy]
+    try:
+        plan = planner.plan(strategy, trials.world_size, favourite.rows)
+    except Error as error:
+        trials.refusal = trials.refusal or error
+        trials.splits &= not isinstance(error, CannotSplit)
+        if strategy.pipeline > 1 and not isinstance(error, StrategyError):
+            trials.pipelines = False
+            trials.notes.append(f"No pipeline can run this model. {error}")
+        return None, None
+    trials.tried[strategy] = trials.candidate(strategy, Estimate.of(plan.prediction))
+    return trials.tried[strategy], plan

@@ -9,6 +9,7 @@ from typing import Any
 from ..strategy.options import Strategy, from_fields
 from ..strategy.units import format_bytes, format_seconds
 from . import Candidate, Outcome
+from .sketches import team_of
 
 __all__ = ["Choice", "RunnerUp"]
 
@@ -33,23 +34,23 @@ class Choice:
     simulated: int  # how many strategies were simulated
     runners_up: tuple[RunnerUp, ...]
     notes: tuple[str, ...]
+    rows: int | None = None  # in each call, if the search has shared out a global batch
 
     @staticmethod
-    def of(outcome: Outcome) -> Choice:
+    def of(outcome: Outcome, chose_rows: bool) -> Choice:
         """Summarise a search's outcome. Each kind of layout is represented by its best try."""
         best, kinds = outcome.best, dict[Any, Candidate]()
-        limit: Any = best.strategy.memory_limit
-        for candidate in sorted(outcome.tried, key=lambda c: (max(c.peak, limit), c.seconds)):
+        for candidate in [best, *sorted(outcome.others, key=lambda each: (each.excess, each.pace))]:
             s = candidate.strategy
-            kinds.setdefault(
-                (s.zero, s.shard_degree, s.recompute, bool(s.recompute_layers), s.pipeline, s.microbatches), candidate
-            )
-        others = sorted((c for c in kinds.values() if c is not best), key=lambda candidate: candidate.seconds)
-        fitting = [candidate for candidate in others if candidate.peak <= limit]
-        shown = [c for c in others if c.peak > limit][: max(_SHOWN // 2, _SHOWN - len(fitting))]
-        shown = sorted(shown + fitting[: _SHOWN - len(shown)], key=lambda candidate: candidate.seconds)
-        runners_up = (RunnerUp(c.strategy, c.seconds, c.peak, _reason(c, best, limit)) for c in shown)
-        return Choice(best.strategy, len(outcome.tried), tuple(runners_up), outcome.notes)
+            kinds.setdefault((team_of(s), s.zero, s.pipeline, s.offload, candidate.fits), candidate)
+        others = sorted((each for each in kinds.values() if each is not best), key=lambda each: each.pace)
+        fitting = [each for each in others if each.fits]
+        shown = [each for each in others if not each.fits][: max(_SHOWN // 4, _SHOWN - len(fitting))]
+        shown = sorted(shown + fitting[: _SHOWN - len(shown)], key=lambda each: each.pace)
+        runners_up = tuple(RunnerUp(c.strategy, c.step.seconds, int(c.step.peak), _reason(c, best)) for c in shown)
+        return Choice(
+            best.strategy, 1 + len(outcome.others), runners_up, outcome.notes, best.rows if chose_rows else None
+        )
 
     def to_dict(self) -> dict[str, Any]:
         runners_up = [asdict(other) | {"strategy": other.strategy.to_dict()} for other in self.runners_up]
@@ -58,7 +59,9 @@ class Choice:
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Choice:
         others = (RunnerUp(**other | {"strategy": from_fields(other["strategy"])}) for other in data["runners_up"])
-        return Choice(from_fields(data["strategy"]), data["simulated"], tuple(others), tuple(data["notes"]))
+        return Choice(
+            from_fields(data["strategy"]), data["simulated"], tuple(others), tuple(data["notes"]), data["rows"]
+        )
 
     def toml(self) -> str:
         """The chosen strategy as a TOML file. JSON's numbers, strings and lists are TOML's too."""
@@ -66,35 +69,59 @@ class Choice:
         return "\n".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
 
     def __str__(self) -> str:
-        lines = [
+        strategy, lines = self.strategy, []
+        if self.rows:
+            calls = strategy.assumed_accumulation
+            lines.append(
+                f"Feed each rank {_counted(self.rows, 'row')} in a call, with {_counted(calls, 'call')} in a step."
+            )
+        lines.append(
             f"It is the fastest that fits, of {self.simulated} simulated." + " The runners-up:" * bool(self.runners_up)
-        ]
+        )
         for other in self.runners_up:
             figures = f"{format_seconds(other.step_seconds):>10} {format_bytes(other.peak_bytes):>11}"
             lines += [f"{figures}  {self._brief(other.strategy)}", f"{'':24}{other.reason}"]
         return "\n".join([*lines, *self.notes])
 
     def _brief(self, strategy: Strategy) -> str:
-        fields = {"zero": strategy.zero} | replace(strategy, memory_limit=None).to_dict()
-        shared = ("compute_dtype", "reduce_dtype", "backend", "timeout", "passes", "opaque", "outputs")
+        fields: dict[str, Any] = {"zero": strategy.zero} | replace(strategy, memory_limit=None).to_dict()
+        shared = (
+            "compute_dtype",
+            "reduce_dtype",
+            "backend",
+            "timeout",
+            "passes",
+            "opaque",
+            "outputs",
+            "assumed_optimizer",
+        )
         return " ".join(
-            f"{name}=({len(value)})" if isinstance(value, list) else f"{name}={value}"
+            f"{name}=({len(value)})" if name in ("cuts", "recompute_layers") else f"{name}={value}"
             for name, value in fields.items()
             if name not in shared
         )
 
 
-def _reason(loser: Candidate, best: Candidate, limit: int) -> str:
-    if loser.peak > limit:
-        return f"{format_bytes(loser.peak - limit)} over the memory limit"
-    if loser.seconds < 1.01 * best.seconds:
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count > 1)}"
+
+
+def _reason(loser: Candidate, best: Candidate) -> str:
+    if not loser.fits:
+        return f"{format_bytes(int(loser.excess))} over the memory limit"
+    if loser.pace < 0.99 * best.pace:
+        return "faster by an estimate, but too little to plan it in full"
+    if loser.pace < 1.01 * best.pace:
         return "within 1%, and no simpler"
 
     def parts(candidate: Candidate) -> dict[str, float]:
-        idle = candidate.bubble * candidate.seconds
-        work = candidate.seconds - idle - candidate.exposed
-        return {"exposed communication": candidate.exposed, "bubble": idle, "computation": work}
+        """The parts of a step that has as many rows as the best's."""
+        step = candidate.step
+        scale = candidate.pace / best.pace * best.step.seconds / step.seconds
+        times = {"exposed communication": step.exposed, "bubble": step.idle}
+        times["computation"] = step.seconds - step.idle - step.exposed
+        return {name: scale * seconds for name, seconds in times.items()}
 
     extra = {name: seconds - parts(best)[name] for name, seconds in parts(loser).items()}
     cause = max(extra, key=extra.__getitem__)
-    return f"{loser.seconds / best.seconds - 1:.0%} slower: {format_seconds(extra[cause])} more {cause}"
+    return f"{loser.pace / best.pace - 1:.0%} slower: {format_seconds(extra[cause])} more {cause}"

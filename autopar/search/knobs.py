@@ -1,4 +1,4 @@
-"""The search's second stage: hierarchy, buckets, prefetch and overlap, one at a time."""
+"""Refines a strategy: hierarchy, buckets, prefetch and overlap, or a pipeline's stages and microbatches."""
 
 from __future__ import annotations
 
@@ -7,21 +7,45 @@ from typing import Any
 
 from ..strategy import Strategy
 from ..strategy.units import MIB
-from .trials import WORTHWHILE, Candidate, Trials, fastest
+from .fitting import fit
+from .sketches import team_of
+from .trials import WORTHWHILE, Candidate, Trials, improves
 
 _BUCKETS_MB = (0, 2, 8, 32, 128, 512)
 _PREFETCHES = (0, 1, 2, 4, 8)
+#: A layout that is this much slower than the best is not refined.
+_HOPELESS = 1.1
 
 
-def tune(trials: Trials, best: Candidate) -> Candidate:
+def tune_the_best(trials: Trials) -> None:
+    """Refine the best two kinds of layout, or of a deep model the best alone."""
+    fitting = sorted((each for each in trials.considered() if each.fits), key=lambda each: each.pace)
+    kinds: dict[Any, Candidate] = {}
+    for each in filter(None, [trials.best(), *fitting]) if fitting else ():
+        if each.pace <= _HOPELESS * fitting[0].pace:
+            kinds.setdefault((team_of(each.strategy), each.strategy.zero, each.strategy.pipeline), each)
+    for candidate in list(kinds.values())[: 1 if trials.sketcher.gap else 2]:
+        (_tune_pipeline if candidate.strategy.pipeline > 1 else _tune)(trials, candidate)
+
+
+def _tune_pipeline(trials: Trials, best: Candidate) -> None:
+    depth, count = best.strategy.pipeline, best.strategy.microbatches or 0
+    best = _climb(trials, best, "stages_per_rank", [1])
+    _climb(trials, best, "microbatches", [depth * splits for splits in (4, 2, 1) if depth * splits < count])
+
+
+def _tune(trials: Trials, best: Candidate) -> None:
     """Move each knob while that helps."""
-    window = trials.front(best.strategy).window / MIB
+    window = trials.sketcher.fronts(trials.request(best.strategy))[0].window / MIB
     sizes = [size for size in _BUCKETS_MB if size == Strategy.grad_bucket_mb or window / 8 <= max(size, 1)]
+    # What reaches over several layers would not show in a plan that has few.
+    is_abridged = trials.sketcher.gap is not None
+    sizes = [size for size in sizes if not is_abridged or size <= max(window, Strategy.grad_bucket_mb)]
     knobs: dict[str, Sequence[Any]] = {
         "hierarchical": (False, trials.hardware.node_size),
         "grad_bucket_mb": sizes,
         "param_bucket_mb": sizes,
-        "prefetch": _PREFETCHES,
+        "prefetch": _PREFETCHES[: 3 if is_abridged else None],
         "overlap": (False, True),
     }
     for name, values in knobs.items():
@@ -29,18 +53,16 @@ def tune(trials: Trials, best: Candidate) -> Candidate:
         # Less overlap can pay only where communication takes the cores from computation.
         less = [v for v in reversed(values) if v < start and (trials.hardware.device == "cpu" or "bucket" in name)]
         for direction in ([v for v in values if v > start], less):
-            best = _climb(trials, best, name, direction)
+            if best.step.exposed >= WORTHWHILE * best.step.seconds:
+                best = _climb(trials, best, name, direction)
             if getattr(best.strategy, name) != start:
                 break
-    return best
 
 
 def _climb(trials: Trials, best: Candidate, name: str, values: Sequence[Any]) -> Candidate:
     for value in values:
-        if best.exposed < WORTHWHILE * best.seconds:
-            break
-        trial = trials.cost(trials.make(best.strategy, **{name: value}))
-        if trial is None or not trials.fits(trial) or fastest([best, trial]) is best:
+        trial = fit(trials, trials.make(best.strategy, **{name: value}))
+        if trial is None or not improves(trial, best):
             break
         best = trial
     return best

@@ -1,69 +1,71 @@
-"""The search's first stage: the ZeRO stage, the shard degree, and the least recomputation with which they fit."""
+"""For one way to share layers out: the rows in a call, the ZeRO stage, the shard degree, offload and pipelines."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from ..cost.memory import gradient_bytes, resting
-from ..strategy.options import Strategy
-from .spending import promise
-from .trials import POLICIES, Candidate, Trials
+from ..strategy.options import OFFLOADS, Strategy
+from .fitting import fit
+from .trials import WORTHWHILE, Candidate, Trials, best_of, improves
 
-#: With more tensors than this a simulation takes seconds, and only the best layout is refined.
-_MANY_PARAMETERS = 400
 #: What to give up when a layout nearly fits, the least harmful first.
 _FRUGAL: tuple[dict[str, Any], ...] = (
     {"grad_bucket_mb": 2, "param_bucket_mb": 2},
     {"grad_bucket_mb": 2, "param_bucket_mb": 2, "prefetch": 0},
     {"grad_bucket_mb": 0, "param_bucket_mb": 0, "overlap": False},
 )
+_OFFLOADS = (["activations"], ["optimizer"], ["activations", "optimizer"], list(OFFLOADS))
+_DEEPEST = 16
+_MOST_SPLITS = 8
 
 
-def promising_layouts(trials: Trials) -> list[Candidate]:
-    """The layouts that are worth refining, the best first."""
-    found: list[tuple[float, Candidate]] = []
-    misses: list[Candidate] = []
-    for layout in _layouts(trials):
-        with trials.refusals():
-            for strategy in filter(None, (trials.make(layout, recompute=policy) for policy in POLICIES)):
-                if _may_fit(trials, strategy) and (candidate := trials.cost(strategy)):
-                    if trials.fits(candidate):
-                        found.append((promise(trials, candidate), candidate))
-                        break
-                    misses.append(candidate)
-    # Frugal knobs seldom save time, so they are tried only where a layout that does not fit would have won.
-    for tries, miss in enumerate(sorted(misses, key=lambda candidate: candidate.peak)):
-        hopeful = not found or (tries < 4 and miss.seconds < 0.98 * min(seconds for seconds, _ in found))
-        if hopeful and (candidate := _economise(trials, miss.strategy)):
-            found.append((promise(trials, candidate), candidate))
-    found.sort(key=lambda pair: pair[0])
-    # Two layouts that differ in their degree alone answer to the knobs alike.
-    kinds: dict[Any, Candidate] = {}
-    for seconds, candidate in found:
-        if seconds <= 1.1 * found[0][0]:
-            kinds.setdefault((candidate.strategy.zero, candidate.strategy.recompute), candidate)
-    large = kinds and len(trials.front(trials.plain()).parameters) > _MANY_PARAMETERS
-    return list(kinds.values())[: 1 if large else 2]
+def best_layout(trials: Trials, team: Strategy) -> Candidate | None:
+    """Return the best layout for a team's strategy: the fastest that fits, or else the leanest."""
+    found = [_offloading(trials, _best_without_pipeline(trials, team))] if trials.auto.pipeline == 1 else []
+    if trials.pipelines or trials.auto.pipeline > 1:
+        found += [fit(trials, each, always=trials.auto.pipeline > 1) for each in _pipelines(trials, team)]
+    return best_of(found)
 
 
-def try_leanest(trials: Trials) -> None:
-    """Simulate the strategies that need least memory. Padding can make a smaller shard degree the leaner one."""
-    layouts = _layouts(trials)
+def _best_without_pipeline(trials: Trials, team: Strategy) -> Candidate | None:
+    best, layouts = None, list(_layouts(trials, team))
+    for calls in trials.batching.accumulations(team):
+        found = _sweep(trials, [trials.make(layout, assumed_accumulation=calls) for layout in layouts])
+        if best and not improves(best_of(found), best):
+            break
+        if not (best := best_of(found)) or not best.fits:
+            break
+        layouts = [candidate.strategy for candidate in found if candidate.fits]
+    if best is None and layouts:
+        calls = next(iter(trials.batching.accumulations(team)), 1)
+        best = fit(trials, trials.make(team, zero=3, assumed_accumulation=calls), always=True)
+    return best
+
+
+def _sweep(trials: Trials, layouts: list[Strategy | None]) -> list[Candidate]:
+    """Return the best candidate of each ZeRO stage. It stops at one that leaves nothing to gain."""
+    stages: dict[int, Candidate] = {}
     for layout in layouts:
-        if layout.zero == max(other.zero for other in layouts):
-            trials.cost(trials.make(layout, recompute="full", **_FRUGAL[-1]))
+        if candidate := fit(trials, layout):
+            if improves(candidate, stages.get(candidate.strategy.zero)):
+                stages[candidate.strategy.zero] = candidate
+            has_room = candidate.strategy.recompute == "auto" and candidate.step.peak < trials.limit
+            if has_room and candidate.step.exposed < WORTHWHILE * candidate.step.seconds:
+                break
+    return list(stages.values())
 
 
-def _layouts(trials: Trials) -> list[Strategy]:
-    choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in _degrees(trials)]
-    choices.insert(0 if trials.world_size == 1 else len(choices), {"zero": 0})
-    # With `recompute_layers` pinned, a layout alone is no strategy.
-    return list(dict.fromkeys(filter(None, (trials.make(None, **choice, recompute="full") for choice in choices))))
+def _layouts(trials: Trials, team: Strategy) -> Iterator[Strategy]:
+    ranks = trials.world_size // team.tensor
+    degrees = _degrees(ranks, max(1, trials.hardware.node_size // team.tensor))
+    choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in degrees]
+    choices.insert(0 if ranks == 1 else len(choices), {"zero": 0})
+    return iter(dict.fromkeys(filter(None, (trials.make(team, **choice) for choice in choices))))
 
 
-def _degrees(trials: Trials) -> list[int | None]:
+def _degrees(ranks: int, node: int) -> list[int | None]:
     """All ranks, then ever smaller groups that lie within a node or fill whole ones."""
-    ranks, node = trials.world_size, trials.hardware.node_size
     degrees, last = list[int | None]([None]), ranks
     for degree in range(ranks // 2, 1, -1):
         aligned = degree % node == 0 or node % degree == 0
@@ -72,18 +74,41 @@ def _degrees(trials: Trials) -> list[int | None]:
     return degrees
 
 
-def _economise(trials: Trials, strategy: Strategy) -> Candidate | None:
-    if trials.fits(trials.cost(trials.make(strategy, **_FRUGAL[-1]))):
-        return next(filter(trials.fits, (trials.cost(trials.make(strategy, **fields)) for fields in _FRUGAL)))
-    return None
+def _pipelines(trials: Trials, team: Strategy) -> Iterator[Strategy | None]:
+    """Yield a pipeline of each depth, with as many stages and microbatches as make sense."""
+    groups, auto = trials.world_size // (team.tensor * team.context), trials.auto
+    layers = trials.sketcher.layer_count
+    calls = [trials.make(team, assumed_accumulation=each) for each in trials.batching.accumulations(team)]
+    sizes = [(trials.batching.rows(each), each) for each in filter(None, calls)]
+    for rows, base in ([each for each in sizes if each[0] <= _MOST_SPLITS] or sizes[:1])[-1:]:
+        for depth in [auto.pipeline] if auto.pipeline > 1 else range(2, _DEEPEST + 1):
+            chunks = (len(auto.cuts) + 1) // depth or (2 if layers >= 2 * depth else 1)
+            splits = min(rows, _MOST_SPLITS) if trials.splits else 1
+            if auto.pipeline > 1 or (groups % depth == 0 and depth <= layers):
+                yield trials.make(
+                    base, pipeline=depth, stages_per_rank=chunks, microbatches=depth * splits, schedule="auto"
+                )
 
 
-def _may_fit(trials: Trials, strategy: Strategy) -> bool:
-    """Whether the memory that no knob saves fits. That is known without finishing a plan."""
-    placed = trials.placed(strategy)
-    state = sum(resting(placed, placed.parameters.values(), trials.optimizer))
-    trained = [placed.parameters[name] for access in placed.order.backward for name in access.completes]
-    if state + gradient_bytes(placed, trained, reduced=True) > trials.limit:
-        return False
-    layers = trials.layers(strategy.recompute, strategy.recompute_layers)
-    return state + sum(layer.saved for layer in layers.values()) <= trials.limit
+def _offloading(trials: Trials, best: Candidate | None) -> Candidate | None:
+    """Try offload, if memory is short."""
+    if best is None or (best.strategy.recompute == "auto" and best.step.peak < trials.limit):
+        return best
+    leanest = trials.make(best.strategy, zero=3, shard_degree=None) or best.strategy
+    found = [best]
+    for offload in _OFFLOADS if trials.hardware.device != "cpu" else ():
+        # An update on the host is slow, and changes where the script finds its parameters.
+        if offload == ["activations"] or not any(each.fits for each in found):
+            found += filter(None, [fit(trials, trials.make(best.strategy if best.fits else leanest, offload=offload))])
+    return best_of(found)
+
+
+def try_frugal_knobs(trials: Trials) -> None:
+    """Try smaller buckets and less overlap on the strategies that would be the best if they fitted."""
+    best = trials.best()
+    misses = sorted((each for each in trials.considered() if not each.fits), key=lambda each: each.excess)
+    hopeful = [each for each in misses if not (best and best.fits) or each.pace < 0.98 * best.pace]
+    for miss in [each for each in hopeful if each.strategy.pipeline == 1][: 1 if trials.sketcher.gap else 4]:
+        if (leanest := fit(trials, trials.make(miss.strategy, **_FRUGAL[-1]), always=True)) and leanest.fits:
+            for fields in _FRUGAL[:-1]:
+                fit(trials, trials.make(miss.strategy, **fields))

@@ -1,93 +1,144 @@
-"""The search's last stage: pipelines."""
+"""A pipeline's time and memory: one microbatch is simulated, and then a schedule of stages that take as long."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..cost.step import predict
-from ..errors import Error, StrategyError
-from ..passes.graph.split import CannotSplit
+from .. import schedules
+from ..cost.collectives import link_along
+from ..cost.memory import assumed_optimizer, gradient_bytes, resting, updated_bytes
+from ..cost.reserve import GAP_SHARE
+from ..cost.schedule import StageCost, time_schedule
+from ..cost.step import Passage, Prediction, predict_call
+from ..driver.settings import mesh_for
+from ..errors import StrategyError
+from ..ir import Axis, Plan
 from ..passes.stages.balance import balance
-from ..strategy.options import Strategy
-from ..strategy.units import format_seconds
-from .pipeline_guess import Guess, Shape, guess, shapes
-from .trials import POLICIES, Trials
+from ..passes.stages.request import default_schedule
+from ..strategy import Strategy
+from .estimates import Estimate
+from .sketches import Request, Sketcher, team_of
 
-_PLANNED = 3
-#: A guess this much slower than the best so far is not worth a plan.
-_HOPELESS = 1.25
+_OF_PIPELINES = {"pipeline": 1, "schedule": None, "microbatches": None, "stages_per_rank": None, "cuts": ()}
 
 
-class _Prospect(NamedTuple):
-    shape: Shape
-    guess: Guess
-    #: The sharding and recomputation that were guessed at, then those that need less memory.
-    ladder: list[dict[str, Any]]
+class _Layer(NamedTuple):
+    """What a layer takes for one microbatch, in seconds and bytes. Those of a stage add up, but for the last two."""
+
+    forward: float
+    backward: float
+    saved: float
+    lasting: float  # its weights, summed gradients and optimizer state
+    once: float  # the seconds of a step in which its weights and gradients travel
+    update: float
+    working: float
+    passed: float
 
 
-def try_pipelines(trials: Trials) -> None:
-    """Plan the most promising pipelines in full. Their passes choose the cuts and the schedule."""
-    planned, splits = 0, True
-    for shape, found, ladder in _ranked(trials):
-        best = trials.best()
-        hopeless = best and (found.seconds > _HOPELESS * best.seconds or found.peak > 2 * trials.limit)
-        if hopeless or planned == _PLANNED or (shape.microbatches > shape.pipeline and not splits):
-            continue
-        try:
-            planned += _descend(trials, shape, ladder)
-        except StrategyError as error:
-            trials.refusal = trials.refusal or error
-            splits &= not isinstance(error, CannotSplit)
-        except Error as error:
-            trials.refusal = trials.refusal or error
-            trials.notes.append(f"No pipeline can run this model. {error}")
-            break
+def microbatch_of(strategy: Strategy, world_size: int, rows: int) -> Request:
+    """The plan of one microbatch through all layers. A stage keeps its weights whole, as under ZeRO-1."""
+    changes: dict[str, Any] = _OF_PIPELINES | ({"zero": 1, "prefetch": 1} if strategy.zero > 1 else {})
+    offload = ["optimizer" if what == "weights" else what for what in strategy.offload]
+    splits = (strategy.microbatches or strategy.pipeline) // strategy.pipeline
+    flat = replace(strategy, **changes, offload=offload, assumed_accumulation=1)
+    return Request(flat, world_size // strategy.pipeline, -(-rows // max(splits, 1)))
 
 
-def _descend(trials: Trials, shape: Shape, ladder: list[dict[str, Any]]) -> bool:
-    """Plan a pipeline at each rung of `ladder` until one fits, or is slower than the best so far.
+class PipelineEstimates:
+    """Estimates pipelines for one search."""
 
-    A plan may need more memory than was guessed. Returns whether any was made.
-    """
-    strategies = list(filter(None, (trials.make(**shape._asdict(), **rung, schedule="auto") for rung in ladder)))
-    for strategy in strategies:
-        plan = trials.planner.pipelined(strategy, trials.world_size)
-        candidate, best = trials.record(plan.strategy, predict(plan)), trials.best()
-        if trials.fits(candidate) or (best and best.seconds < candidate.seconds):
-            break
-    return bool(strategies)
+    def __init__(self, sketcher: Sketcher) -> None:
+        self._sketcher = sketcher
+        self._layers: dict[Request, tuple[list[_Layer], Prediction]] = {}
+        self._calls: dict[Any, Prediction] = {}
+        self._schedules: dict[Any, schedules.Schedule] = {}
+        self._starts: dict[Any, Sequence[int]] = {}
 
+    def estimate(self, strategy: Strategy, world_size: int, rows: int) -> Estimate:
+        mesh, hardware = mesh_for(strategy, world_size), self._sketcher.hardware
+        request = microbatch_of(strategy, world_size, rows)
+        if request not in self._layers:
+            self._layers[request] = self._measure(request)
+        (layers, call), schedule = self._layers[request], self._schedule(strategy)
+        stages, link = self._stages(layers, schedule), link_along(mesh, Axis.PIPELINE, hardware)
+        costs = []
+        for stage in stages:
+            weight_grad = min(stage.forward, stage.backward / 2)
+            sending = link.latency + stage.passed / link.bandwidth
+            costs.append(StageCost(stage.forward, stage.backward - weight_grad, weight_grad, link=sending))
+        timing = time_schedule(schedule, costs, [stage.saved for stage in stages])
 
-def mention_pipeline(trials: Trials) -> None:
-    """Say so if a pipeline, which the user has not allowed, looks better than all else."""
-    best = trials.best()
-    for shape, found, _ in _ranked(trials)[:1]:
-        if found.peak <= trials.limit and (best is None or found.seconds < 0.95 * best.seconds):
-            trials.notes.append(
-                f"By an estimate, a pipeline of {shape.pipeline} ranks would have {'won' if best else 'fitted'}, with "
-                f"a step of {format_seconds(found.seconds)}. pipeline='auto' lets the search consider it."
+        peaks, updates = [], []
+        for pp_rank, activations in enumerate(timing.peak_activations):
+            own = _joined([stage for stage, home in zip(stages, schedule.placement) if home == pp_rank])
+            peaks.append(own.lasting + own.working + (1 + GAP_SHARE * any(call.reserve)) * activations)
+            updates.append(own.update)
+        # The stage that starts first and ends last has nothing to hide its weights and gradients behind.
+        calls, once = strategy.assumed_accumulation, stages[0].once
+        once *= calls if strategy.zero > 1 else 1
+        busy = calls * timing.makespan * (1 - timing.bubble)
+        return Estimate(
+            seconds=calls * timing.makespan + once + max(updates),
+            peak=max(peaks) + sum(call.reserve),
+            exposed=once + busy * call.exposed_seconds / call.step_seconds,
+            idle=calls * timing.makespan - busy,
+        )
+
+    def _schedule(self, strategy: Strategy) -> schedules.Schedule:
+        chunks, count = strategy.stages_per_rank or 1, strategy.microbatches or strategy.pipeline
+        if (key := (strategy.pipeline, count, chunks)) not in self._schedules:
+            self._schedules[key] = schedules.generate(default_schedule(chunks), *key)
+        return self._schedules[key]
+
+    def _stages(self, layers: Sequence[_Layer], schedule: schedules.Schedule) -> list[_Layer]:
+        """Share the layers out. The first strategy to need a placement balances it for all."""
+        if len(layers) < schedule.stages:
+            raise StrategyError(f"The model runs {len(layers)} layers, too few for {schedule.stages} stages.")
+        if (key := (schedule.placement, len(layers))) not in self._starts:
+            seconds = [layer.forward + layer.backward for layer in layers]
+            self._starts[key] = balance(seconds, schedule.placement, 4 * schedule.ranks)
+        return [_joined(layers[first:last]) for first, last in itertools.pairwise([*self._starts[key], len(layers)])]
+
+    def _measure(self, request: Request) -> tuple[list[_Layer], Prediction]:
+        sketcher, strategy = self._sketcher, request.strategy
+        front = sketcher.fronts(request)[0]
+        plan, costs = sketcher.finished(front), sketcher.costs(front, request.rows)
+        # A call under `no_sync` is the same on any number of ranks.
+        if (key := (team_of(strategy), strategy.recompute, strategy.offload, request.rows)) not in self._calls:
+            self._calls[key] = predict_call(plan, costs, last=False)
+        call, travelling = self._calls[key], predict_call(plan, costs).weight_seconds
+        weights = sum(parameter.nbytes for parameter in plan.parameters.values())
+        layers = {}
+        for label, layer in sketcher.layers(request).items():
+            forward, backward = (call.layers.get((label, phase), Passage()) for phase in (False, True))
+            lasting, update, nbytes = _of_weights(plan, layer.weights)
+            adding = 2 * nbytes / sketcher.hardware.update_bandwidth  # to the sums of gradients
+            layers[label] = _Layer(
+                forward.seconds,
+                backward.seconds + adding,
+                max(0, forward.grown),
+                lasting,
+                travelling * nbytes / weights,
+                update / sketcher.hardware.update_bandwidth,
+                max(forward.added - forward.grown, backward.added),
+                layer.passed,
             )
+        layers.pop("inputs", None)
+        return sketcher.of_all(layers), call
 
 
-def _ranked(trials: Trials) -> list[_Prospect]:
-    """For each shape of pipeline, the least sharding and recomputation that fit. Those that fit come first."""
-    fixed, ranked = trials.auto.fixed(), []
-    policies = [fixed["recompute"]] if "recompute" in fixed else POLICIES
-    balanced = functools.cache(balance)
+def _of_weights(plan: Plan, names: frozenset[str]) -> tuple[int, int, int]:
+    """The bytes that these weights keep through a step, those that their update moves, and their own."""
+    parameters, optimizer = [plan.parameters[name] for name in names], assumed_optimizer(plan)
+    state = resting(plan, parameters, optimizer)
+    lasting = state.weights + state.optimizer + gradient_bytes(plan, parameters, reduced=False)
+    moved = optimizer.moved * sum(updated_bytes(each, plan, 0) for each in parameters if each.trainable)
+    return lasting, moved, sum(each.nbytes for each in parameters)
 
-    def estimate(shape: Shape, recompute: str, zero: int) -> Guess:
-        layers = [layer for name, layer in trials.layers(recompute).items() if name != "inputs"]
-        placed = trials.placed(Strategy(zero=zero, pipeline=shape.pipeline))
-        return guess(shape, placed, layers, trials.hardware, lambda s, *rest: balanced(tuple(s), *rest))
 
-    for shape in shapes(trials.world_size, len(trials.layers("none").keys() - {"inputs"}), trials.planner.rows, fixed):
-        zeros = [fixed["zero"]] if "zero" in fixed else [1] if shape.pipeline == trials.world_size else [1, 3]
-        ladder = [{"recompute": policy, "zero": zero} for policy, zero in itertools.product(policies, zeros)]
-        with contextlib.suppress(StrategyError):
-            while (found := estimate(shape, **ladder[0])).peak > trials.limit and len(ladder) > 1:
-                del ladder[0]
-            ranked.append(_Prospect(shape, found, ladder))
-    return sorted(ranked, key=lambda prospect: (max(prospect.guess.peak, trials.limit), prospect.guess.seconds))
+def _joined(layers: Sequence[_Layer]) -> _Layer:
+    sums = _Layer(*map(sum, zip(*layers)))
+    return sums._replace(working=max(layer.working for layer in layers), passed=layers[-1].passed)

@@ -7,44 +7,48 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..cost.step import predict
 from ..errors import Error, StrategyError
 from ..strategy.options import MAX_RANKS
 from ..strategy.units import format_bytes
-from .trials import Trials
+from .planner import WholePlanner
+from .sketches import Request
+from .trials import Candidate, Trials
 
 
-def nothing_fits(trials: Trials) -> Error:
-    ranks_now = f"{trials.world_size:,} rank{'s' * (trials.world_size > 1)}"
-    if not trials.tried:
-        layers = len(trials.layers("none").keys() - {"inputs"})
+def nothing_fits(trials: Trials, planner: WholePlanner, least: Candidate | None) -> Error:
+    """`least` is the leanest strategy that has been planned in full."""
+    ranks_now, total = f"{trials.world_size:,} rank{'s' * (trials.world_size > 1)}", trials.batching.total
+    if least is None:
+        if total and not trials.refusal:
+            return StrategyError(
+                f"The global batch has {total:,} rows, which no strategy that agrees with {trials.auto!r} shares out "
+                f"evenly among {ranks_now}. {' '.join(trials.notes) or 'Change the batch, or pin fewer fields.'}"
+            )
         return trials.refusal or StrategyError(
-            f"No strategy agrees with {trials.auto!r} for a model of {layers} layers on {ranks_now}. Pin fewer fields."
+            f"No strategy agrees with {trials.auto!r} for a model of {trials.sketcher.layer_count} layers on "
+            f"{ranks_now}. Pin fewer fields."
         )
-    least = min(trials.tried.values(), key=lambda candidate: candidate.peak)
-    # Of the strategies tried, this one gains most from more ranks.
-    leanest = min(
-        trials.tried.values(),
-        key=lambda c: (c.strategy.pipeline, -c.strategy.zero, bool(c.strategy.shard_degree), c.peak),
-    )
-
-    strategy = trials.make(leanest.strategy, zero=3) or leanest.strategy
+    # This form of it gains most from more ranks.
+    strategy = trials.make(least.strategy, zero=3, shard_degree=None) or least.strategy
 
     def peak(ranks: int) -> float:
-        with contextlib.suppress(StrategyError):
-            if strategy.pipeline > 1:
-                return predict(trials.planner.pipelined(strategy, ranks)).peak_bound
-            return trials.predict(trials.planner.front(strategy, ranks)).peak_bound
-        return math.inf
+        if strategy.pipeline > 1 and not trials.sketcher.gap:
+            with contextlib.suppress(StrategyError):
+                return planner.plan(strategy, ranks, least.rows).prediction.peak_bound
+            return math.inf
+        requests = (Request(strategy, ranks, least.rows, chunks) for chunks in {False, strategy.recompute == "full"})
+        return min((step.peak for step in map(trials.estimate, requests) if step), default=math.inf)
 
-    if ranks := _fewest_ranks(peak, trials.world_size, leanest.peak, trials.limit):
+    if least.step.peak <= trials.limit:
+        way_out = f"It offloads {format_bytes(int(least.step.on_host))}, more than a rank's share of the host's memory."
+    elif ranks := _fewest_ranks(peak, trials.world_size, least.step.peak, trials.limit):
         way_out = f"It would fit on {ranks:,} ranks."
     else:
         unpin = ", or pin fewer fields" * bool(trials.auto.pinned - {"memory_limit", "compute_dtype"})
         way_out = f"More ranks would not help: use a smaller batch{unpin}."
     return StrategyError(
         f"No strategy fits in {format_bytes(trials.limit)} on {ranks_now}. The least memory reachable "
-        f"is {format_bytes(least.peak)} ({least.peak:,} bytes), with "
+        f"is {format_bytes(int(least.step.peak))} ({int(least.step.peak):,} bytes), with "
         f"{replace(least.strategy, memory_limit=None)!r}. {' '.join([way_out, *trials.notes])}"
     )
 

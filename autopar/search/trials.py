@@ -3,127 +3,127 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from ..cost.layers import LayerCost, layer_costs
-from ..cost.memory import OPTIMIZERS
-from ..cost.regions import RegionCosts
-from ..cost.step import Prediction, predict_with
-from ..driver.settings import mesh_for
 from ..errors import Error, StrategyError
-from ..ir import Plan
-from ..passes.sharding.zero import with_placements
-from ..strategy.options import AutoStrategy, Strategy
-from .planner import CandidatePlanner
+from ..strategy.options import AutoStrategy, Strategy, sharers_of
+from .batches import Batching
+from .estimates import Estimate, estimate
+from .pipelines import PipelineEstimates
+from .sketches import Request, Sketcher
 
 #: A smaller gain is within the model's error, and no reason to leave a default.
 WORTHWHILE = 0.005
-#: The values of `recompute` to try, the fastest first.
-POLICIES = ("auto", "selective", "full")
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A simulated strategy, with its predicted step time and peak bytes."""
+    """A simulated strategy."""
 
     strategy: Strategy
-    seconds: float
-    peak: int  # however slow the links are
-    exposed: float  # seconds of communication that computation does not hide
-    bubble: float = 0
+    step: Estimate
+    rows: int  # in a call
+    excess: float  # the bytes by which it is over the device's limit and the host's
+
+    @property
+    def fits(self) -> bool:
+        return not self.excess
+
+    @property
+    def pace(self) -> float:
+        """A rank's seconds for each row. Steps cannot be compared, since sharing a batch changes their size."""
+        return self.step.seconds * sharers_of(self.strategy) / (self.rows * self.strategy.assumed_accumulation)
 
 
-def fastest(candidates: Sequence[Candidate]) -> Candidate:
-    """The first candidate whose time is within `WORTHWHILE` of the least."""
-    least = min(candidate.seconds for candidate in candidates)
-    return next(candidate for candidate in candidates if candidate.seconds <= (1 + WORTHWHILE) * least)
+def best_of(candidates: Iterable[Candidate | None]) -> Candidate | None:
+    """The first candidate that fits and is within `WORTHWHILE` of the fastest, or else the one that needs least."""
+    found = list(filter(None, candidates))
+    if not (fitting := [candidate for candidate in found if candidate.fits]):
+        return min(found, key=lambda candidate: candidate.excess, default=None)
+    least = min(candidate.pace for candidate in fitting)
+    return next(candidate for candidate in fitting if candidate.pace <= (1 + WORTHWHILE) * least)
+
+
+def improves(candidate: Candidate | None, on: Candidate | None) -> bool:
+    return best_of([on, candidate]) is not on
 
 
 class Trials:
     """Simulates strategies for one search, and remembers the results."""
 
-    def __init__(self, auto: AutoStrategy, world_size: int, planner: CandidatePlanner, costs: RegionCosts) -> None:
-        self.auto, self.world_size, self.planner, self.costs = auto, world_size, planner, costs
-        self.hardware, self.optimizer = costs.hardware, OPTIMIZERS["adamw"]
+    def __init__(self, auto: AutoStrategy, batching: Batching, sketcher: Sketcher) -> None:
+        self.auto, self.batching, self.sketcher = auto, batching, sketcher
+        self.world_size, self.hardware = batching.world_size, sketcher.hardware
         self.limit = int(auto.memory_limit or self.hardware.memory)
         self.tried: dict[Strategy, Candidate] = {}
+        #: What has been planned in full. If that was refused, it is no longer among those tried.
+        self.confirmed: set[Strategy] = set()
         self.notes: list[str] = []
         #: The error of the first strategy that could not take effect.
         self.refusal: Error | None = None
-        self._unspent: dict[Strategy, Candidate | None] = {}
-        self._placed: dict[Any, Plan] = {}
-        self._layers: dict[Any, dict[str, LayerCost]] = {}
+        #: What is considered. A pipeline `splits` a rank's batch until a plan has shown that it cannot.
+        self.pipelines, self.sharing, self.splits = auto.any_pipeline, auto.any_sharing, sketcher.resizes
+        self._estimates: dict[Request, Estimate | None] = {}
+        self._pipelines = PipelineEstimates(sketcher)
 
     def make(self, base: Strategy | None = None, **choices: Any) -> Strategy | None:
         """`base` with these choices, as far as the user's own leave room for them. None if that is no strategy."""
-        fields: dict[str, Any] = (
-            (base.to_dict() if base else {"memory_limit": self.limit}) | choices | self.auto.fixed()
-        )
-        if self.auto.any_pipeline and fields.get("pipeline", 1) == 1:
-            fields.pop("outputs", None)  # they say what a pipeline must return, and without one a call returns all
+        fields: dict[str, Any] = (base.to_dict() if base else {"memory_limit": self.limit}) | choices
+        fields |= self.auto.fixed()
+        if self.auto.outputs_wait_for_pipeline and fields.get("pipeline", 1) == 1:
+            fields.pop("outputs", None)
         zero, overlap = fields.get("zero", Strategy.zero), fields.get("overlap", True)
         idle = ["param_bucket_mb"] * (zero == 0) + ["prefetch"] * (zero < 3 or not overlap)
+        idle += ["shared_batch"] * (fields.get("tensor", 1) == 1)
         try:
             return Strategy(**{k: v for k, v in fields.items() if k not in idle or k in self.auto.pinned})
         except StrategyError:
             return None
 
-    def front(self, strategy: Strategy) -> Plan:
-        return self.planner.front(strategy, self.world_size)
+    def request(self, strategy: Strategy, **options: bool) -> Request:
+        return Request(strategy, self.world_size, self.batching.rows(strategy), **options)
 
-    def plain(self, **choices: Any) -> Strategy:
-        """A strategy whose regions stand for all layouts', and that no pinned layout can rule out."""
-        fixed = self.auto.fixed()
-        shared = (
-            "compute_dtype",
-            "reduce_dtype",
-            "passes",
-            "overlap",
-            *(() if self.auto.any_pipeline else ("outputs",)),
-        )
-        return Strategy(**{name: fixed[name] for name in shared if name in fixed}, **choices)
-
-    def placed(self, strategy: Strategy) -> Plan:
-        """The plain plan with its parameters placed as this strategy would. A pipeline's are not cut into stages."""
-        mesh = mesh_for(strategy, self.world_size)
-        if (key := (mesh, strategy.zero, strategy.partition)) not in self._placed:
-            self._placed[key] = with_placements(replace(self.front(self.plain()), strategy=strategy, mesh=mesh))
-        return self._placed[key]
-
-    def layers(self, recompute: str, only: Sequence[str] = ()) -> dict[str, LayerCost]:
-        if (recompute, only) not in self._layers:
-            front = self.front(self.plain(recompute=recompute, recompute_layers=only))
-            self._layers[recompute, only] = layer_costs(front, self.costs)
-        return self._layers[recompute, only]
-
-    def predict(self, front: Plan) -> Prediction:
-        return predict_with(self.planner.finish(front), self.costs, self.optimizer)
-
-    def cost(self, strategy: Strategy | None) -> Candidate | None:
-        """Simulate a strategy, with no gathered weights kept for backward. None if it cannot take effect."""
-        if strategy is not None and strategy not in self._unspent:
-            self._unspent[strategy] = None
+    def estimate(self, request: Request) -> Estimate | None:
+        """Simulate a strategy as it is, with no use of spare memory. None if it cannot take effect."""
+        if request not in self._estimates:
+            self._estimates[request] = None
             with self.refusals():
-                self._unspent[strategy] = self.record(strategy, self.predict(self.front(strategy)))
-        return self._unspent[strategy] if strategy else None
+                if request.strategy.pipeline > 1:
+                    self._estimates[request] = self._pipelines.estimate(*request[:3])
+                else:
+                    self._estimates[request] = estimate(self.sketcher, request)
+        return self._estimates[request]
 
-    def record(self, strategy: Strategy, found: Prediction) -> Candidate:
-        candidate = Candidate(strategy, found.step_seconds, found.peak_bound, found.exposed_seconds, found.bubble)
-        self.tried[strategy] = candidate
-        return candidate
+    def candidate(self, strategy: Strategy, step: Estimate) -> Candidate:
+        on_host = max(0, step.on_host - (self.hardware.host_memory or math.inf))
+        return Candidate(strategy, step, self.batching.rows(strategy), max(0, step.peak - self.limit) + on_host)
 
-    def fits(self, candidate: Candidate | None) -> bool:
-        return candidate is not None and candidate.peak <= self.limit
+    def record(self, strategy: Strategy, step: Estimate) -> Candidate | None:
+        """Note a strategy's figures, unless its whole plan has given better ones."""
+        if strategy not in self.confirmed:
+            self.tried[strategy] = self.candidate(strategy, step)
+        return self.tried.get(strategy)
+
+    def is_considered(self, strategy: Strategy) -> bool:
+        if strategy.pipeline > 1:
+            if not (self.pipelines or self.auto.pipeline > 1):
+                return False
+            if not (self.splits or strategy.microbatches == strategy.pipeline or "microbatches" in self.auto.pinned):
+                return False
+        return self.sharing or self.auto.shared_batch or not strategy.shared_batch
+
+    def considered(self) -> list[Candidate]:
+        return [candidate for candidate in self.tried.values() if self.is_considered(candidate.strategy)]
 
     def best(self) -> Candidate | None:
-        fitting = [candidate for candidate in self.tried.values() if self.fits(candidate)]
-        return fastest(fitting) if fitting else None
+        return best_of(self.considered())
 
     @contextlib.contextmanager
     def refusals(self) -> Iterator[None]:
         try:
             yield
-        except StrategyError as error:
+        except Error as error:
             self.refusal = self.refusal or error

@@ -21,12 +21,14 @@ MAX_MICROBATCHES = 4096
 MAX_TENSOR = 256
 MAX_CONTEXT = 1024
 MAX_EXPERT = 1024
+MAX_ACCUMULATION = 2**16
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
     "recompute": ("auto", "none", "selective", "full"),
     "backend": ("eager", "inductor"),
     "context_exchange": ("auto", "keys", "heads"),
+    "assumed_optimizer": ("adamw", "adamw-foreach", "sgd", "sgd-momentum"),
 }
 OFFLOADS = ("optimizer", "weights", "activations")
 DTYPES = {
@@ -49,6 +51,7 @@ _INTEGERS = {
     "pipeline": (1, MAX_RANKS),
     "microbatches": (1, MAX_MICROBATCHES),
     "stages_per_rank": (1, 64),
+    "assumed_accumulation": (1, MAX_ACCUMULATION),
 }
 
 
@@ -94,6 +97,8 @@ class Strategy:
     passes: Sequence[str] = ()
     timeout: float = 600
     validate: bool = True
+    assumed_optimizer: str = "adamw"
+    assumed_accumulation: int = 1
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -106,7 +111,10 @@ class Strategy:
 
     @staticmethod
     def auto(**fixed: Any) -> Strategy:
-        """The fastest strategy with these fields that fits. Pipelines count only with `pipeline="auto"`."""
+        """The fastest strategy with these fields that fits.
+
+        Pipelines count only with `pipeline="auto"`, and shared batches only with `shared_batch="auto"`.
+        """
         return from_fields({"auto": True, **fixed})
 
     def _refuse_idle_options(self) -> None:
@@ -147,22 +155,35 @@ class AutoStrategy(Strategy):
 
     pinned: frozenset[str] = frozenset()
     any_pipeline: bool = False
+    any_sharing: bool = False
 
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
         fixed: dict[str, Any] = {name: getattr(self, name) for name in self.pinned}
-        for name in (name for name in ("tensor", "context", "expert") if fixed.get(name, 1) != 1):
-            raise StrategyError(f"The search does not cover {name}. Write the strategy out, as Strategy({name}=...).")
         widest = {"zero": 3, "recompute": "full", "pipeline": 2 if self.any_pipeline else 1}
+        if self.any_sharing:
+            widest["context"] = 2
+        elif fixed.get("shared_batch") is True and not self.pinned & {"tensor", "context"}:
+            raise StrategyError(
+                "shared_batch=True does not say how many ranks share a batch. Pin tensor or context too, or let the "
+                "search decide with shared_batch='auto'."
+            )
         example = from_fields(widest | fixed)
         for name in fixed:
             object.__setattr__(self, name, getattr(example, name))
+        object.__setattr__(self, "shared_batch", self.any_sharing or example.shared_batch)
+
+    @property
+    def outputs_wait_for_pipeline(self) -> bool:
+        """Whether `outputs` only says what a pipeline must return, so that without one a call returns all."""
+        return self.any_pipeline and not self.shared_batch
 
     def fixed(self) -> dict[str, Any]:
         return {name: _plain(getattr(self, name)) for name in sorted(self.pinned)}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"auto": True, **self.fixed(), **({"pipeline": "auto"} if self.any_pipeline else {})}
+        allowed = {"pipeline": self.any_pipeline, "shared_batch": self.any_sharing}
+        return {"auto": True, **self.fixed(), **{name: "auto" for name in allowed if allowed[name]}}
 
     def __repr__(self) -> str:
         return f"Strategy.auto({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items() if k != 'auto')})"
@@ -175,6 +196,11 @@ def recomputes_layers(strategy: Strategy) -> bool:
 
 def sharers_of(strategy: Strategy) -> int:
     """The number of consecutive ranks that feed one batch."""
+    if isinstance(strategy, AutoStrategy) and strategy.any_sharing:
+        raise StrategyError(
+            "With shared_batch='auto', which ranks share a batch is known only after the search. Compile the model "
+            "first, and give that to autopar.data_parallel; or have `autopar plan --auto` write the strategy out."
+        )
     return strategy.tensor * strategy.context if strategy.shared_batch else 1
 
 
@@ -199,9 +225,11 @@ def from_fields(fields: Mapping[str, Any]) -> Strategy:
         return Strategy(**fields)
     if any_pipeline := str(fields.get("pipeline")).strip().lower() == "auto":
         del fields["pipeline"]
+    if any_sharing := str(fields.get("shared_batch")).strip().lower() == "auto":
+        del fields["shared_batch"]
     if str(fields.get("recompute")).strip().lower() == "auto":
         del fields["recompute"]
-    return AutoStrategy(**fields, pinned=frozenset(fields), any_pipeline=any_pipeline)
+    return AutoStrategy(**fields, pinned=frozenset(fields), any_pipeline=any_pipeline, any_sharing=any_sharing)
 
 
 def _plain(value: Any) -> Any:
@@ -242,7 +270,8 @@ def _normalise(name: str, value: Any) -> Any:
             refuse("a number of seconds above 0 and at most 10,000,000.")
     elif name in ("overlap", "validate", "shared_batch"):
         if not isinstance(value, bool):
-            refuse("True or False.")
+            searched = " To search it, use Strategy.auto() or --auto." * (name == "shared_batch" and word == "auto")
+            refuse(f"True or False.{searched}")
     elif name == "hierarchical":
         if not (isinstance(value, bool) or (whole and value >= 2)):
             refuse("False, True (nodes as the launcher reports them) or the number of ranks in a node, 2 or more.")

@@ -7,6 +7,7 @@ from tests.surface.facts import facts
 #: Defaults that have changed since. The released value is still taken, and each gives the same results to the bit.
 NEW_DEFAULTS = {
     "autopar.Strategy takes recompute='none' by keyword": "autopar.Strategy takes recompute='auto' by keyword",
+    "autopar.explain takes optimizer='adamw' by keyword": "autopar.explain takes optimizer=None by keyword",
 }
 
 

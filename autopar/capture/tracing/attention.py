@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ...ir.values import Sizes, size_of
@@ -60,6 +60,18 @@ class SimplerMasks(TorchFunctionMode):
         self._by_nodes: dict[Any, Pattern | None] = {}  # layers often share one mask
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention and self._tracker.subject.settings.stands_in:
+            return self._as_on_accelerator(**dict(zip(_PARAMETERS, args)) | (kwargs or {}))
+        return self._simplified(func, args, kwargs)
+
+    def _as_on_accelerator(self, query: Tensor, value: Tensor, **given: Any) -> Tensor:
+        """Trace a kernel that costs what an accelerator's does. A CPU's takes no dropout, and no narrower values."""
+        size, missing = value.shape[-1], query.shape[-1] - value.shape[-1]
+        given |= {"query": query, "value": pad(value, (0, missing)) if missing > 0 else value, "dropout_p": 0.0}
+        result: Tensor = self._simplified(scaled_dot_product_attention, (), given)
+        return result[..., :size] if missing > 0 else result
+
+    def _simplified(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if func is scaled_dot_product_attention and not _keeps_masks.get():
             given = dict(zip(_PARAMETERS, args)) | (kwargs or {})
             masked = given.get("attn_mask") is not None and not given.get("is_causal")

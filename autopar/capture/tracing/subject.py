@@ -45,6 +45,7 @@ class Settings:
     is_layer: bool = False  # eager code calls this "model", which is traced whole or not at all
     fuses: bool = False  # the script has given the whole model to `torch.compile`
     wide_tangents: bool = False  # the script gives a gradient to a wide output, such as the logits
+    stands_in: bool = False  # the CPU stands in for an accelerator, in a plan that is only costed
     #: The frozen parameters that only their own class can read. They are not among `parameters`, and stay as they are.
     foreign: Mapping[str, nn.Parameter] = field(default_factory=dict)
 

@@ -14,7 +14,7 @@ from torch import fx
 
 from ...analysis.rows import from_inputs_alone
 from ...cost.hardware import default_hardware
-from ...cost.regions import RegionCosts
+from ...cost.step import costs_for
 from ...errors import StrategyError
 from ...ir import Plan, Role
 from ...ir.aten import Trace, origin_of
@@ -94,7 +94,7 @@ def choose_cuts(plan: Plan, staging: Staging, trace: Trace) -> Staging:
 def _seconds(plan: Plan, outliner: Outliner, places: list[Place]) -> list[float]:
     """The modelled time, forward and backward, from each place to the next."""
     seconds = [0.0] * len(places)
-    costs = RegionCosts(outliner.trace.example_sizes, plan.hardware or default_hardware())
+    costs = costs_for(plan, outliner.trace.example_sizes, plan.hardware or default_hardware())
     for run in (run for run in runs(outliner.nodes) if run[0].target is not redistribute):
         for index, nodes in itertools.groupby(run, lambda node: bisect.bisect_right(places, place_of(node))):
             seconds[max(index - 1, 0)] += costs.of(outliner.region("", list(nodes))).seconds

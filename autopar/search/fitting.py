@@ -1,0 +1,82 @@
+"""Makes a layout fit with the least recomputation, and spends the memory that is then left."""
+
+from __future__ import annotations
+
+from ..passes.stages.request import default_schedule
+from ..strategy.options import Strategy, recomputes_layers
+from .estimates import Estimate, least_memory
+from .pipelines import microbatch_of
+from .trials import WORTHWHILE, Candidate, Trials, best_of
+
+#: The values of `recompute` to try, the fastest first.
+POLICIES = ("auto", "selective", "full")
+
+
+def fit(trials: Trials, layout: Strategy | None, always: bool = False) -> Candidate | None:
+    """Return the fastest form of a layout that fits, or else the leanest.
+
+    One that cannot fit whatever the knobs is not simulated, unless `always`.
+    """
+    if layout is None or not trials.batching.rows(layout):
+        return None
+    rungs = list(dict.fromkeys(filter(None, (trials.make(layout, recompute=policy) for policy in POLICIES))))
+    found: list[Candidate | None] = []
+    with trials.refusals():
+        for place, strategy in enumerate(rungs):
+            if not (_may_fit(trials, strategy) or (always and strategy is rungs[-1])):
+                continue
+            if (step := _leanest_needed(trials, strategy)) is None:
+                break
+            found.append(trials.record(strategy, _keeping_weights(trials, strategy, step)))
+            if step.peak <= trials.limit:
+                # "auto" recomputes only what it must. That costs no more than this rung in some of the layers.
+                if (
+                    place
+                    and rungs[0].recompute == "auto"
+                    and (faster := trials.estimate(trials.request(rungs[place - 1])))
+                ):
+                    found.append(
+                        trials.record(_recomputing_to_fit(trials, rungs[0]), step.towards(faster, trials.limit))
+                    )
+                if any(each and each.fits for each in found):
+                    break
+    return best_of(found)
+
+
+def _recomputing_to_fit(trials: Trials, strategy: Strategy) -> Strategy:
+    """Name a pipeline's schedule. One that is built for the limit would leave ranks idle, and recompute nothing."""
+    if strategy.pipeline == 1:
+        return strategy
+    return trials.make(strategy, schedule=default_schedule(strategy.stages_per_rank or 1)) or strategy
+
+
+def _leanest_needed(trials: Trials, strategy: Strategy) -> Estimate | None:
+    """Simulate a strategy. Under full recomputation, MLPs run in chunks if that is what it takes to fit."""
+    step = trials.estimate(trials.request(strategy))
+    if step and step.peak > trials.limit and strategy.recompute == "full" and strategy.pipeline == 1:
+        chunked = trials.estimate(trials.request(strategy, chunks_layers=True))
+        return chunked if chunked and chunked.peak < step.peak else step
+    return step
+
+
+def _keeping_weights(trials: Trials, strategy: Strategy, step: Estimate) -> Estimate:
+    """The figures if spare memory keeps gathered weights for backward."""
+    gathers = strategy.zero == 3 and strategy.pipeline == 1
+    if not gathers or step.peak >= trials.limit or step.exposed < WORTHWHILE * step.seconds:
+        return step
+    if recomputes_layers(strategy) and "recompute" not in trials.auto.pinned:  # it buys more by recomputing less
+        return step
+    keeping = trials.estimate(trials.request(strategy, keeps_weights=True))
+    return step.towards(keeping, trials.limit) if keeping else step
+
+
+def _may_fit(trials: Trials, strategy: Strategy) -> bool:
+    """Whether the state fits, and the activations that forward saves. That is known without finishing a plan."""
+    sketcher, request = trials.sketcher, trials.request(strategy)
+    if strategy.pipeline > 1:
+        return least_memory(sketcher, microbatch_of(*request[:3]), strategy.pipeline) <= trials.limit
+    if least_memory(sketcher, request) > trials.limit:
+        return False
+    if "activations" in strategy.offload or strategy.recompute == "full":
+        return True
+    return sum(layer.saved for layer in sketcher.of_all(sketcher.layers(request))) <= trials.limit

@@ -1,0 +1,109 @@
+"""The search's outer loop: the degrees of expert, tensor and context parallelism, one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..analysis.experts.products import products_by_layer
+from ..cost.step import predict_call
+from ..strategy.options import MAX_CONTEXT, MAX_EXPERT, Strategy, sharers_of
+from .layouts import best_layout
+from .pipelines import microbatch_of
+from .sketches import team_of
+from .trials import Candidate, Trials, best_of, improves
+
+#: Splitting layers is not tried unless it could save this share of a step.
+_HEADROOM = 0.03
+
+
+class Teams:
+    """Moves one degree at a time from the best team so far, for as long as that helps."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._floors: dict[Any, float | None] = {}
+
+    def explore(self) -> None:
+        trials = self._trials
+        # With `recompute_layers` pinned, a team alone is no strategy.
+        if not (start := trials.make(recompute="full")):
+            return
+        self._start, self._team, self._best = start, start, best_layout(trials, start)
+        has_experts = bool(products_by_layer(trials.sketcher.capture.trace.graph))
+        for degrees in self._expert_degrees() if has_experts else ():
+            self._climb("expert", degrees)
+        if trials.sharing:
+            self._climb("tensor", self._tensor_degrees(), shared_batch=True)
+            before = self._team
+            self._climb("context", [2**power for power in range(1, MAX_CONTEXT.bit_length())])
+            if self._team is not before:
+                self._climb("tensor", [*self._tensor_degrees(), 1], shared_batch=True)
+        if not self._team.shared_batch:
+            self._climb("tensor", self._tensor_degrees())
+
+    def leaves_room(self, candidate: Candidate, share: float) -> bool:
+        """Whether a candidate is slower by this share than a rank that only computes."""
+        return candidate.pace > (1 + share) * (self._floor(self._start) or 0)
+
+    def _tensor_degrees(self) -> list[int]:
+        """Those that keep a group within a node, the largest first."""
+        node, ranks = self._trials.hardware.node_size, self._trials.world_size
+        if node == 1:  # all links are alike, so a group may as well span nodes
+            node = 8
+        return [size for size in range(node, 1, -1) if ranks % size == 0 and (node % size == 0 or ranks <= node)]
+
+    def _expert_degrees(self) -> list[list[int]]:
+        """Those from a node's size up, and those below it."""
+        node, ranks = self._trials.hardware.node_size, self._trials.world_size
+        sizes = [size for size in range(2, min(ranks, MAX_EXPERT) + 1) if ranks % size == 0]
+        return [[size for size in sizes if size % node == 0], [size for size in sizes[::-1] if size < node]]
+
+    def _climb(self, field: str, degrees: Sequence[int], **others: Any) -> None:
+        """Try degrees in turn, until one is no better than the one before."""
+        trials, base, previous = self._trials, self._team, None
+        if field in trials.auto.pinned or (trials.auto.shared_batch and not trials.sharing and field != "expert"):
+            return
+        for degree in degrees:
+            if self._best and self._best.fits and not self.leaves_room(self._best, _HEADROOM):
+                return
+            team = trials.make(base, **{field: degree}, **others)
+            if team is None or not trials.batching.accumulations(team):
+                continue
+            if not self._may_win(team):
+                if degree < degrees[-1]:  # a larger group would only send more
+                    return
+                continue
+            found = best_layout(trials, team)
+            if improves(found, self._best):
+                self._team, self._best = team, found
+            if previous and best_of([previous, found]) is previous:
+                return
+            previous = found
+
+    def _may_win(self, team: Strategy) -> bool:
+        floor, best = self._floor(team), self._best
+        return floor is not None and not (best and best.fits and best.pace <= floor)
+
+    def _floor(self, team: Strategy) -> float | None:
+        """A team's pace if memory were free, and weights and gradients travelled at once. None if it is refused."""
+        if (key := team_of(team)) not in self._floors:
+            self._floors[key] = None
+            with self._trials.refusals():
+                self._floors[key] = self._pace_under_no_sync(team)
+        return self._floors[key]
+
+    def _pace_under_no_sync(self, team: Strategy) -> float:
+        trials, sketcher = self._trials, self._trials.sketcher
+        calls = trials.batching.accumulations(team)
+        rows = trials.batching.rows(replace(team, assumed_accumulation=calls[:4][-1])) if calls else 1
+        policy = team.recompute if trials.auto.pinned & {"recompute", "recompute_layers"} else "auto"
+        request = microbatch_of(replace(team, recompute=policy), trials.world_size, rows)
+        front = sketcher.fronts(request)[0]
+        call = predict_call(sketcher.finished(front), sketcher.costs(front, request.rows), last=False)
+        seconds = dict.fromkeys(sketcher.layers(request), 0.0)
+        for (label, _), passage in call.layers.items():
+            if label in seconds:
+                seconds[label] += passage.seconds
+        return sum(sketcher.of_all(seconds)) * sharers_of(team) / request.rows

@@ -1,0 +1,1 @@
+"""Training runs on GPU clusters whose figures others have published."""
