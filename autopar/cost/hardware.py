@@ -88,11 +88,11 @@ def _check_numbers(record: Link | Hardware) -> None:
 
 
 class Efficiency(NamedTuple):
-    """The shares of a datasheet's peaks that large kernels and transfers reach."""
+    """The shares of a datasheet's peaks that large kernels and transfers reach, as `tools/published_runs.py` fits them."""
 
-    products: float = 0.7
-    memory: float = 0.8
-    links: float = 0.8
+    products: float = 0.72
+    memory: float = 0.86
+    links: float = 0.61
 
 
 class Datasheet(NamedTuple):

@@ -59,7 +59,7 @@ def find_gap(graph: fx.Graph) -> Gap | None:
     pattern = max(1, sum(weights[first : first + period]))
     repeats = math.ceil(_UNIT_BYTES / pattern)
     # Transfers overlap as many layers as make up the largest, so even the shallower trace must have more than those.
-    size, kept = period * repeats, math.ceil(max(weights, default=0) / (pattern * repeats)) + 3
+    size, kept = period * repeats, math.ceil(max(weights, default=0) / (pattern * repeats)) + 2
     if (units := length // size) < max(_LEAST_UNITS, 2 * kept):
         return None
     start, times = first + (kept + 1) // 2 * size, units - kept

@@ -69,12 +69,9 @@ def _whole_peak(gap: Gap, deep: Prediction, shallow: Prediction) -> float:
     return max(peaks) + beside + sum(deep.reserve) + GAP_SHARE * max(0, moving) * any(deep.reserve)
 
 
-def least_memory(sketcher: Sketcher, request: Request, stages: int = 1) -> float:
-    """The bytes that no knob saves, if each rank has one of so many `stages`. They need no finished plan."""
-    states, gradients = [], []
-    for plan in sketcher.placed(request):
-        parameters = plan.parameters.values()
-        states.append(sum(resting(plan, parameters, assumed_optimizer(plan))))
-        gradients.append(gradient_bytes(plan, parameters, reduced=stages == 1))
-    state, gradient = sketcher.of_whole(list(states)), sketcher.of_whole(list(gradients))
-    return (state + gradient) / stages
+def lasting_bytes(sketcher: Sketcher, request: Request, reduced: bool = True) -> tuple[float, float]:
+    """The bytes of a rank's state, and of its gradients. No knob saves them, and they need no finished plan."""
+    plans = sketcher.placed(request)
+    states = [float(sum(resting(plan, plan.parameters.values(), assumed_optimizer(plan)))) for plan in plans]
+    gradients = [float(gradient_bytes(plan, plan.parameters.values(), reduced)) for plan in plans]
+    return sketcher.of_whole(states), sketcher.of_whole(gradients)

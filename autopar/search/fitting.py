@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..passes.stages.request import default_schedule
 from ..strategy.options import Strategy, recomputes_layers
-from .estimates import Estimate, least_memory
+from .estimates import Estimate, lasting_bytes
 from .pipelines import microbatch_of
 from .trials import WORTHWHILE, Candidate, Trials, best_of
 
@@ -28,6 +28,8 @@ def fit(trials: Trials, layout: Strategy | None, always: bool = False) -> Candid
             if (step := _leanest_needed(trials, strategy)) is None:
                 break
             found.append(trials.record(strategy, _keeping_weights(trials, strategy, step)))
+            if _is_hopeless(trials, found[-1]):
+                break
             if step.peak <= trials.limit:
                 # "auto" recomputes only what it must. That costs no more than this rung in some of the layers.
                 if (
@@ -41,6 +43,12 @@ def fit(trials: Trials, layout: Strategy | None, always: bool = False) -> Candid
                 if any(each and each.fits for each in found):
                     break
     return best_of(found)
+
+
+def _is_hopeless(trials: Trials, candidate: Candidate | None) -> bool:
+    """Whether a candidate that does not fit is too slow already, so that recomputing more is of no use."""
+    best = trials.best()
+    return bool(candidate and not candidate.fits and best and best.fits and candidate.pace > best.pace)
 
 
 def _recomputing_to_fit(trials: Trials, strategy: Strategy) -> Strategy:
@@ -74,9 +82,12 @@ def _may_fit(trials: Trials, strategy: Strategy) -> bool:
     """Whether the state fits, and the activations that forward saves. That is known without finishing a plan."""
     sketcher, request = trials.sketcher, trials.request(strategy)
     if strategy.pipeline > 1:
-        return least_memory(sketcher, microbatch_of(*request[:3]), strategy.pipeline) <= trials.limit
-    if least_memory(sketcher, request) > trials.limit:
+        lasting = lasting_bytes(sketcher, microbatch_of(*request[:3]), reduced=False)
+        return sum(lasting) / strategy.pipeline <= trials.limit
+    state, gradients = lasting_bytes(sketcher, request)
+    if state + gradients > trials.limit:
         return False
     if "activations" in strategy.offload or strategy.recompute == "full":
         return True
-    return sum(layer.saved for layer in sketcher.of_all(sketcher.layers(request))) <= trials.limit
+    state += gradients * (strategy.assumed_accumulation > 1)
+    return state + sum(layer.saved for layer in sketcher.of_all(sketcher.layers(request))) <= trials.limit

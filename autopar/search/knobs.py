@@ -30,8 +30,9 @@ def tune_the_best(trials: Trials) -> None:
 
 def _tune_pipeline(trials: Trials, best: Candidate) -> None:
     depth, count = best.strategy.pipeline, best.strategy.microbatches or 0
-    best = _climb(trials, best, "stages_per_rank", [1])
-    _climb(trials, best, "microbatches", [depth * splits for splits in (4, 2, 1) if depth * splits < count])
+    best = _climb(trials, best, "stages_per_rank", [1], schedule="auto")
+    fewer = [depth * splits for splits in (4, 2, 1) if depth * splits < count]
+    _climb(trials, best, "microbatches", fewer, schedule="auto")
 
 
 def _tune(trials: Trials, best: Candidate) -> None:
@@ -59,9 +60,9 @@ def _tune(trials: Trials, best: Candidate) -> None:
                 break
 
 
-def _climb(trials: Trials, best: Candidate, name: str, values: Sequence[Any]) -> Candidate:
+def _climb(trials: Trials, best: Candidate, name: str, values: Sequence[Any], **others: Any) -> Candidate:
     for value in values:
-        trial = fit(trials, trials.make(best.strategy, **{name: value}))
+        trial = fit(trials, trials.make(best.strategy, **{name: value}, **others))
         if trial is None or not improves(trial, best):
             break
         best = trial

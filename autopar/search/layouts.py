@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,9 +23,12 @@ _MOST_SPLITS = 8
 
 def best_layout(trials: Trials, team: Strategy) -> Candidate | None:
     """Return the best layout for a team's strategy: the fastest that fits, or else the leanest."""
-    found = [_offloading(trials, _best_without_pipeline(trials, team))] if trials.auto.pipeline == 1 else []
+    found = []
     if trials.pipelines or trials.auto.pipeline > 1:
-        found += [fit(trials, each, always=trials.auto.pipeline > 1) for each in _pipelines(trials, team)]
+        for pipeline in _pipelines(trials, team):
+            found.append(fit(trials, pipeline, always=trials.auto.pipeline > 1))
+    if trials.auto.pipeline == 1:
+        found.insert(0, _offloading(trials, _best_without_pipeline(trials, team)))
     return best_of(found)
 
 
@@ -45,11 +49,15 @@ def _best_without_pipeline(trials: Trials, team: Strategy) -> Candidate | None:
 
 def _sweep(trials: Trials, layouts: list[Strategy | None]) -> list[Candidate]:
     """Return the best candidate of each ZeRO stage. It stops at one that leaves nothing to gain."""
-    stages: dict[int, Candidate] = {}
-    for layout in layouts:
-        if candidate := fit(trials, layout):
-            if improves(candidate, stages.get(candidate.strategy.zero)):
-                stages[candidate.strategy.zero] = candidate
+    stages, settled = dict[int, Candidate](), set[int]()
+    for layout in filter(None, layouts):
+        # Once a smaller group has not helped, only one that stays within a node may.
+        in_node = (layout.shard_degree or math.inf) * layout.tensor <= trials.hardware.node_size
+        if (in_node or layout.zero not in settled) and (candidate := fit(trials, layout)):
+            if improves(candidate, stages.get(layout.zero)):
+                stages[layout.zero] = candidate
+            if stages[layout.zero] is not candidate or not candidate.fits:
+                settled.add(layout.zero)
             has_room = candidate.strategy.recompute == "auto" and candidate.step.peak < trials.limit
             if has_room and candidate.step.exposed < WORTHWHILE * candidate.step.seconds:
                 break
@@ -92,6 +100,8 @@ def _pipelines(trials: Trials, team: Strategy) -> Iterator[Strategy | None]:
 
 def _offloading(trials: Trials, best: Candidate | None) -> Candidate | None:
     """Try offload, if memory is short."""
+    if not (best and best.fits) and (overall := trials.best()) and overall.fits:
+        return best
     if best is None or (best.strategy.recompute == "auto" and best.step.peak < trials.limit):
         return best
     leanest = trials.make(best.strategy, zero=3, shard_degree=None) or best.strategy

@@ -116,14 +116,15 @@ class PipelineEstimates:
             forward, backward = (call.layers.get((label, phase), Passage()) for phase in (False, True))
             lasting, update, nbytes = _of_weights(plan, layer.weights)
             adding = 2 * nbytes / sketcher.hardware.update_bandwidth  # to the sums of gradients
+            saved = max(0, min(forward.grown, layer.saved))  # the rest is still on its way, or has been offloaded
             layers[label] = _Layer(
                 forward.seconds,
                 backward.seconds + adding,
-                max(0, forward.grown),
+                saved,
                 lasting,
                 travelling * nbytes / weights,
                 update / sketcher.hardware.update_bandwidth,
-                max(forward.added - forward.grown, backward.added),
+                max(forward.added - saved, backward.added),
                 layer.passed,
             )
         layers.pop("inputs", None)

@@ -119,7 +119,9 @@ class Sketcher:
 
     def placed(self, request: Request) -> list[Plan]:
         """Return the plans without regions, but with their parameters placed."""
-        return list(map(with_placements, self.splits(request)))
+        strategy = request.strategy
+        key = team_of(strategy), request.world_size, strategy.zero, strategy.shard_degree, strategy.offload
+        return self._once(key, lambda: list(map(with_placements, self.splits(request))))
 
     def finished(self, front: Plan) -> Plan:
         return dry_run(front, self._phases.back)

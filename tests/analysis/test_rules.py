@@ -22,6 +22,7 @@ import autopar
 from autopar.analysis import einsums, rules
 from autopar.capture.tracing.block_attention import block_attention, mask_blocks
 from autopar.cost.regions import region_work
+from autopar.kernels.attention import ATTENTION, ATTENTION_BACKWARD
 from tests import models
 
 from .cutting import check_cuts, node_for
@@ -111,6 +112,10 @@ def _more_samples():
     yield _calls(functional.channel_shuffle, normal(3, 4, 2, 2), 2)
     blocks = mask_blocks(torch.ones(2, 1, 6, 6, dtype=torch.bool).tril())
     yield _calls(block_attention, normal(2, 3, 6, 4), normal(2, 3, 6, 4), normal(2, 3, 6, 4), *blocks, None, True)
+    whole = [], None, None, 6, 6, 1, 0, "all", "", True, 0.0, None
+    operands = [normal(2, heads, 6, 4).detach() for heads in (4, 2, 2)]
+    yield _calls(ATTENTION, *operands, None, None, *whole)
+    yield _calls(ATTENTION_BACKWARD, operands[0].sin(), *operands, *ATTENTION(*operands, None, None, *whole), *whole)
     ends = torch.tensor([2, 2, 5], dtype=torch.int32)
     yield _calls(torch.ops.transformers.grouped_mm_fallback, normal(5, 4), normal(3, 4, 6), ends)
     yield _calls(torch.native_dropout, normal(3, 4), 0.5, True)

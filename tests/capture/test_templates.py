@@ -122,10 +122,15 @@ def uses_its_sizes(block, x, memory, notes):
     return block.first(x.reshape(rows * length, 4)).view(rows, length, 4) / length
 
 
-@pytest.mark.parametrize(
-    "function",
-    [residual, reads_memory_twice, drops_out, writes_its_own, notes_a_source, is_checkpointed, uses_its_sizes],
-)
+def counts_its_picks(block, x, memory, notes):
+    weights, picked = block.first(x).topk(2)
+    return x + weights[..., :1] * torch.bincount(picked.flatten(), minlength=4)
+
+
+EQUAL = residual, reads_memory_twice, drops_out, writes_its_own, notes_a_source, is_checkpointed, uses_its_sizes
+
+
+@pytest.mark.parametrize("function", [*EQUAL, counts_its_picks])
 @on_ranks(1)
 def test_equal_layers_are_copied(rank, function):
     assert copies_in(function) == DEPTH - 2

@@ -123,7 +123,7 @@ def test_the_report_names_opaque_regions():
     [
         (lambda: explained({}, world_size=0), "world_size=0"),
         (lambda: explained({}, world_size=2.0), "world_size=2.0"),
-        (lambda: explained({}, hardware="h200"), "no hardware preset"),
+        (lambda: explained({}, hardware="h900"), "no hardware preset"),
         (lambda: autopar.plan(Stack(), {}, None, 2), "needs an example"),
         (lambda: autopar.explain(Stack()), "Stack is neither"),
         (lambda: autopar.explain(autopar.plan(meta_stack(), {}, rows(2), 2), sizes={"batch": 4}), "symbolic=True"),

@@ -69,7 +69,8 @@ def with_trainer(rank, world_size, strategy, folder, cases):
         args = hf.TrainingArguments(str(folder), **ARGUMENTS | COUNTING | arguments)
         kind, cls = Stream if streams else list, with_strategy(hf.Trainer, strategy) if strategy else hf.Trainer
         model = family("mixtral", output_router_logits=False) if routes else models.llama(num_hidden_layers=1)
-        return cls(model, args, masking, kind(rows(19, 1)), kind(rows(7, 2)))
+        # A resumed run draws other masks than one that was never stopped.
+        return cls(model, args, hf.default_data_collator if routes else masking, kind(rows(19, 1)), kind(rows(7, 2)))
 
     for name, arguments in cases.items():
         trainer = make(**arguments)
@@ -81,7 +82,9 @@ def with_trainer(rank, world_size, strategy, folder, cases):
         ]
         results[name] = logged(trainer), torch.from_numpy(predicted.predictions), weights_of(trainer.model, strategy)
         results[name] += trainer.get_total_train_batch_size(trainer.args), [round(ratio * 35) for ratio in ratios]
-        if "save_steps" in arguments:
+        if arguments.get("routes") and not strategy:  # the stock Trainer resumes without the experts' weights
+            results[name] += (weights_of(trainer.model, strategy),)
+        elif "save_steps" in arguments:
             resumed = make(**arguments | dict(save_strategy="no"))
             resumed.train(str(folder / "checkpoint-2"))
             results[name] += (weights_of(resumed.model, strategy),)

@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...kernels.products import grouped_mm
 from ...torch_compat.tensors import version_of
-from ...torch_compat.tracing import is_fake
+from ...torch_compat.tracing import is_fake, without_function_modes
+from .templates import Templates
 
 _PICKING = {"topk", "sort", "argsort", "argmax", "max"}
 #: Their results have no values but those of their first operand.
@@ -23,8 +24,9 @@ _KEEPING = _RESHAPING | {"clone", "detach", "int", "long", "__getitem__", "sort"
 class Routing(TorchFunctionMode):
     """Replaces `_grouped_mm` outside bfloat16, and `bincount` of picks that its `minlength` is known to cover."""
 
-    def __init__(self) -> None:
+    def __init__(self, templates: Templates) -> None:
         super().__init__()
+        self._templates = templates
         self._bounds = WeakIdKeyDictionary()  # for a tensor of places: a number above them all, as of a version
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +39,10 @@ class Routing(TorchFunctionMode):
             return counts
         result = func(*args, **kwargs)
         if name in _PICKING or name in _KEEPING:
-            self._note(name, args, kwargs, result)
+            with without_function_modes():
+                self._note(name, args, kwargs, result)
+        elif self._templates.is_in_layer and _may_write(name) and not args[0].is_floating_point():
+            self._bounds.clear()  # a write to a template's stand-in leaves its version as it is
         return result
 
     def _bound_of(self, tensor: Tensor) -> int | None:
@@ -59,7 +64,8 @@ class Routing(TorchFunctionMode):
                 self._bounds[places] = size, version_of(places)
 
     def _counts(self, places: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor | None:
-        bound = self._bound_of(places)
+        with without_function_modes():
+            bound = self._bound_of(places)
         if (
             bound is None
             or weights is not None
@@ -70,6 +76,10 @@ class Routing(TorchFunctionMode):
             return None
         places = places.long()
         return places.new_zeros(minlength).scatter_add(0, places, torch.ones_like(places))
+
+
+def _may_write(name: str) -> bool:
+    return name.startswith(("__i", "__set")) if name.startswith("__") else name.endswith("_")
 
 
 def _plain_product(left: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:

@@ -163,7 +163,7 @@ class Tracer:
             with (
                 self.templates,
                 DataSetters(tracker),
-                Routing(),
+                Routing(self.templates),
                 SimplerMasks(fakes, tracker, self.rewrites),
                 computing_in(subject.compute_dtype),
                 transcribing,
