@@ -56,21 +56,41 @@ def test_a_model_with_regions_that_compute_nothing_is_searched():
 
 def test_pinned_fields_stay_even_at_their_defaults():
     slow = replace(PRESETS["h100"], inter=Link(1e8, 1e-5))
-    assert planned("auto", hardware=slow).strategy.shard_degree is not None
-    pinned = planned(Strategy.auto(zero=2, shard_degree=None, grad_bucket_mb=8, compute_dtype="bf16"), hardware=slow)
+    assert planned(Strategy.auto(tensor=1), hardware=slow).strategy.shard_degree is not None
+    auto = Strategy.auto(zero=2, shard_degree=None, grad_bucket_mb=8, compute_dtype="bf16", tensor=1)
+    pinned = planned(auto, hardware=slow)
     assert (pinned.strategy.zero, pinned.strategy.shard_degree, pinned.strategy.grad_bucket_mb) == (2, None, 8)
     assert pinned.strategy.compute_dtype is torch.bfloat16
-    assert planned(Strategy.auto(prefetch=2)).strategy.zero == 3
+
+
+@pytest.mark.parametrize(
+    ("pinned", "implied"),
+    [
+        ({"prefetch": 2}, {"zero": 3}),
+        ({"recompute_layers": ("layers.0",), "recompute": "full"}, {}),
+        ({"microbatches": 4, "pipeline": "auto"}, {"pipeline": 2}),
+        ({"schedule": "1F1B", "pipeline": "auto"}, {"pipeline": 2}),
+        ({"cuts": ("layers.1",), "pipeline": "auto"}, {"pipeline": 2}),
+        ({"tensor": 2}, {"shared_batch": False}),
+        ({"zero": 0, "partition": "rows", "hierarchical": False}, {}),
+    ],
+)
+def test_a_pinned_field_brings_along_what_it_needs(pinned, implied):
+    chosen = autopar.plan(meta_stack(2), Strategy.auto(**pinned), rows(4), 2).strategy
+    assert {name: getattr(chosen, name) for name in pinned | implied} == pinned | implied
 
 
 def test_when_nothing_fits_the_error_s_figures_are_true():
+    def within(limit):
+        return Strategy.auto(memory_limit=limit, offload=[], tensor=1)
+
     with pytest.raises(autopar.StrategyError) as refusal:
-        planned(Strategy.auto(memory_limit="3GiB"), world_size=2, count=64)
+        planned(within("3GiB"), world_size=2, count=64)
     least, enough = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) (?:bytes|ranks\.$)", str(refusal.value)))
-    planned(Strategy.auto(memory_limit=least), world_size=2, count=64)
-    planned(Strategy.auto(memory_limit="3GiB"), world_size=enough, count=64)
+    planned(within(least), world_size=2, count=64)
+    planned(within("3GiB"), world_size=enough, count=64)
     with pytest.raises(autopar.StrategyError, match="More ranks would not help"):
-        planned(Strategy.auto(memory_limit="1GiB"))
+        planned(within("1GiB"))
 
 
 def test_a_pinned_pipeline_that_cannot_fit_gives_the_least_memory_too():

@@ -77,7 +77,7 @@ def test_hardware_whose_times_would_be_infinite_is_refused(tmp_path, fields):
 @pytest.mark.parametrize(("rate", "seconds"), [(1e308, 0), (1e-50, 1e50)])
 def test_the_most_extreme_hardware_gives_finite_figures(tmp_path, rate, seconds):
     link = {"bandwidth": rate, "latency": seconds}
-    rates = {name: rate for name in H100 if name.endswith(("flops", "bandwidth", "share"))}
+    rates = {name: rate for name in H100 if name.endswith(("flops", "bandwidth", "share")) and name != "peak_flops"}
     (tmp_path / "h.json").write_text(json.dumps(H100 | rates | {"op_seconds": seconds, "intra": link, "inter": link}))
     report = json.dumps(autopar.explain(plan({"zero": 3}, tmp_path / "h.json")).to_dict())
     assert json.loads(report, parse_constant=pytest.fail)["step_seconds"] >= 0

@@ -69,7 +69,7 @@ def _layouts(trials: Trials, team: Strategy) -> Iterator[Strategy]:
     degrees = _degrees(ranks, max(1, trials.hardware.node_size // team.tensor))
     choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in degrees]
     choices.insert(0 if ranks == 1 else len(choices), {"zero": 0})
-    return iter(dict.fromkeys(filter(None, (trials.make(team, **choice) for choice in choices))))
+    return iter(dict.fromkeys(filter(None, (trials.make(team, pipeline=1, **choice) for choice in choices))))
 
 
 def _degrees(ranks: int, node: int) -> list[int | None]:
@@ -93,9 +93,9 @@ def _pipelines(trials: Trials, team: Strategy) -> Iterator[Strategy | None]:
             chunks = (len(auto.cuts) + 1) // depth or (2 if layers >= 2 * depth else 1)
             splits = min(rows, _MOST_SPLITS) if trials.splits else 1
             if auto.pipeline > 1 or (groups % depth == 0 and depth <= layers):
-                yield trials.make(
-                    base, pipeline=depth, stages_per_rank=chunks, microbatches=depth * splits, schedule="auto"
-                )
+                fields = {"pipeline": depth, "microbatches": depth * splits, "schedule": "auto"}
+                # A pinned schedule has its own number of stages.
+                yield trials.make(base, stages_per_rank=chunks, **fields) or trials.make(base, **fields)
 
 
 def _offloading(trials: Trials, best: Candidate | None) -> Candidate | None:

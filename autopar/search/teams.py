@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,8 +36,7 @@ class Teams:
 
     def explore(self) -> None:
         trials = self._trials
-        # With `recompute_layers` pinned, a team alone is no strategy.
-        if not (start := trials.make(recompute="full")):
+        if not (start := _plainest(trials)):
             return
         self._start, self._team, self._best = start, start, None
         has_experts = bool(products_by_layer(trials.sketcher.capture.trace.graph))
@@ -128,3 +128,13 @@ class Teams:
                 seconds[label] += passage.seconds
         pace = sum(sketcher.of_all(seconds)) * sharers_of(team) / request.rows
         return _Floor(pace, pace * call.exposed_seconds / call.step_seconds)
+
+
+def _plainest(trials: Trials) -> Strategy | None:
+    """The strategy that has no more than the pinned fields need."""
+    pipelines = (1, 2) if trials.auto.any_pipeline else (1,)
+    contexts = (1, 2) if trials.auto.any_sharing else (1,)
+    for context, pipeline, zero in itertools.product(contexts, pipelines, (1, 3)):
+        if strategy := trials.make(recompute="full", zero=zero, pipeline=pipeline, context=context):
+            return strategy
+    return None

@@ -116,7 +116,6 @@ def test_what_was_written_for_three_axes_still_unpacks():
         (Blocks, dict(tensor=3), 4, "tensor=3 does not divide the 4 ranks. Degrees that do: 2, 4."),
         (Blocks, dict(tensor=2, pipeline=4), 4, "pipeline=4 does not divide the 2 groups"),
         (Blocks, dict(shared_batch=True), 2, "no effect without tensor=2 or more"),
-        (Blocks, dict(auto=True, tensor=2), 2, "search does not cover tensor"),
         (
             lambda: nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)),
             dict(tensor=2),

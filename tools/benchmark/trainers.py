@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -195,6 +196,11 @@ class Autopar(CastingTrainer):
         if self.workload.compute_dtype:
             fields.setdefault("compute_dtype", self.workload.compute_dtype)
         self.pipelined = fields.get("pipeline", 1) > 1
+        if fields.pop("auto", False):
+            model = autopar.compile(model, autopar.Strategy.auto(**fields), example=self.batch(0))
+            if self.rank.index == 0:
+                print(f"auto chose {autopar.explain(model).strategy!r}", file=sys.stderr)
+            return model
         strategy = autopar.Strategy(**fields)
         if strategy.shared_batch and not self.workload.one_batch:
             _, batches = autopar.data_parallel(strategy)

@@ -60,31 +60,29 @@ class SimplerMasks(TorchFunctionMode):
         self._by_nodes: dict[Any, Pattern | None] = {}  # layers often share one mask
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is scaled_dot_product_attention and self._tracker.subject.settings.stands_in:
-            return self._as_on_accelerator(**dict(zip(_PARAMETERS, args)) | (kwargs or {}))
-        return self._simplified(func, args, kwargs)
+        if func is not scaled_dot_product_attention:
+            return func(*args, **kwargs or {})  # from this frame, by which templates tell the model's calls from ours
+        given = dict(zip(_PARAMETERS, args)) | (kwargs or {})
+        return self._as_on_accelerator(**given) if self._tracker.subject.settings.stands_in else self._simplified(given)
 
     def _as_on_accelerator(self, query: Tensor, value: Tensor, **given: Any) -> Tensor:
         """Trace a kernel that costs what an accelerator's does. A CPU's takes no dropout, and no narrower values."""
         size, missing = value.shape[-1], query.shape[-1] - value.shape[-1]
         given |= {"query": query, "value": pad(value, (0, missing)) if missing > 0 else value, "dropout_p": 0.0}
-        result: Tensor = self._simplified(scaled_dot_product_attention, (), given)
+        result: Tensor = self._simplified(given)
         return result[..., :size] if missing > 0 else result
 
-    def _simplified(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if func is scaled_dot_product_attention and not _keeps_masks.get():
-            given = dict(zip(_PARAMETERS, args)) | (kwargs or {})
-            masked = given.get("attn_mask") is not None and not given.get("is_causal")
-            if masked and (pattern := self._pattern(given["attn_mask"], given["query"], given["key"])):
+    def _simplified(self, given: dict[str, Any]) -> Any:
+        if given.get("attn_mask") is not None and not given.get("is_causal") and not _keeps_masks.get():
+            place = self._tracker.origins.current.path or "model"
+            if pattern := self._pattern(given["attn_mask"], given["query"], given["key"]):
                 change = "is_causal replaces a causal mask" if pattern is Pattern.CAUSAL else "an open mask is dropped"
-                self._rewrites.append(f"{NAME}: in {self._tracker.origins.current.path or 'model'}, {change}")
-                return func(**given | {"attn_mask": None, "is_causal": pattern is Pattern.CAUSAL})
-            if masked and not self._tracker.subject.settings.pipelined and _suits_blocks(**given):
-                self._rewrites.append(
-                    f"{NAME}: in {self._tracker.origins.current.path or 'model'}, attention runs by blocks"
-                )
+                self._rewrites.append(f"{NAME}: in {place}, {change}")
+                given = given | {"attn_mask": None, "is_causal": pattern is Pattern.CAUSAL}
+            elif not self._tracker.subject.settings.pipelined and _suits_blocks(**given):
+                self._rewrites.append(f"{NAME}: in {place}, attention runs by blocks")
                 return self._by_blocks(**given)
-        return func(*args, **kwargs or {})
+        return scaled_dot_product_attention(**given)
 
     def _by_blocks(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float | None = None, **_: Any
