@@ -80,6 +80,8 @@ def compile(
         if isinstance(strategy, AutoStrategy):
             choice, machine = choose_together(strategy, captures, example, machine, control)
             strategy = choice.strategy
+            if mesh_for(strategy, members.size).divides_model:  # peers' graphs agree only if their pasts do
+                captures = Captures(settings)
         if strategy.backend == "inductor" or settings.fuses or any(map(asks_for_inductor, model.modules())):
             require_compiler(settings.device)
         mesh = mesh_for(strategy, members.size)
@@ -163,25 +165,23 @@ def _decide_placement(compiler: Compiler, strategy: Strategy, example: Any, cont
     """Collective: return the plan that places the parameters, and the one that `explain` shows until the first call."""
     captures, settings = compiler.captures, compiler.captures.settings
 
-    def example_call() -> Call:
-        return Call.of_example(example, settings.parameters, settings.device.type)
-
-    if not compiler.is_cut and example is not None:
-        call = example_call()
-        cut_for(call, compiler, control, largest_example(call, control) if strategy.memory_limit else 0)
+    call = None if example is None else Call.of_example(example, settings.parameters, settings.device.type)
+    if not compiler.is_cut and call:
+        call = cut_for(call, compiler, control, largest_example(call, control) if strategy.memory_limit else 0)
     elif not compiler.is_cut and meta_tensors(settings.model):
         raise UsageError(
             "A model on the meta device is cut into stages, or split, before it gets memory. Pass example=."
         )
-    elif example is not None and strategy.partition != "rows":
-        first, _ = captures.get(example_call())
+    elif call and strategy.partition != "rows":
+        first, _ = captures.get(call)
         used = [name for group in compiler.own_order(first).forward for name in group]
         compiler.assign_owners_in(control.all_gather_object("compile", None if control.members.rank else used, [0])[0])
     placed = compiler.placement()
     agree_on_placement(placed, control)
-    if example is None or not strategy.memory_limit or compiler.mesh.divides_model:
+    if call is None or not strategy.memory_limit or (compiler.mesh.divides_model and not placed.choice):
         return placed, placed
-    first, _ = captures.get(example_call())  # a step that cannot fit is refused before anything changes
+    # A step that cannot fit is refused before anything changes.
+    first, _ = (compiler.capture if compiler.staging else captures.get)(call)
     return placed, compiler.plan(first, compiler.own_order(first))
 
 

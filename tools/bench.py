@@ -5,6 +5,7 @@
   tools/bench.py --suite tensor
   tools/bench.py --suite context --workload long --link 1gbit
   tools/bench.py --suite expert --workload mixtral --link 1gbit
+  tools/bench.py --suite auto --link 1gbit
   tools/bench.py --suite memory --workload vocabulary --link loopback
   tools/bench.py --only fsdp2 autopar:zero=3 autopar:zero=3,grad_bucket_mb=8
   tools/bench.py --device cuda

@@ -2,18 +2,20 @@
 
 For each model and link, a hand-picked grid of strategies and the automatic choices under a loose and a tight memory
 limit all live in the same two processes, and take turns. Heats find the grid's fastest that fit each limit. They then
-meet the automatic choices in a final with fresh timings, since the least of many noisy times is too low.
+meet the automatic choices in a final with fresh timings, since the least of many noisy times is too low. The final goes
+on until the interval of each ratio is narrower than the question, or its rounds are used up.
 The shaped link needs root.
 """
 
 import argparse
 import itertools
 import json
+import math
 import sys
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean, median
+from statistics import NormalDist, fmean, median
 
 from benchmark import BenchmarkError
 from benchmark.launch import Rank, Ranks, preload
@@ -23,29 +25,34 @@ from benchmark.workloads import Workload
 _LLAMA = dict(num_hidden_layers=4, hidden_size=256, intermediate_size=704, num_attention_heads=4, vocab_size=2048)
 _GPT2 = dict(n_layer=3, n_embd=320, n_head=5, vocab_size=2048, n_positions=128, bos_token_id=0, eos_token_id=0)
 _NO_DROPOUT = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+_LONG = _LLAMA | dict(num_hidden_layers=2, hidden_size=128, intermediate_size=352, vocab_size=512)
+_MIXTRAL = _LLAMA | dict(num_hidden_layers=2, intermediate_size=352, num_key_value_heads=2, num_local_experts=8)
 MODELS = {
     "llama": Workload("llama", "llama", _LLAMA, 4, 128, rank_gib=1),
     "gpt2": Workload("gpt2", "gpt2", _GPT2 | _NO_DROPOUT, 2, 128, rank_gib=1),
+    "long": Workload("long", "llama", _LONG, 1, 2048, rank_gib=1),
+    "mixtral": Workload("mixtral", "mixtral", _MIXTRAL, 4, 128, rank_gib=1),
 }
 LOOSE = 2**32
 GRID = (
     {"zero": 0},
     {"zero": 1},
-    {"zero": 1, "grad_bucket_mb": 2, "param_bucket_mb": 2},
-    {"zero": 1, "grad_bucket_mb": 32, "param_bucket_mb": 32, "overlap": False},
+    {"zero": 1, "recompute": "none", "grad_bucket_mb": 2, "param_bucket_mb": 2},
     {"zero": 2},
     {"zero": 3},
     {"zero": 3, "memory_limit": LOOSE},  # keeps its weights gathered for backward
-    {"zero": 1, "recompute": "selective"},
     {"zero": 2, "recompute": "selective"},
-    {"zero": 3, "recompute": "selective"},
     {"zero": 2, "recompute": "full"},
     {"zero": 3, "recompute": "full"},
+    {"tensor": 2},
+    {"tensor": 2, "recompute": "full"},
 )
+OF_MIXTURES = ({"expert": 2}, {"expert": 2, "recompute": "selective"}, {"expert": 2, "recompute": "full"})
 #: The tight limit lies this far from the grid's least measured peak to its default strategy's.
 TIGHTNESS = 0.5
 FINALISTS = 2  # of the grid, for each limit
-CALIBRATIONS = 3  # spread over the final
+BLOCK = 20  # rounds between two looks at the intervals
+CONFIDENCE = 0.95
 TARGETS = {"choice": 0.05, "time": 0.15, "wire": 0.02, "peak": 0.10, "calibration": 10}
 
 
@@ -73,6 +80,27 @@ class Result:
             "wire": self.report["wire_bytes"] / self.wire,
             "peak": self.report["peak_bytes"] / self.peak,
         }
+
+
+def paired(choice: Result, rival: Result) -> tuple[float, float, float]:
+    """The median over the final's rounds of one's time over the other's, between the ends of its interval.
+
+    The ends are the order statistics that a sign test gives, so a few slow rounds do not move them.
+    """
+    ratios = sorted(ours / theirs for ours, theirs in zip(choice.final, rival.final))
+    spread = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * math.sqrt(len(ratios)) / 2
+    outside = max(0, math.floor(len(ratios) / 2 - spread))
+    return ratios[outside], median(ratios), ratios[-1 - outside]
+
+
+def strongest_rival(choice: Result, results: list[Result]) -> Result:
+    rivals = [each for each in results if each.final and not each.limit and each.peak <= choice.limit]
+    return max(rivals, key=lambda rival: paired(choice, rival)[1])
+
+
+def is_settled(choice: Result, results: list[Result]) -> bool:
+    low, _, high = paired(choice, strongest_rival(choice, results))
+    return high - low < TARGETS["choice"]
 
 
 @dataclass
@@ -136,25 +164,27 @@ def race(model: str, link: str, heats: int, rounds: int, steps: int) -> Race:
             return Result(name, limit, *map(max, zip(*ranks.call("add", name, fields))))
 
         def take_turns(results: list[Result], turn: int, stage: str) -> None:
-            note(f"{stage}, round {turn + 1}")
+            if turn % BLOCK == 0:
+                note(f"{stage}, round {turn + 1}")
             for result in results[:: -1 if turn % 2 else 1]:
                 getattr(result, stage).append(median(map(fmean, zip(*ranks.call("time", result.name, steps)))))
 
-        grid = [add(_brief(fields), fields) for fields in GRID]
+        grid = [add(_brief(fields), fields) for fields in GRID + OF_MIXTURES * (model == "mixtral")]
         least, default = min(result.peak for result in grid), grid[GRID.index({"zero": 1})].peak
         limits = {"loose": LOOSE, "tight": int(least + TIGHTNESS * (default - least))}
         chosen = [add(name, {"auto": True, "memory_limit": limit}, limit) for name, limit in limits.items()]
         for turn in range(heats):
             take_turns(grid, turn, "heats")
         ranked = sorted(grid, key=lambda result: result.seconds)
-        finalists, calibrations = [], []
+        finalists, calibrations = [], [ranks.call("calibrate")[0]]
         for choice in chosen:
             rivals = [result for result in ranked if result.peak <= choice.limit][:FINALISTS]
             finalists += [result for result in (rivals[0], choice, *rivals[1:]) if result not in finalists]
         for turn in range(rounds):
             take_turns(finalists, turn, "final")
-            if len(calibrations) < round(CALIBRATIONS * (turn + 1) / rounds):
-                calibrations.append(ranks.call("calibrate")[0])
+            if (turn + 1) % BLOCK == 0 and all(is_settled(choice, finalists) for choice in chosen):
+                break
+        calibrations.append(ranks.call("calibrate")[0])
         for result in grid + chosen:
             reports = ranks.call("predict", result.name)[0]
             result.report, result.predicted_seconds = reports[0], [report["step_seconds"] for report in reports]
@@ -175,8 +205,8 @@ def show(race: Race) -> None:
 
 def judge(races: list[Race]) -> list[str]:
     """Print a row for each setting, and return the targets that were missed."""
-    print("\n| Setting | Chosen | Grid's best that fits | Step, against it | Peak, of the limit | Predicted step |")
-    print("|---" * 6 + "|")
+    print("\n| Setting | Chosen | Grid's best that fits | Step, against it | Rounds | Peak, of the limit | Predicted |")
+    print("|---" * 7 + "|")
     misses = []
     for race in races:
         for result in race.results:
@@ -186,15 +216,15 @@ def judge(races: list[Race]) -> list[str]:
             misses += [f"{setting}: predicted {key}" for key, ratio in errors.items() if abs(ratio - 1) > TARGETS[key]]
             if not result.limit:
                 continue
-            rivals = [r for r in race.results if r.final and not r.limit and r.peak <= result.limit]
-            ratio, best = max((median(a / b for a, b in zip(result.final, r.final)), r.name) for r in rivals)
+            rival = strongest_rival(result, race.results)
+            low, ratio, high = paired(result, rival)
             fields = {"zero": 1} | result.report["strategy"]
             del fields["memory_limit"]
-            low, high = (pick(result.predicted_seconds) / result.seconds for pick in (min, max))
             print(
-                f"| {setting} | `{_brief(fields)}` | `{best}` | {ratio:.2f} | {result.peak / result.limit:.0%} "
-                f"| {errors['time']:.2f} ({low:.2f} to {high:.2f}) |"
+                f"| {setting} | `{_brief(fields)}` | `{rival.name}` | {ratio:.2f} ({low:.2f} to {high:.2f}) "
+                f"| {len(result.final)} | {result.peak / result.limit:.0%} | {errors['time']:.2f} |"
             )
+            misses += [f"{setting}: the interval is too wide"] * (not is_settled(result, race.results))
             misses += [f"{setting}: slower than the grid"] * (ratio > 1 + TARGETS["choice"])
             misses += [f"{setting}: over the limit"] * (result.peak > result.limit)
     seconds = [calibration["seconds"] for race in races for calibration in race.calibrations]
@@ -206,9 +236,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--link", choices=LINKS, action="append", help="default: all")
-    parser.add_argument("--heats", type=int, default=2, help="turns for each strategy of the grid")
-    parser.add_argument("--rounds", type=int, default=8, help="turns for each finalist")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn")
+    parser.add_argument("--heats", type=int, default=5, help="turns for each strategy of the grid")
+    parser.add_argument("--rounds", type=int, default=120, help="the most turns for each finalist")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps in a turn")
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the figures here too")
     args = parser.parse_args()
     if min(args.heats, args.rounds, args.steps) < 1:

@@ -88,7 +88,7 @@ def _check_numbers(record: Link | Hardware) -> None:
 
 
 class Efficiency(NamedTuple):
-    """The shares of a datasheet's peaks that large kernels and transfers reach, as `tools/published_runs.py` fits them."""
+    """The shares of a datasheet's peaks that kernels and transfers reach. `tools/published_runs.py` fits them."""
 
     products: float = 0.72
     memory: float = 0.86

@@ -63,10 +63,12 @@ class _Summary:
         )
 
 
-def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> None:
-    """Collective: cut the stages and split the layers for the call of `rank`."""
+def cut_for(call: Call, planner: Planner, control: ControlPlane, rank: int) -> Call:
+    """Collective: cut the stages and split the layers for the call of `rank`. Returns what stands in for it."""
     header = Header(planner.captures.settings.device)
-    planner.cut(header.stand_in(control.all_gather_object("compile", header.describe(call), [rank])[0], call))
+    common = header.stand_in(control.all_gather_object("compile", header.describe(call), [rank])[0], call)
+    planner.cut(common)
+    return common
 
 
 class Peers:

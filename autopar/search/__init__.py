@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from ..errors import Error, StrategyError
 from ..passes.graph.split import CannotSplit
 from .estimates import Estimate
-from .hints import mention_what_is_ruled_out
-from .knobs import tune_the_best
+from .hints import mention_the_limits, mention_what_is_ruled_out
+from .knobs import HOPELESS, tune_the_best
 from .layouts import try_frugal_knobs
 from .planner import WholePlan, WholePlanner
 from .shortfall import nothing_fits
 from .teams import Teams
-from .trials import WORTHWHILE, Candidate, Trials, improves
+from .trials import WORTHWHILE, Candidate, Trials, best_of, improves
 
 __all__ = ["Candidate", "Outcome", "search"]
 
@@ -48,6 +48,7 @@ def search(trials: Trials, planner: WholePlanner, confirms: bool = True) -> Outc
     mention_what_is_ruled_out(trials, teams, best)
     if best is None or not best.fits:
         raise nothing_fits(trials, planner, best)
+    mention_the_limits(trials, best)
     return Outcome(replace(best, strategy=plan.strategy) if plan else best, plan, others, tuple(trials.notes))
 
 
@@ -67,7 +68,19 @@ def _best_confirmed(trials: Trials, teams: Teams, planner: WholePlanner) -> tupl
             best, best_plan = found, plan
         if not (found and found.fits):
             _explore(trials, teams)
+    if rival := _close_pipeline(trials, best):
+        found, plan = _confirm(trials, planner, rival)
+        if improves(found, best):
+            best, best_plan = found, plan
     return best, best_plan
+
+
+def _close_pipeline(trials: Trials, best: Candidate | None) -> Candidate | None:
+    """The best pipeline, if its whole plan may yet win. That cuts inside layers, which matters where they are few."""
+    rival = best_of(each for each in trials.considered() if each.strategy.pipeline > 1)
+    if trials.sketcher.gap or not (best and rival and rival.fits) or rival.strategy in trials.confirmed:
+        return None
+    return rival if rival.pace <= HOPELESS * best.pace else None
 
 
 def _explore(trials: Trials, teams: Teams) -> None:

@@ -1,4 +1,4 @@
-"""Says when a pipeline or a shared batch, which the user has not allowed, would have won."""
+"""Tells the user what would have won if it had been allowed, and what the winner rules out."""
 
 from __future__ import annotations
 
@@ -35,4 +35,14 @@ def mention_what_is_ruled_out(trials: Trials, teams: Teams, best: Candidate | No
         trials.notes.append(
             f"By an estimate, {' with '.join(ways.values())} would have {result}. "
             f"With {' and '.join(ways)}, the search considers it."
+        )
+
+
+def mention_the_limits(trials: Trials, best: Candidate) -> None:
+    """Say how to keep layers whole, if the search has split them unasked."""
+    split = [name for name in ("tensor", "expert") if getattr(best.strategy, name) > getattr(trials.auto, name)]
+    if split and not best.strategy.shared_batch:
+        trials.notes.append(
+            "Layers are split, so parameters take no hooks, and model.join() and second derivatives are refused. "
+            f"If the script needs those, pin {' and '.join(f'{name}=1' for name in split)}."
         )

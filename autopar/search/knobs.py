@@ -14,17 +14,18 @@ from .trials import WORTHWHILE, Candidate, Trials, improves
 _BUCKETS_MB = (0, 2, 8, 32, 128, 512)
 _PREFETCHES = (0, 1, 2, 4, 8)
 #: A layout that is this much slower than the best is not refined.
-_HOPELESS = 1.1
+HOPELESS = 1.1
 
 
 def tune_the_best(trials: Trials) -> None:
-    """Refine the best two kinds of layout, or of a deep model the best alone."""
+    """Refine the best two kinds of layout, or of a deep model the best alone, and the best pipeline."""
     fitting = sorted((each for each in trials.considered() if each.fits), key=lambda each: each.pace)
     kinds: dict[Any, Candidate] = {}
     for each in filter(None, [trials.best(), *fitting]) if fitting else ():
-        if each.pace <= _HOPELESS * fitting[0].pace:
+        if each.pace <= HOPELESS * fitting[0].pace:
             kinds.setdefault((team_of(each.strategy), each.strategy.zero, each.strategy.pipeline), each)
-    for candidate in list(kinds.values())[: 1 if trials.sketcher.gap else 2]:
+    pipelines = [each for each in kinds.values() if each.strategy.pipeline > 1]
+    for candidate in dict.fromkeys(list(kinds.values())[: 1 if trials.sketcher.gap else 2] + pipelines[:1]):
         (_tune_pipeline if candidate.strategy.pipeline > 1 else _tune)(trials, candidate)
 
 

@@ -33,7 +33,7 @@ def best_layout(trials: Trials, team: Strategy) -> Candidate | None:
 
 
 def _best_without_pipeline(trials: Trials, team: Strategy) -> Candidate | None:
-    best, layouts = None, list(_layouts(trials, team))
+    best, layouts = None, _layouts(trials, team)
     for calls in trials.batching.accumulations(team):
         found = _sweep(trials, [trials.make(layout, assumed_accumulation=calls) for layout in layouts])
         if best and not improves(best_of(found), best):
@@ -64,12 +64,13 @@ def _sweep(trials: Trials, layouts: list[Strategy | None]) -> list[Candidate]:
     return list(stages.values())
 
 
-def _layouts(trials: Trials, team: Strategy) -> Iterator[Strategy]:
+def _layouts(trials: Trials, team: Strategy) -> list[Strategy]:
     ranks = trials.world_size // team.tensor
     degrees = _degrees(ranks, max(1, trials.hardware.node_size // team.tensor))
     choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in degrees]
     choices.insert(0 if ranks == 1 else len(choices), {"zero": 0})
-    return iter(dict.fromkeys(filter(None, (trials.make(team, pipeline=1, **choice) for choice in choices))))
+    layouts = dict.fromkeys(filter(None, (trials.make(team, pipeline=1, **choice) for choice in choices)))
+    return list(layouts)[: 1 if ranks == 1 else None]  # with nobody to shard among, all are alike
 
 
 def _degrees(ranks: int, node: int) -> list[int | None]:

@@ -22,11 +22,13 @@ from ..strategy import Strategy
 from .estimates import Estimate
 from .sketches import Request, Sketcher, team_of
 
+#: A pipeline's rank joins about so many more than one that runs all layers.
+_COMMUNICATORS = 3
 _OF_PIPELINES = {"pipeline": 1, "schedule": None, "microbatches": None, "stages_per_rank": None, "cuts": ()}
 
 
 class _Layer(NamedTuple):
-    """What a layer takes for one microbatch, in seconds and bytes. Those of a stage add up, but for the last two."""
+    """What a layer takes for one microbatch, in seconds and bytes. Those of a stage add up, but for the last."""
 
     forward: float
     backward: float
@@ -34,7 +36,7 @@ class _Layer(NamedTuple):
     lasting: float  # its weights, summed gradients and optimizer state
     once: float  # the seconds of a step in which its weights and gradients travel
     update: float
-    working: float
+    working: float  # what it adds while it runs, which its weights' gradients may wait with
     passed: float
 
 
@@ -73,16 +75,18 @@ class PipelineEstimates:
 
         peaks, updates = [], []
         for pp_rank, activations in enumerate(timing.peak_activations):
-            own = _joined([stage for stage, home in zip(stages, schedule.placement) if home == pp_rank])
-            peaks.append(own.lasting + own.working + (1 + GAP_SHARE * any(call.reserve)) * activations)
-            updates.append(own.update)
+            own = [stage for stage, home in zip(stages, schedule.placement) if home == pp_rank]
+            moving = max(stage.working for stage in own) + activations
+            peaks.append(_joined(own).lasting + (1 + GAP_SHARE * any(call.reserve)) * moving)
+            updates.append(_joined(own).update)
+        communicators = _COMMUNICATORS * hardware.communicator_memory * any(call.reserve)
         # The stage that starts first and ends last has nothing to hide its weights and gradients behind.
         calls, once = strategy.assumed_accumulation, stages[0].once
         once *= calls if strategy.zero > 1 else 1
         busy = calls * timing.makespan * (1 - timing.bubble)
         return Estimate(
             seconds=calls * timing.makespan + once + max(updates),
-            peak=max(peaks) + sum(call.reserve),
+            peak=max(peaks) + sum(call.reserve) + communicators,
             exposed=once + busy * call.exposed_seconds / call.step_seconds,
             idle=calls * timing.makespan - busy,
         )
@@ -141,5 +145,4 @@ def _of_weights(plan: Plan, names: frozenset[str]) -> tuple[int, int, int]:
 
 
 def _joined(layers: Sequence[_Layer]) -> _Layer:
-    sums = _Layer(*map(sum, zip(*layers)))
-    return sums._replace(working=max(layer.working for layer in layers), passed=layers[-1].passed)
+    return _Layer(*map(sum, zip(*layers)))._replace(passed=layers[-1].passed)

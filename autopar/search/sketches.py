@@ -22,6 +22,7 @@ from ..ir.values import size_of
 from ..passes.sharding.zero import with_placements
 from ..passes.stages.places import blocks_of
 from ..strategy.options import Strategy, offloads_state, recomputes_layers
+from ..torch_compat.tensors import hook_tables
 from .abridging import find_gap, without_layers
 from .batches import rows_of, with_rows
 
@@ -54,6 +55,7 @@ class Sketcher:
         names_layers = auto.recompute_layers or auto.cuts or auto.passes
         self.gap = None if names_layers or trace.opaque else find_gap(trace.graph)
         self.layer_count = sum(1 for number in blocks_of(trace.graph) if number)
+        self.has_parameter_hooks = any(any(hook_tables(each)) for each in captures.settings.parameters.values())
         self._known: dict[Hashable, Any] = {}
 
     def _once(self, key: Hashable, make: Callable[[], Item]) -> Item:

@@ -86,6 +86,8 @@ class Teams:
         trials, base = self._trials, self._team
         if field in trials.auto.pinned or (trials.auto.shared_batch and not trials.sharing and field != "expert"):
             return
+        if trials.sketcher.has_parameter_hooks:  # they need the gradient of a rank's own batch
+            return
         for degree in degrees:
             if self._best and self._best.fits and not self.leaves_room(self._best, _HEADROOM):
                 return

@@ -41,9 +41,22 @@ def test_the_automatic_choice_is_a_strategy_file_that_reproduces_it(autopar, tmp
     assert f"{report['step_seconds'] * 1000:.1f} ms" in (tmp_path / "best.toml").read_text().partition("runners-up")[0]
 
 
+@pytest.mark.slow
+def test_a_quick_search_shares_out_a_global_batch_as_the_full_one_does(autopar, tmp_path):
+    models.llama(num_hidden_layers=1).config.save_pretrained(tmp_path / "llama")
+    line = "plan hf:llama --length 16 --ranks 4 --hardware h200 --auto --tensor 1 --global-batch 1,024 --json"
+    quick, full = (json.loads(autopar(line + flag)[1]) for flag in (" --quick", ""))
+    assert full["rows"] * full["strategy"].get("assumed_accumulation", 1) == 16
+    assert (quick["strategy"], quick["rows"]) == (full["strategy"], full["rows"])
+    for figure in ("step_seconds", "tokens_per_second", "mfu"):
+        assert quick[figure] == pytest.approx(full[figure], rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("plan net.py:build --quick", "no effect without --auto"),
+        ("plan net.py:build --auto --global-batch 64", "no integer tensor"),
         ("plan net.py", "file.py:factory"),
         ("plan nowhere.py:build", "no file nowhere.py"),
         ("plan nowhere:build", "No module named 'nowhere'"),

@@ -38,6 +38,8 @@ class Contender:
     @classmethod
     def parse(cls, name: str) -> Self:
         kind, _, written = name.partition(":")
+        if "shared_batch=auto" in written.lower():
+            raise BenchmarkError(f"In {name!r}, say whether the batch is shared: it decides what each rank is fed.")
         if kind != "autopar" and kind not in PEERS:
             raise BenchmarkError(f"No contender is called {kind!r}. Choose from autopar, {', '.join(PEERS)}.")
         options = dict(PEERS.get(kind, {}))
@@ -62,7 +64,7 @@ class Contender:
 
     @property
     def pipelined(self) -> bool:
-        return self.kind == "pipelining" or self.options.get("pipeline", 1) > 1
+        return self.kind == "pipelining" or self.options.get("pipeline", 1) != 1
 
     @property
     def tensor_parallel(self) -> bool:
@@ -135,6 +137,10 @@ SUITES = {
     "expert": (
         *("alone", "ddp", "fsdp2", "fsdp2:reshard=false", "autoep:stage=0", "autoep:stage=1", "autoep:stage=2"),
         *("transformers-ep", "autopar:zero=3", "autopar:expert=2", 'autopar:expert=2,outputs=["loss"]'),
+    ),
+    "auto": (
+        *("alone", "ddp", "autopar:zero=1", "autopar:auto=true", 'autopar:auto=true,outputs=["loss"]'),
+        "autopar:auto=true,pipeline=auto",
     ),
     "host": (
         "fsdp2",

@@ -27,6 +27,8 @@ TENSOR_DDP_TARGETS = {"1gbit": 1.2}
 ULYSSES_TARGET, ONE_RANK_TARGET, ACTIVATIONS_TARGET = 1.1, 1.85, 0.55
 #: Expert parallelism at 1 Gbit/s: speed against the fastest peer. It may take no more memory than any sharded one.
 EXPERT_TARGET = 1.2
+#: The automatic strategy at 1 Gbit/s, against a step without communication.
+AUTO_TARGET = 0.88
 BUBBLE_POINTS = 5
 FIRST_STEP_SECONDS = 10
 
@@ -105,7 +107,9 @@ def verdicts(contest: Contest) -> Iterator[Verdict]:
     peers = [result for result in contest.results if result.contender.kind not in ("autopar", "alone")]
     for result in ours:
         rivals = [peer for peer in peers if _class(peer) == _class(result)]
-        if contest.setting.workload.name == "mixtral":
+        if result.contender.options.get("auto"):
+            yield from _automatic(contest, result)
+        elif contest.setting.workload.name == "mixtral":
             yield from _expert(contest.setting, result, rivals)
         elif result.contender.context_parallel:
             yield from _context(contest.setting, result, peers)
@@ -147,6 +151,12 @@ def _sharded(setting: Setting, result: Result, rivals: list[Result], ours: list[
         yield from _speed(result, eager, INDUCTOR_TARGETS.get(link))
     if setting.workload.name == "reference":
         yield Verdict(contender.name, "first step, s", "", result.first_step_seconds, FIRST_STEP_SECONDS, at_most=True)
+
+
+def _automatic(contest: Contest, result: Result) -> Iterator[Verdict]:
+    setting = contest.setting
+    if (setting.workload.name, setting.world_size, setting.link.name) == ("reference", 2, "1gbit"):
+        yield from _speed(result, [each for each in contest.results if each.contender.kind == "alone"], AUTO_TARGET)
 
 
 def _chunked(result: Result, rivals: list[Result]) -> Iterator[Verdict]:

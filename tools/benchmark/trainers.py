@@ -195,18 +195,25 @@ class Autopar(CastingTrainer):
 
         if self.workload.compute_dtype:
             fields.setdefault("compute_dtype", self.workload.compute_dtype)
-        self.pipelined = fields.get("pipeline", 1) > 1
         if fields.pop("auto", False):
-            model = autopar.compile(model, autopar.Strategy.auto(**fields), example=self.batch(0))
-            if self.rank.index == 0:
-                print(f"auto chose {autopar.explain(model).strategy!r}", file=sys.stderr)
-            return model
+            return self._choose(model, fields)
+        self.pipelined = fields.get("pipeline", 1) > 1
         strategy = autopar.Strategy(**fields)
         if strategy.shared_batch and not self.workload.one_batch:
             _, batches = autopar.data_parallel(strategy)
             self.sharing = self.rank.world_size // batches
         example = {"example": self.batch(0)} if self.pipelined or strategy.tensor * strategy.expert > 1 else {}
         return autopar.compile(model, strategy, **example)
+
+    def _choose(self, model: torch.nn.Module, pinned: dict[str, Any]) -> torch.nn.Module:
+        import autopar
+
+        model = autopar.compile(model, autopar.Strategy.auto(**pinned), example=self.batch(0))
+        chosen = autopar.explain(model).strategy
+        self.pipelined = chosen.pipeline > 1
+        if self.rank.index == 0:
+            print(f"{autopar.Strategy.auto(**pinned)!r} chose {chosen!r}", file=sys.stderr)
+        return model
 
     def predicted_bubble(self) -> float | None:
         import autopar

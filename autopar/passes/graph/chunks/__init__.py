@@ -122,7 +122,9 @@ def _candidates(plan: Plan, graph: fx.Graph) -> Iterator[fx.Node]:
             pays = pays and tokens > _FEWEST_SPLIT_CHUNKS * _step(plan, width)
         if plan.staging:  # each microbatch in flight holds a sum of its own
             pays = pays and tokens >= narrow
-        if pays or (not isinstance(count, int) and width >= ALWAYS_WIDTH and not plan.staging):
+        # Rows are left open for microbatches and for the search, and not because batches have been seen to vary.
+        varies = not (isinstance(count, int) or plan.staging or plan.trace.rows)
+        if pays or (varies and width >= ALWAYS_WIDTH):
             yield product
 
 

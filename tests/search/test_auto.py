@@ -13,6 +13,7 @@ from autopar.cost.hardware import PRESETS, Link
 from autopar.cost.step import predict
 from tests import models, oracle, ranks
 from tests.cost.stack import Stack, meta_stack, rows
+from tests.experts.mixtures import family
 
 GIB = 2**30
 
@@ -181,9 +182,9 @@ def test_a_pipeline_is_chosen_only_when_allowed_and_mentioned_when_it_would_have
 
 def _pipelined(rank, world_size, make, batches):
     slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-4))
-    auto, example = Strategy.auto(pipeline="auto"), batches(0, rank)
-    model = oracle.assert_equals_plain(rank, world_size, make, batches, [auto], example=example, hardware=slow)
-    return autopar.explain(model).strategy
+    auto, example = Strategy.auto(pipeline="auto", tensor=1), batches(0, rank)
+    oracle.assert_equals_plain(rank, world_size, make, batches, [auto], example=example, hardware=slow)
+    return autopar.explain(autopar.compile(make(), auto, example=example, hardware=slow)).strategy
 
 
 def _features(step, rank):
@@ -200,3 +201,37 @@ def _tokens(step, rank):
 def test_a_chosen_pipeline_trains_as_one_process_would(make, batches):
     first, second = ranks.run(2, _pipelined, make, batches)
     assert first == second and first.pipeline == 2
+
+
+def _split_unasked(rank, world_size, make, batches, field):
+    slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-5))
+    options = dict(example=batches(0, rank), hardware=slow)
+    before_any_call = autopar.explain(autopar.compile(make(), "auto", **options))
+    assert getattr(before_any_call.strategy, field) == 2, before_any_call
+    assert f"{field}=1" in before_any_call.choice.notes[-1]
+    oracle.assert_equals_plain(rank, world_size, make, batches, ["auto"], **options)
+
+    hooked, seen = make(), []
+    next(hooked.parameters()).register_hook(seen.append)
+    chosen = autopar.explain(autopar.compile(hooked, "auto", **options)).strategy
+    assert (chosen.tensor, chosen.expert) == (1, 1)
+
+
+def _few_features(step, rank):
+    return models.features(step, rank, rows=2 + rank + step, width=64)
+
+
+def _few_tokens(step, rank):
+    return models.padded_tokens(step, rank, length=5 - step)
+
+
+def _mixtral():
+    return family("mixtral")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "batches", "field"), [(Stack, _few_features, "tensor"), (_mixtral, _few_tokens, "expert")]
+)
+def test_layers_are_split_where_weights_are_dear_to_send_and_train_as_one_process_would(make, batches, field):
+    ranks.run(2, _split_unasked, make, batches, field)

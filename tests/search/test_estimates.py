@@ -1,0 +1,56 @@
+"""The search's shortcuts, against whole plans."""
+
+import pytest
+import torch
+
+import autopar
+from autopar import Strategy
+from autopar.cost.hardware import PRESETS
+from autopar.cost.step import predict
+from autopar.search.auto import prepare
+from tests import models
+from tests.cost.stack import meta_stack, rows
+
+DEPTH, RANKS = 12, 16
+
+
+@pytest.fixture(scope="module")
+def deep():
+    sizes = dict(hidden_size=2048, intermediate_size=4096, num_attention_heads=16, num_key_value_heads=4)
+    with torch.device("meta"):
+        model = models.llama(num_hidden_layers=DEPTH, vocab_size=4096, max_position_embeddings=4096, **sizes)
+    tokens = torch.zeros(4, 2048, dtype=torch.long)
+    auto = Strategy.auto(compute_dtype="bf16", outputs=["loss"], pipeline="auto", shared_batch="auto")
+    return prepare(model, auto, dict(input_ids=tokens, labels=tokens.clone()), RANKS, PRESETS["h100"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "slack"),
+    [
+        (dict(zero=1), 0.05),
+        (dict(zero=2, tensor=2, shared_batch=True, recompute="selective"), 0.05),
+        (dict(zero=2, context=2, recompute="full", assumed_accumulation=2), 0.05),
+        (dict(pipeline=2, microbatches=8, stages_per_rank=2, schedule="ZBVZeroBubble"), 0.15),
+    ],
+)
+def test_a_few_layers_tell_what_all_of_them_take(deep, fields, slack):
+    trials, planner = deep
+    assert trials.sketcher.gap.times >= DEPTH // 2
+    strategy = trials.make(**fields)
+    estimate, whole = trials.estimate(trials.request(strategy)), planner.plan(strategy, RANKS, 4).prediction
+    assert estimate.seconds == pytest.approx(whole.step_seconds, rel=slack)
+    assert estimate.peak == pytest.approx(whole.peak_bound, rel=slack)
+
+
+@pytest.mark.parametrize(
+    ("widen", "unit"), [(lambda layer: 4, 1), (lambda layer: 4 + layer % 2, 2), (lambda layer: 4 + layer, None)]
+)
+def test_only_layers_that_repeat_are_left_out(widen, unit):
+    model, example = meta_stack(22, 1024, widen), rows(4096, 1024)
+    trials, _ = prepare(model, Strategy.auto(), example, 4, PRESETS["a100"])
+    assert (trials.sketcher.gap and len(trials.sketcher.gap.unit)) == unit
+    estimate = trials.estimate(trials.request(trials.make(zero=2)))
+    whole = predict(autopar.plan(model, dict(zero=2, recompute="none"), example, 4, hardware="a100"))
+    assert estimate.seconds == pytest.approx(whole.step_seconds, rel=0.02)
+    assert estimate.peak == pytest.approx(whole.peak_bound, rel=0.05)
