@@ -33,6 +33,8 @@ MODELS = {
     "long": Workload("long", "llama", _LONG, 1, 2048, rank_gib=1),
     "mixtral": Workload("mixtral", "mixtral", _MIXTRAL, 4, 128, rank_gib=1),
 }
+SETTINGS = (("llama", "1gbit"), ("gpt2", "loopback"), ("long", "loopback"), ("mixtral", "1gbit"))
+AUTO = {"auto": True, "tensor": "auto", "expert": "auto"}
 LOOSE = 2**32
 GRID = (
     {"zero": 0},
@@ -172,7 +174,7 @@ def race(model: str, link: str, heats: int, rounds: int, steps: int) -> Race:
         grid = [add(_brief(fields), fields) for fields in GRID + OF_MIXTURES * (model == "mixtral")]
         least, default = min(result.peak for result in grid), grid[GRID.index({"zero": 1})].peak
         limits = {"loose": LOOSE, "tight": int(least + TIGHTNESS * (default - least))}
-        chosen = [add(name, {"auto": True, "memory_limit": limit}, limit) for name, limit in limits.items()]
+        chosen = [add(name, AUTO | {"memory_limit": limit}, limit) for name, limit in limits.items()]
         for turn in range(heats):
             take_turns(grid, turn, "heats")
         ranked = sorted(grid, key=lambda result: result.seconds)
@@ -234,7 +236,7 @@ def judge(races: list[Race]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
+    parser.add_argument("--model", choices=MODELS, action="append", help="default: each, on one link")
     parser.add_argument("--link", choices=LINKS, action="append", help="default: all")
     parser.add_argument("--heats", type=int, default=5, help="turns for each strategy of the grid")
     parser.add_argument("--rounds", type=int, default=120, help="the most turns for each finalist")
@@ -245,7 +247,8 @@ def main() -> int:
         parser.error("--heats, --rounds and --steps must be 1 or more")
     preload(["autopar", "networkx", *(workload.module for workload in MODELS.values())])
     races = []
-    for model, link in itertools.product(args.model or MODELS, args.link or LINKS):
+    named = itertools.product(args.model or MODELS, args.link or LINKS)
+    for model, link in named if args.model or args.link else SETTINGS:
         try:
             races.append(race(model, link, args.heats, args.rounds, args.steps))
         except BenchmarkError as error:

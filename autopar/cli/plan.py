@@ -61,6 +61,8 @@ def _tokens(text: str) -> int:
 def _strategy(args: argparse.Namespace) -> Strategy:
     fields = arguments.fields_from(args) | ({"auto": True} if args.auto else {})
     if args.optimizer and (fields.get("auto") or fields.get("memory_limit")):  # they depend on it
+        if str(getattr(args, "assumed_optimizer", args.optimizer)).lower() != args.optimizer.lower():
+            raise UsageError("--optimizer and --assumed-optimizer name two optimizers. Leave one out.")
         fields["assumed_optimizer"] = args.optimizer
     strategy = from_fields(fields)
     for flag in ("global_batch", "quick"):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import Error, StrategyError
 from ..passes.graph.split import CannotSplit
+from ..strategy.options import GROUPS
 from .estimates import Estimate
 from .hints import mention_the_limits, mention_what_is_ruled_out
 from .knobs import HOPELESS, tune_the_best
@@ -44,6 +45,11 @@ def search(trials: Trials, planner: WholePlanner, confirms: bool = True) -> Outc
     teams = Teams(trials)
     _explore(trials, teams)
     best, plan = _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+    if not (best and best.fits) and trials.groups != set(GROUPS):
+        trials.groups = set(GROUPS)
+        _explore(trials, teams)
+        grouped = _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+        best, plan = grouped if improves(grouped[0], best) else (best, plan)
     others = tuple(each for each in trials.considered() if each is not best)
     mention_what_is_ruled_out(trials, teams, best)
     if best is None or not best.fits:

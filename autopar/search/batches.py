@@ -40,14 +40,18 @@ class Batching:
         if tokens % length:
             nearest = max(1, round(tokens / length)) * length
             raise UsageError(f"global_batch={tokens} is no whole number of rows of {length:,} tokens. {nearest} is.")
+        if tokens // length > world_size * MAX_ROWS * MAX_ACCUMULATION:
+            raise UsageError(
+                f"global_batch={tokens} would take a rank more than {MAX_ACCUMULATION:,} calls of {MAX_ROWS:,} rows."
+            )
         return Batching(world_size, rows_of(call), tokens // length)
 
     def rows(self, strategy: Strategy) -> int:
-        """The rows in a call. They are 0 if the global batch does not divide among the ranks and the calls."""
+        """The rows in a call. They are 0 if the global batch does not divide into calls of `MAX_ROWS` or fewer."""
         if self.total is None:
             return self.example
         rows, rest = divmod(self.total * sharers_of(strategy), self.world_size * strategy.assumed_accumulation)
-        return 0 if rest else rows
+        return 0 if rest or rows > MAX_ROWS else rows
 
     def accumulations(self, strategy: Strategy) -> list[int]:
         """The numbers of calls into which a step may be cut, the most first. Each has twice the rows or more."""

@@ -55,7 +55,8 @@ def _whole_peak(gap: Gap, deep: Prediction, shallow: Prediction) -> float:
     at the update. At those two places no queue of transfers is building up.
     """
     places = list(deep.layers)
-    turn, middle = [place for place in places if not place[1]][-1], places.index((gap.unit[-1], True))
+    turn, reached = [place for place in places if not place[1]][-1], (gap.unit[-1], True)
+    middle = places.index(reached if reached in places else places[-1])  # frozen layers may have no backward
     peaks = []
     for gauge, stretch in ((turn, places[: middle + 1]), (places[-1], places[middle:])):
         growth = gap.times * (deep.layers[gauge].most - shallow.layers[gauge].most)

@@ -53,7 +53,7 @@ def _sweep(trials: Trials, layouts: list[Strategy | None]) -> list[Candidate]:
     for layout in filter(None, layouts):
         # Once a smaller group has not helped, only one that stays within a node may.
         in_node = (layout.shard_degree or math.inf) * layout.tensor <= trials.hardware.node_size
-        if (in_node or layout.zero not in settled) and (candidate := fit(trials, layout)):
+        if (in_node or layout.hierarchical or layout.zero not in settled) and (candidate := fit(trials, layout)):
             if improves(candidate, stages.get(layout.zero)):
                 stages[layout.zero] = candidate
             if stages[layout.zero] is not candidate or not candidate.fits:
@@ -68,6 +68,8 @@ def _layouts(trials: Trials, team: Strategy) -> list[Strategy]:
     ranks = trials.world_size // team.tensor
     degrees = _degrees(ranks, max(1, trials.hardware.node_size // team.tensor))
     choices = [{"zero": zero, "shard_degree": degree} for zero in (1, 2, 3) for degree in degrees]
+    if 1 < (node := trials.hardware.node_size) < trials.world_size and team.tensor * team.expert == 1:
+        choices += [{"zero": zero, "hierarchical": node} for zero in (1, 2)]
     choices.insert(0 if ranks == 1 else len(choices), {"zero": 0})
     layouts = dict.fromkeys(filter(None, (trials.make(team, pipeline=1, **choice) for choice in choices)))
     return list(layouts)[: 1 if ranks == 1 else None]  # with nobody to shard among, all are alike

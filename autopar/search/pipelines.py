@@ -17,7 +17,7 @@ from ..driver.settings import mesh_for
 from ..errors import StrategyError
 from ..ir import Axis, Plan
 from ..passes.stages.balance import balance
-from ..passes.stages.request import default_schedule
+from ..passes.stages.request import default_schedule, requested
 from ..strategy import Strategy
 from .estimates import Estimate
 from .sketches import Request, Sketcher, team_of
@@ -61,6 +61,7 @@ class PipelineEstimates:
 
     def estimate(self, strategy: Strategy, world_size: int, rows: int) -> Estimate:
         mesh, hardware = mesh_for(strategy, world_size), self._sketcher.hardware
+        requested(strategy)  # refuses a schedule or cuts that do not suit the pipeline
         request = microbatch_of(strategy, world_size, rows)
         if request not in self._layers:
             self._layers[request] = self._measure(request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..analysis.experts.products import products_by_layer
 from ..cost.step import predict_call
-from ..strategy.options import MAX_CONTEXT, MAX_EXPERT, Strategy, sharers_of
+from ..errors import Error
+from ..strategy.options import GROUPS, MAX_CONTEXT, MAX_EXPERT, Strategy, sharers_of
 from .layouts import best_layout
 from .pipelines import microbatch_of
 from .sketches import team_of
@@ -51,6 +53,10 @@ class Teams:
             self._climb("expert", downwards)
         if trials.sharing:
             self._climb("tensor", self._tensor_degrees(), shared_batch=True)
+            if self._best is None:  # the global batch has fewer rows than there are nodes
+                self._team = (
+                    trials.make(self._team, tensor=max([1, *self._tensor_degrees()]), shared_batch=True) or start
+                )
             self._climb("context", [2**power for power in range(1, MAX_CONTEXT.bit_length())])
         # With their own batches, members save nothing but weights and their traffic.
         if not self._team.shared_batch and self._is_held_back_by_weights():
@@ -86,6 +92,8 @@ class Teams:
         trials, base = self._trials, self._team
         if field in trials.auto.pinned or (trials.auto.shared_batch and not trials.sharing and field != "expert"):
             return
+        if field in GROUPS and field not in trials.groups:
+            return
         if trials.sketcher.has_parameter_hooks:  # they need the gradient of a rank's own batch
             return
         for degree in degrees:
@@ -112,7 +120,7 @@ class Teams:
         """None if the team is refused."""
         if (key := team_of(team)) not in self._floors:
             self._floors[key] = None
-            with self._trials.refusals():
+            with contextlib.suppress(Error):  # for the team that was asked for, a layout will raise it again
                 self._floors[key] = self._under_no_sync(team)
         return self._floors[key]
 

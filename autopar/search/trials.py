@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Error, StrategyError
-from ..strategy.options import AutoStrategy, Strategy, sharers_of
+from ..strategy.options import GROUPS, AutoStrategy, Strategy, sharers_of
 from .batches import Batching
 from .estimates import Estimate, estimate
 from .pipelines import PipelineEstimates
@@ -66,6 +66,9 @@ class Trials:
         self.refusal: Error | None = None
         #: What is considered. A pipeline `splits` a rank's batch until a plan has shown that it cannot.
         self.pipelines, self.sharing, self.splits = auto.any_pipeline, auto.any_sharing, sketcher.resizes
+        # A script that may run in one kind of group runs in any, and one for a global batch is yet to be written.
+        self.groups = set(GROUPS if auto.shared_batch or auto.tensor * auto.expert > 1 or batching.total else ())
+        self.groups |= auto.any_degree
         self._estimates: dict[Request, Estimate | None] = {}
         self._pipelines = PipelineEstimates(sketcher)
 

@@ -22,6 +22,8 @@ MAX_TENSOR = 256
 MAX_CONTEXT = 1024
 MAX_EXPERT = 1024
 MAX_ACCUMULATION = 2**16
+#: The fields that split layers among ranks which keep their own batches.
+GROUPS = ("tensor", "expert")
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
@@ -113,7 +115,8 @@ class Strategy:
     def auto(**fixed: Any) -> Strategy:
         """The fastest strategy with these fields that fits.
 
-        Pipelines count only with `pipeline="auto"`, and shared batches only with `shared_batch="auto"`.
+        What restricts a script counts only if its field is `"auto"`: `pipeline`, `shared_batch`, `tensor` and `expert`.
+        The last two also count if nothing else fits.
         """
         return from_fields({"auto": True, **fixed})
 
@@ -156,6 +159,7 @@ class AutoStrategy(Strategy):
     pinned: frozenset[str] = frozenset()
     any_pipeline: bool = False
     any_sharing: bool = False
+    any_degree: frozenset[str] = frozenset()  # those of `GROUPS` that are "auto"
 
     def __post_init__(self) -> None:
         """Normalise the pinned fields, and refuse those that would be idle whatever the search chose."""
@@ -183,6 +187,7 @@ class AutoStrategy(Strategy):
 
     def to_dict(self) -> dict[str, Any]:
         allowed = {"pipeline": self.any_pipeline, "shared_batch": self.any_sharing}
+        allowed |= {name: name in self.any_degree for name in GROUPS}
         return {"auto": True, **self.fixed(), **{name: "auto" for name in allowed if allowed[name]}}
 
     def __repr__(self) -> str:
@@ -223,13 +228,16 @@ def from_fields(fields: Mapping[str, Any]) -> Strategy:
             raise StrategyError(f"{name!r:.200} is not a field of Strategy.{hint}")
     if not auto:
         return Strategy(**fields)
-    if any_pipeline := str(fields.get("pipeline")).strip().lower() == "auto":
-        del fields["pipeline"]
-    if any_sharing := str(fields.get("shared_batch")).strip().lower() == "auto":
-        del fields["shared_batch"]
-    if str(fields.get("recompute")).strip().lower() == "auto":
-        del fields["recompute"]
-    return AutoStrategy(**fields, pinned=frozenset(fields), any_pipeline=any_pipeline, any_sharing=any_sharing)
+    left = {name for name, value in fields.items() if str(value).strip().lower() == "auto"}
+    left &= {"pipeline", "shared_batch", "recompute", *GROUPS}
+    fields = {name: value for name, value in fields.items() if name not in left}
+    return AutoStrategy(
+        **fields,
+        pinned=frozenset(fields),
+        any_pipeline="pipeline" in left,
+        any_sharing="shared_batch" in left,
+        any_degree=frozenset(left.intersection(GROUPS)),
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -254,7 +262,8 @@ def _normalise(name: str, value: Any) -> Any:
     if name in _INTEGERS:
         low, high = _INTEGERS[name]
         if word == "auto":
-            refuse("a number. To search it, use Strategy.auto(), with pipeline='auto' for the depth, or --auto.")
+            asked = f"{name}='auto'" * (name in ("pipeline", *GROUPS)) + "shared_batch='auto'" * (name == "context")
+            refuse(f"a number. To search it, use Strategy.auto({asked}), or --auto.")
         if not (whole and low <= value <= high):
             refuse("0, 1, 2 or 3." if name == "zero" else f"a whole number from {low} to {high}.")
     elif name.endswith("_dtype"):

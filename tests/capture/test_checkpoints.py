@@ -28,6 +28,7 @@ def test_a_region_that_only_repeats_is_compiled(rank):
     assert eager_modules(checkpointed(dropping, context_fn=selective), opaque=["middle"]) == {"middle"}
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_a_region_whose_second_run_differs_runs_eagerly(rank):
     def counting(self, x):

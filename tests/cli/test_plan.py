@@ -32,6 +32,7 @@ def test_flags_override_the_file_and_json_holds_the_printed_figures(autopar, tmp
     assert status == 0 and f"{report['wire_bytes']} B" in text and f"{report['step_seconds'] * 1000:.1f} ms" in text
 
 
+@pytest.mark.slow
 def test_the_automatic_choice_is_a_strategy_file_that_reproduces_it(autopar, tmp_path):
     models.llama().config.save_pretrained(tmp_path / "llama")
     line = "plan hf:llama --batch 4 --length 16 --world-size 16 --hardware a100-ethernet"
@@ -57,6 +58,8 @@ def test_a_quick_search_shares_out_a_global_batch_as_the_full_one_does(autopar, 
     [
         ("plan net.py:build --quick", "no effect without --auto"),
         ("plan net.py:build --auto --global-batch 64", "no integer tensor"),
+        ("plan net.py:build --auto --optimizer sgd --assumed-optimizer adamw", "two optimizers"),
+        ("plan net.py:build --auto --quick --ranks 2 --pipeline auto --schedule nope", "nope"),
         ("plan net.py", "file.py:factory"),
         ("plan nowhere.py:build", "no file nowhere.py"),
         ("plan nowhere:build", "No module named 'nowhere'"),

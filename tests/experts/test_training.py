@@ -169,6 +169,7 @@ def test_inductor(rank):
     assert_trains(rank, 2, lambda: Mixture(Experts()), models.tokens, [dict(expert=2, backend="inductor")])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_without_an_expert_group_microbatches_and_positions_still_split(rank):
     for strategy in (dict(pipeline=2, microbatches=4), dict(context=2)):

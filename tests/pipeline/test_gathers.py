@@ -190,5 +190,6 @@ def _within_a_limit(rank, world_size):
     assert by_layer == [False, True, False, True, True]  # an evaluation's needs do not bind training
 
 
+@pytest.mark.slow
 def test_a_larger_batch_in_one_pipeline_makes_all_gather_by_layer():
     ranks.run(4, _within_a_limit)

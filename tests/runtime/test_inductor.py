@@ -93,6 +93,7 @@ def test_a_pipeline_splits_its_backward(rank):
     assert compilations(assert_equals_plain(rank, 2, functools.partial(Stack, 4), batches, [strategy], steps=2))
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_results_that_simplify_to_one_tensor_keep_their_own_memory(rank):
     def function(x, y):

@@ -55,10 +55,11 @@ def test_a_model_with_regions_that_compute_nothing_is_searched():
     assert plan.strategy.recompute == "auto"
 
 
+@pytest.mark.slow
 def test_pinned_fields_stay_even_at_their_defaults():
     slow = replace(PRESETS["h100"], inter=Link(1e8, 1e-5))
-    assert planned(Strategy.auto(tensor=1), hardware=slow).strategy.shard_degree is not None
-    auto = Strategy.auto(zero=2, shard_degree=None, grad_bucket_mb=8, compute_dtype="bf16", tensor=1)
+    assert planned(Strategy.auto(hierarchical=False), hardware=slow).strategy.shard_degree is not None
+    auto = Strategy.auto(zero=2, shard_degree=None, grad_bucket_mb=8, compute_dtype="bf16")
     pinned = planned(auto, hardware=slow)
     assert (pinned.strategy.zero, pinned.strategy.shard_degree, pinned.strategy.grad_bucket_mb) == (2, None, 8)
     assert pinned.strategy.compute_dtype is torch.bfloat16
@@ -81,6 +82,7 @@ def test_a_pinned_field_brings_along_what_it_needs(pinned, implied):
     assert {name: getattr(chosen, name) for name in pinned | implied} == pinned | implied
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_error_s_figures_are_true():
     def within(limit):
         return Strategy.auto(memory_limit=limit, offload=[], tensor=1)
@@ -182,7 +184,7 @@ def test_a_pipeline_is_chosen_only_when_allowed_and_mentioned_when_it_would_have
 
 def _pipelined(rank, world_size, make, batches):
     slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-4))
-    auto, example = Strategy.auto(pipeline="auto", tensor=1), batches(0, rank)
+    auto, example = Strategy.auto(pipeline="auto"), batches(0, rank)
     oracle.assert_equals_plain(rank, world_size, make, batches, [auto], example=example, hardware=slow)
     return autopar.explain(autopar.compile(make(), auto, example=example, hardware=slow)).strategy
 
@@ -203,18 +205,15 @@ def test_a_chosen_pipeline_trains_as_one_process_would(make, batches):
     assert first == second and first.pipeline == 2
 
 
-def _split_unasked(rank, world_size, make, batches, field):
+def _split_if_allowed(rank, world_size, make, batches, field):
     slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-5))
-    options = dict(example=batches(0, rank), hardware=slow)
-    before_any_call = autopar.explain(autopar.compile(make(), "auto", **options))
-    assert getattr(before_any_call.strategy, field) == 2, before_any_call
-    assert f"{field}=1" in before_any_call.choice.notes[-1]
-    oracle.assert_equals_plain(rank, world_size, make, batches, ["auto"], **options)
+    options, allowing = dict(example=batches(0, rank), hardware=slow), Strategy.auto(**{field: "auto"})
+    assert getattr(autopar.explain(autopar.compile(make(), allowing, **options)).strategy, field) == 2
+    oracle.assert_equals_plain(rank, world_size, make, batches, [allowing], **options)
 
-    hooked, seen = make(), []
-    next(hooked.parameters()).register_hook(seen.append)
-    chosen = autopar.explain(autopar.compile(hooked, "auto", **options)).strategy
-    assert (chosen.tensor, chosen.expert) == (1, 1)
+    hooked = make()
+    next(hooked.parameters()).register_hook(lambda gradient: None)
+    assert getattr(autopar.explain(autopar.compile(hooked, allowing, **options)).strategy, field) == 1
 
 
 def _few_features(step, rank):
@@ -234,4 +233,21 @@ def _mixtral():
     ("make", "batches", "field"), [(Stack, _few_features, "tensor"), (_mixtral, _few_tokens, "expert")]
 )
 def test_layers_are_split_where_weights_are_dear_to_send_and_train_as_one_process_would(make, batches, field):
-    ranks.run(2, _split_unasked, make, batches, field)
+    ranks.run(2, _split_if_allowed, make, batches, field)
+
+
+def test_unasked_layers_are_split_only_if_nothing_else_fits():
+    def plan(**pinned):
+        slow = replace(PRESETS["cpu"], intra=Link(1e5, 1e-5))
+        auto = Strategy.auto(zero=0, pipeline=1, shared_batch=False, overlap=True, grad_bucket_mb=8, **pinned)
+        return autopar.plan(meta_stack(2), auto, rows(2), 2, hardware=slow)
+
+    whole = plan()
+    assert whole.strategy.tensor == 1 and "With tensor='auto', the search" in whole.choice.notes[-1]
+    tight = plan(memory_limit=int(0.7 * predict(whole).peak_bound))
+    assert tight.strategy.tensor == 2 and "pin tensor=1" in tight.choice.notes[-1]
+
+
+def test_pinned_cuts_decide_the_depth():
+    auto = Strategy.auto(pipeline="auto", cuts=["layers.1", "layers.2"])
+    assert autopar.plan(meta_stack(3), auto, rows(1), 6).mesh.pipeline == 3

@@ -71,6 +71,7 @@ def test_the_search_plans_for_the_optimizer_that_it_is_told():
     ("strategy", "tokens", "message"),
     [
         ("auto", 1000, "no whole number of rows of 512 tokens. 1024 is"),
+        ("auto", 2**40, "more than 65,536 calls"),
         ("auto", 0, "whole number of tokens"),
         ("auto", 1024.0, "whole number of tokens"),
         ({}, 1024, "no effect without an automatic strategy"),
@@ -79,3 +80,9 @@ def test_the_search_plans_for_the_optimizer_that_it_is_told():
 def test_a_wrong_global_batch_names_its_cause(strategy, tokens, message):
     with pytest.raises(autopar.UsageError, match=message):
         explained(strategy, 2, global_batch=tokens)
+
+
+@pytest.mark.parametrize(("world_size", "pinned"), [(3, {"shared_batch": False}), (2, {"assumed_accumulation": 3})])
+def test_a_global_batch_that_does_not_divide_is_named_as_the_cause(world_size, pinned):
+    with pytest.raises(autopar.StrategyError, match="has 4 rows, which no strategy"):
+        explained(Strategy.auto(**pinned), world_size, width=8, global_batch=4 * 512)

@@ -44,10 +44,17 @@ def test_a_few_layers_tell_what_all_of_them_take(deep, fields, slack):
 
 
 @pytest.mark.parametrize(
-    ("widen", "unit"), [(lambda layer: 4, 1), (lambda layer: 4 + layer % 2, 2), (lambda layer: 4 + layer, None)]
+    ("widen", "frozen", "unit"),
+    [
+        (lambda layer: 4, 0, 1),
+        (lambda layer: 4, 19, 1),
+        pytest.param(lambda layer: 4 + layer % 2, 0, 2, marks=pytest.mark.slow),
+        pytest.param(lambda layer: 4 + layer, 0, None, marks=pytest.mark.slow),
+    ],
 )
-def test_only_layers_that_repeat_are_left_out(widen, unit):
+def test_only_layers_that_repeat_are_left_out(widen, frozen, unit):
     model, example = meta_stack(22, 1024, widen), rows(4096, 1024)
+    model.layers[:frozen].requires_grad_(False)
     trials, _ = prepare(model, Strategy.auto(), example, 4, PRESETS["a100"])
     assert (trials.sketcher.gap and len(trials.sketcher.gap.unit)) == unit
     estimate = trials.estimate(trials.request(trials.make(zero=2)))

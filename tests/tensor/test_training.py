@@ -98,6 +98,7 @@ def test_attention_by_the_blocks_of_a_long_mask(rank):
     assert_trains(rank, 2, functools.partial(decoder, "llama"), batches, [dict(tensor=2)], steps=2)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_recomputation_and_transfers_in_line(rank):
     options = [dict(recompute="full"), dict(recompute="selective", overlap=False)]

@@ -68,7 +68,7 @@ class Contender:
 
     @property
     def tensor_parallel(self) -> bool:
-        return self.kind in TENSOR_PEERS or self.options.get("tensor", 1) > 1
+        return self.kind in TENSOR_PEERS or self.options.get("tensor", 1) != 1
 
     @property
     def context_parallel(self) -> bool:
@@ -76,7 +76,7 @@ class Contender:
 
     @property
     def expert_parallel(self) -> bool:
-        return self.kind in ("autoep", "transformers-ep") or self.options.get("expert", 1) > 1
+        return self.kind in ("autoep", "transformers-ep") or self.options.get("expert", 1) != 1
 
     @property
     def communicates(self) -> bool:
@@ -139,8 +139,8 @@ SUITES = {
         *("transformers-ep", "autopar:zero=3", "autopar:expert=2", 'autopar:expert=2,outputs=["loss"]'),
     ),
     "auto": (
-        *("alone", "ddp", "autopar:zero=1", "autopar:auto=true", 'autopar:auto=true,outputs=["loss"]'),
-        "autopar:auto=true,pipeline=auto",
+        *("alone", "ddp", "autopar:zero=1", "autopar:auto=true", "autopar:auto=true,tensor=auto"),
+        *('autopar:auto=true,tensor=auto,outputs=["loss"]', "autopar:auto=true,tensor=auto,pipeline=auto"),
     ),
     "host": (
         "fsdp2",

@@ -61,6 +61,7 @@ def least_bytes(setting: Setting, result: Result, zero: int) -> float:
     if result.contender.expert_parallel:  # the dense weights, of which the embedding and the head are most
         return 2 * (ranks - 1) / ranks * 2 * workload.config["vocab_size"] * workload.width * itemsize
     group = result.contender.options.get("tensor", ranks) if result.contender.tensor_parallel else 1
+    group = ranks if group == "auto" else group
     # A split layer all-reduces its group's hidden states twice in forward and twice in backward.
     activations = 4 * workload.layers * 2 * (group - 1) * hidden_bytes
     replicas, weight_bytes = ranks // group, result.parameters * itemsize / group
