@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 from torch.utils import flop_counter
@@ -26,6 +27,9 @@ from ..torch_compat.operators import run_and_save_rng_state, run_with_rng_state,
 from .fusion import Fusible, kernels_of
 from .hardware import Hardware
 
+#: On a CPU, causal attention takes about as long as if it skipped nothing in a band of this many keys on the diagonal.
+_CPU_BAND = 512
+
 __all__ = ["Footprint", "RegionCost", "RegionCosts", "Work", "model_flops", "op_work", "region_seconds", "region_work"]
 
 
@@ -37,6 +41,7 @@ class Work(NamedTuple):
     float32_attention: Size = 0  # flops too
     half_attention: Size = 0
     masked: Size = 0  # the flops of attention that a causal mask hides
+    diagonal: Size = 0  # those of them that a CPU computes all the same
     moved: Size = 0  # bytes read and written
     exponentials: Size = 0
     ops: Size = 0
@@ -46,8 +51,8 @@ class Work(NamedTuple):
 
     def seconds(self, hardware: Hardware) -> Any:
         attention = self.float32_attention / hardware.float32_flops + self.half_attention / hardware.half_flops
-        if hardware.device != "cpu":  # a CPU's blocks are too large to skip much
-            attention -= self.masked / (hardware.half_flops if self.half_attention else hardware.float32_flops)
+        skipped = self.masked - self.diagonal if hardware.device == "cpu" else self.masked
+        attention -= skipped / (hardware.half_flops if self.half_attention else hardware.float32_flops)
         working = (
             self.float32_flops / hardware.float32_flops
             + self.half_flops / hardware.half_flops
@@ -195,9 +200,8 @@ def _op(node: Any, position: dict[Any, int], overwrites: int | None = None) -> _
     if target is in_chunks:
         formula = args[0]
     elif rule_for(target).flops:
-        causal = target is node.target and bool(arguments(node).get("is_causal"))
         shapes = list(map(_shapes, [arg for arg in args if isinstance(arg, fx.Node)][:4]))
-        formula = *(_attended(node, shapes) if target is node.target else shapes), causal
+        formula = (*_attended(node, shapes), _band(node, shapes)) if target is node.target else (*shapes, None)
     elif getattr(target, "overloadpacket", None) in flop_counter.flop_registry:
         formula = _shapes(args)
     sources = tuple(position[source] for source in node.all_input_nodes)
@@ -219,6 +223,18 @@ def model_flops(graph: fx.Graph, sizes: Sizes) -> int:
             total += evaluate(work.float32_flops + work.half_flops, sizes)
             total += attention * 4 // 5 if rule.flops is flop_formulas.attention_backward else attention
     return total
+
+
+def _band(call: fx.Node, shapes: list[Any]) -> tuple[Any, ...] | None:
+    """The shapes of causal attention's operands, with only the keys of a CPU's band. None for any other product."""
+    if not (given := arguments(call)).get("is_causal"):
+        return None
+    place = list(given).index("key")
+    *leading, length, size = shapes[place]
+    if given.get("keys") == Keys.OTHERS:  # other members' pieces are hidden wholly or not at all
+        length = 0
+    width = min(length, _CPU_BAND) if isinstance(length, int) else sympy.Min(length, _CPU_BAND)
+    return (*shapes[:place], (*leading, width, size), *shapes[place + 1 :])
 
 
 def _attended(call: fx.Node, shapes: list[Any]) -> list[Any]:
@@ -298,10 +314,12 @@ def _op_work(op: _Op, ops: tuple[_Op, ...], fuses: bool = False) -> Work:
         return work
     precision = "half" if operands[op.target is ADD_PRODUCT].dtype.itemsize <= 2 else "float32"
     if rule.flops:
-        *shapes, causal = op.arguments
+        *shapes, band = op.arguments
         flops = rule.flops(*shapes)
         if rule.einsum is einsums.attention:
-            return work._replace(**{f"{precision}_attention": flops}, masked=flops // 2 if causal else 0)
+            if band:
+                work = work._replace(masked=flops // 2, diagonal=rule.flops(*band) // 2)
+            return work._replace(**{f"{precision}_attention": flops})
     else:
         made = tuple(tensor and tensor.shape for tensor in op.results)
         formula = flop_counter.flop_registry[op.target.overloadpacket]

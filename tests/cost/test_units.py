@@ -73,3 +73,26 @@ def test_a_long_pipeline_costs_the_same_when_its_bodies_are_walked_once(monkeypa
     assert len(brief.spans) < len(whole.spans)
     assert brief.wire_bytes == whole.wire_bytes
     assert (brief.step_seconds, brief.peak_bound) == pytest.approx((whole.step_seconds, whole.peak_bound), rel=0.01)
+
+
+class Attention(nn.Module):
+    def __init__(self, causal):
+        super().__init__()
+        self.causal, self.scale = causal, nn.Parameter(torch.ones(64))
+
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x * self.scale, x, x, is_causal=self.causal).sum()
+
+
+@pytest.mark.parametrize(
+    ("hardware", "length", "share"),
+    [("cpu", 256, 1), ("cpu", 2048, 5 / 8), ("cpu", 8192, 17 / 32), ("h100", 2048, 0.5)],
+)
+def test_a_causal_mask_saves_half_of_attention_but_for_a_cpus_band(hardware, length, share):
+    only_products = replace(PRESETS[hardware], memory_bandwidth=1e30, op_seconds=1e-30, exp_seconds=1e-30)
+
+    def seconds(causal):
+        plan = autopar.plan(Attention(causal), {"zero": 0}, torch.zeros(2, 4, length, 64), 1, hardware=only_products)
+        return predict(plan, only_products).computation_seconds
+
+    assert seconds(True) / seconds(False) == pytest.approx(share, rel=0.01)
