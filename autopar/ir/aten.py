@@ -289,9 +289,11 @@ def is_mutation(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
+    """Whether an op draws from a generator. Attention's backward does not: it is given forward's seed."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    return bool(arguments(node).get("dropout_p", True))
+    given = arguments(node)
+    return bool(given.get("dropout_p", True)) and "philox_seed" not in given
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

@@ -43,6 +43,9 @@ def test_recomputation_replays_its_dropout(rank, attention):
     def trained(compiled):
         torch.manual_seed(0)
         model = autopar.compile(make(), dict(recompute="full")) if compiled else make()
-        return train(model, models.tokens, rank, steps=2), whole_state(model) if compiled else model.state_dict()
+        losses = train(model, models.tokens, rank, steps=2)
+        if compiled:
+            assert f"{attention}_attention_backward" in str(engine_of(model).latest.trace.graph)
+        return losses, whole_state(model) if compiled else model.state_dict()
 
     assert_close(trained(True), trained(False))
