@@ -229,21 +229,25 @@ def _band(call: fx.Node, shapes: list[Any]) -> tuple[Any, ...] | None:
     """The shapes of causal attention's operands, with only the keys of a CPU's band. None for any other product."""
     if not (given := arguments(call)).get("is_causal"):
         return None
-    place = list(given).index("key")
-    *leading, length, size = shapes[place]
     if given.get("keys") == Keys.OTHERS:  # other members' pieces are hidden wholly or not at all
-        length = 0
-    width = min(length, _CPU_BAND) if isinstance(length, int) else sympy.Min(length, _CPU_BAND)
-    return (*shapes[:place], (*leading, width, size), *shapes[place + 1 :])
+        return _with_keys(call, shapes, 0)
+    length = _shapes(given["key"])[-2]
+    return _with_keys(call, shapes, min(length, _CPU_BAND) if isinstance(length, int) else sympy.Min(length, _CPU_BAND))
 
 
-def _attended(call: fx.Node, shapes: list[Any]) -> list[Any]:
+def _attended(call: fx.Node, shapes: list[Any]) -> tuple[Any, ...]:
     """The shapes of a product's operands, without the keys that attention leaves to a call on the member's own."""
     if (given := arguments(call)).get("keys") != Keys.OTHERS:
-        return shapes
-    place = list(given).index("key")
-    rows, heads, length, size = shapes[place]
-    return [*shapes[:place], (rows, heads, length - length // given["members"], size), *shapes[place + 1 :]]
+        return tuple(shapes)
+    length = _shapes(given["key"])[-2]
+    return _with_keys(call, shapes, length - length // given["members"])
+
+
+def _with_keys(call: fx.Node, shapes: list[Any], length: Size) -> tuple[Any, ...]:
+    """The shapes of attention's operands, with another number of keys."""
+    place = list(arguments(call)).index("key")
+    *leading, _, size = shapes[place]
+    return (*shapes[:place], (*leading, length, size), *shapes[place + 1 :])
 
 
 def _tensor(fake: Any) -> _Tensor | None:

@@ -43,12 +43,15 @@ class Outcome:
 def search(trials: Trials, planner: WholePlanner, confirms: bool = True) -> Outcome:
     """Return the best strategy. Unless the search `confirms` it by a whole plan, its figures are estimates."""
     teams = Teams(trials)
-    _explore(trials, teams)
-    best, plan = _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+
+    def favourite() -> tuple[Candidate | None, WholePlan | None]:
+        _explore(trials, teams)
+        return _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+
+    best, plan = favourite()
     if not (best and best.fits) and trials.groups != set(GROUPS):
         trials.groups = set(GROUPS)
-        _explore(trials, teams)
-        grouped = _best_confirmed(trials, teams, planner) if confirms else (trials.best(), None)
+        grouped = favourite()
         best, plan = grouped if improves(grouped[0], best) else (best, plan)
     others = tuple(each for each in trials.considered() if each is not best)
     mention_what_is_ruled_out(trials, teams, best)

@@ -24,6 +24,8 @@ MAX_EXPERT = 1024
 MAX_ACCUMULATION = 2**16
 #: The fields that split layers among ranks which keep their own batches.
 GROUPS = ("tensor", "expert")
+#: The fields that an automatic strategy takes as "auto".
+_LEFT_TO_THE_SEARCH = {"pipeline", "shared_batch", "recompute", *GROUPS}
 
 CHOICES = {
     "partition": ("rows", "greedy_even", "use_order"),
@@ -229,7 +231,7 @@ def from_fields(fields: Mapping[str, Any]) -> Strategy:
     if not auto:
         return Strategy(**fields)
     left = {name for name, value in fields.items() if str(value).strip().lower() == "auto"}
-    left &= {"pipeline", "shared_batch", "recompute", *GROUPS}
+    left &= _LEFT_TO_THE_SEARCH
     fields = {name: value for name, value in fields.items() if name not in left}
     return AutoStrategy(
         **fields,
@@ -262,7 +264,8 @@ def _normalise(name: str, value: Any) -> Any:
     if name in _INTEGERS:
         low, high = _INTEGERS[name]
         if word == "auto":
-            asked = f"{name}='auto'" * (name in ("pipeline", *GROUPS)) + "shared_batch='auto'" * (name == "context")
+            allowing = "shared_batch" if name == "context" else name
+            asked = f"{allowing}='auto'" if allowing in _LEFT_TO_THE_SEARCH else ""
             refuse(f"a number. To search it, use Strategy.auto({asked}), or --auto.")
         if not (whole and low <= value <= high):
             refuse("0, 1, 2 or 3." if name == "zero" else f"a whole number from {low} to {high}.")
