@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
-from ..ir import Axis, Plan, Value, calls, ops
+from torch import fx
+
+from ..ir import Axis, Plan, Value, ops
 from ..ir.bundles import Phase
 from ..ir.pipeline import body_name
 from ..ir.values import Sizes, evaluate
 from ..schedules import Action, Schedule
 from .collectives import link_along
 from .hardware import Hardware
-from .memory import assumed_optimizer, gradient_bytes, resting
+from .memory import Memory, assumed_optimizer, gradient_bytes, resting
+from .regions import RegionCosts
 from .schedule import StageCost, peak_activations, time_schedule
 from .schedule_search import TIE, search, steady_schedule
+from .simulator import simulate
 from .step import costs_for
+from .track import Track
+from .transfers import InFlight, Transfers
 
 
 class StageModel:
@@ -27,8 +35,7 @@ class StageModel:
         for index, (stage, pp_rank) in enumerate(zip(plan.stages, self.staging.placement)):
             bodies = [plan.programs[pp_rank].bodies.get(body_name(index, phase)) for phase in Phase]
             forward, backward, input_grad, weight_grad = (
-                sum(regions.of(node.args[0]).seconds for node in calls(body, ops.run)) if body else None  # type: ignore[arg-type, misc]
-                for body in bodies
+                _seconds_of(body, plan, regions) if body else None for body in bodies
             )
             link = link_along(plan.mesh, Axis.PIPELINE, hardware)
             sent = sum(evaluate(value.nbytes, sizes) for value in stage.forward_sends)
@@ -78,6 +85,28 @@ class StageModel:
         steady = steady_schedule(self.costs, self.saved, self.deferred, self.staging.placement, self.plan.microbatches)
         own, other = (time_schedule(each, self.costs).makespan for each in (schedule, steady))
         return steady if own > (1 + TIE) * other else None
+
+
+def _seconds_of(body: fx.Graph, plan: Plan, regions: RegionCosts) -> float:
+    """How long a body takes, with its waits for the transfers of activations.
+
+    A whole backward hides some of those behind the gradients of weights, which its first half cannot.
+    Members' own batches will hide each other's.
+    """
+    track, flights = Track(0, Memory()), dict[Any, InFlight]()
+    transfers = Transfers(plan, regions, track, member=0, reduces=False)
+    for node in body.nodes:
+        if node.target is ops.run:
+            region: Any = node.args[0]
+            track.compute(region.name, regions.of(region).seconds)
+        elif node.target is ops.start and not plan.own_batches:
+            collective = ops.collective_of(node)
+            if plan.strategy.overlap:
+                collective = replace(collective, stream=collective.steps[0].axis.value)
+            flights[node] = transfers.start(collective, None)
+        elif node.target is ops.wait and node.args[0] in flights:
+            transfers.wait(flights[node.args[0]])
+    return simulate(track.tasks).makespan
 
 
 def held_bytes(values: Iterable[Value], sizes: Sizes) -> int:

@@ -16,6 +16,7 @@ from autopar import ir
 from autopar.ir.plan import Progress
 from autopar.ir.verify import Verifier
 from autopar.passes.stages.balance import balance
+from tests import models
 
 from . import zoo
 
@@ -219,3 +220,18 @@ def test_a_deadlock_is_shown_as_its_cycle():
     _move(wait, _starts(plan, 1, ir.Kind.ALL_TO_ALL)[1])
     with pytest.raises(autopar.VerificationError, match=r"no deadlock.*(?=.*all_to_all.*outputs)(?=.*wait\(1B1\))"):
         verify()
+
+
+@pytest.mark.slow
+def test_backward_stays_whole_if_its_weight_gradients_hide_a_tensor_group_s_transfers():
+    sizes = dict(hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8)
+    with torch.device("meta"):
+        model = models.llama(num_hidden_layers=2, vocab_size=256, max_position_embeddings=4096, **sizes)
+    tokens = torch.zeros(16, 4096, dtype=torch.long)
+    fields = dict(tensor=8, shared_batch=True, pipeline=2, microbatches=32, compute_dtype="bf16", outputs=["loss"])
+
+    def seconds(schedule):
+        strategy, example = fields | dict(schedule=schedule, stages_per_rank=1), dict(input_ids=tokens, labels=tokens)
+        return autopar.explain(autopar.plan(model, strategy, example, 16, hardware="h100")).step_seconds
+
+    assert seconds("auto") <= 1.01 * seconds("1F1B") < seconds("InterleavedZeroBubble")
