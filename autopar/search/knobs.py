@@ -20,7 +20,7 @@ _IDLE, _MOST_STAGES = 0.03, 8
 
 
 def tune_the_best(trials: Trials) -> None:
-    """Refine the best two kinds of layout, or of a deep model the best alone, and the best pipeline."""
+    """Refine the best two kinds of layout, or of a deep model the best alone, and the best two pipelines."""
     fitting = sorted((each for each in trials.considered() if each.fits), key=lambda each: each.pace)
     kinds: dict[Any, Candidate] = {}
     for each in filter(None, [trials.best(), *fitting]) if fitting else ():
@@ -29,6 +29,18 @@ def tune_the_best(trials: Trials) -> None:
     pipelines = [each for each in kinds.values() if each.strategy.pipeline > 1]
     for candidate in dict.fromkeys(list(kinds.values())[: 1 if trials.sketcher.gap else 2] + pipelines[:1]):
         (_tune_pipeline if candidate.strategy.pipeline > 1 else _tune)(trials, candidate)
+    _tune_the_idlest(trials, [each for each in fitting if each.strategy.pipeline > 1 and each not in pipelines[:1]])
+
+
+def _tune_the_idlest(trials: Trials, pipelines: Sequence[Candidate]) -> None:
+    """Refine the pipeline that would be the best if it were never idle. More stages may take most of that time away."""
+
+    def busy_pace(candidate: Candidate) -> float:
+        return candidate.pace * (1 - candidate.step.idle / candidate.step.seconds)
+
+    best, hopeful = trials.best(), min(pipelines, key=busy_pace, default=None)
+    if best and hopeful and busy_pace(hopeful) < best.pace:
+        _tune_pipeline(trials, hopeful)
 
 
 def _tune_pipeline(trials: Trials, best: Candidate) -> None:

@@ -7,6 +7,7 @@ import autopar
 from autopar import Strategy
 from autopar.cost.hardware import PRESETS
 from autopar.cost.step import predict
+from autopar.search import search
 from autopar.search.auto import prepare
 from tests import models
 from tests.cost.stack import meta_stack, rows
@@ -65,3 +66,17 @@ def test_only_layers_that_repeat_are_left_out(widen, frozen, unit):
     whole = predict(autopar.plan(model, dict(zero=2, recompute="none"), example, 4, hardware="a100"))
     assert estimate.seconds == pytest.approx(whole.step_seconds, rel=0.02)
     assert estimate.peak == pytest.approx(whole.peak_bound, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_loses_only_by_its_idle_time_gets_more_stages_too():
+    """With two stages a rank, a larger context group wins for its more microbatches. With eight it does not."""
+    sizes = dict(hidden_size=16384, intermediate_size=53248, num_attention_heads=128, num_key_value_heads=8)
+    with torch.device("meta"):
+        model = models.llama(num_hidden_layers=126, vocab_size=128256, max_position_embeddings=2**17, **sizes)
+    tokens, pinned = torch.zeros(1, 2**17, dtype=torch.long), dict(tensor=8, pipeline=16, recompute="full")
+    auto = Strategy.auto(compute_dtype="bf16", outputs=["loss"], shared_batch="auto", **pinned)
+    trials, planner = prepare(model, auto, dict(input_ids=tokens, labels=tokens.clone()), 16384, PRESETS["h100"], 2**24)
+    best = search(trials, planner, confirms=False).best
+    smaller = trials.make(best.strategy, context=16, microbatches=16, stages_per_rank=8)
+    assert best.step.seconds <= trials.estimate(trials.request(smaller)).seconds
