@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..errors import Error, UsageError
-from ..strategy.files import read_fields
+from ..strategy.files import own_fields, read_fields
 from ..strategy.options import CHOICES, MAX_RANKS, Strategy, from_fields, suggest
 
 _EXAMPLE = "_autopar_example"  # the attribute in which a model carries the example that its factory returned
@@ -43,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_strategy_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds --strategy, and a flag for each field of `Strategy`."""
     group = parser.add_argument_group("strategy", "Flags override the file. docs/strategy.md describes each field.")
-    group.add_argument("--strategy", type=Path, metavar="FILE", help="a TOML or JSON file of fields")
+    group.add_argument("--strategy", type=Path, metavar="FILE", help="a strategy file, as `compile` takes it")
     for field in dataclasses.fields(Strategy):
         flag, options = "--" + field.name.replace("_", "-"), dict[str, Any](default=argparse.SUPPRESS)
         if field.default == ():
@@ -63,7 +63,8 @@ def fields_from(args: argparse.Namespace) -> dict[str, Any]:
     flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Strategy) if field.name in args}
     if str(args.strategy).lower() == "auto":
         return {"auto": True} | flags
-    return (read_fields(args.strategy) if args.strategy else {}) | flags
+    written = own_fields(read_fields(args.strategy), str(args.strategy)) if args.strategy else {}
+    return {**written, **flags}
 
 
 def strategy_from(args: argparse.Namespace) -> Strategy:

@@ -23,24 +23,24 @@ def as_strategy(strategy: StrategyLike) -> Strategy:
     if isinstance(strategy, Strategy):
         return strategy
     if isinstance(strategy, Mapping):
-        return _from_settings(strategy, "This configuration")
+        return from_fields(own_fields(strategy, "This configuration"))
     if isinstance(strategy, str) and strategy.strip().lower() == "auto":
         return Strategy.auto()
     if isinstance(strategy, str | os.PathLike):
-        return _from_settings(read_fields(Path(strategy)), str(strategy))
+        return from_fields(own_fields(read_fields(Path(strategy)), str(strategy)))
     raise StrategyError(
         f"A strategy is a Strategy, a dict, 'auto' or the path of a TOML, JSON or YAML file, not {strategy!r}."
     )
 
 
-def _from_settings(settings: Mapping[str, Any], source: str) -> Strategy:
-    """Make a strategy from its own fields, or from DeepSpeed's or Accelerate's settings."""
+def own_fields(settings: Mapping[str, Any], source: str) -> Mapping[str, Any]:
+    """Return the fields of `Strategy` that settings stand for, which may be DeepSpeed's or Accelerate's."""
     if (translation := translate(settings, lambda name: read_fields(Path(name)))) is None:
-        return from_fields(settings)
+        return settings
     strategy = from_fields(translation.fields)
     if left := str(translation):
         warnings.warn(f"{source} is read as {strategy}. These of its settings are not applied:\n{left}", stacklevel=4)
-    return strategy
+    return translation.fields
 
 
 def read_fields(path: Path, kind: str = "strategy") -> dict[str, Any]:

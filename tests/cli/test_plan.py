@@ -32,6 +32,12 @@ def test_flags_override_the_file_and_json_holds_the_printed_figures(autopar, tmp
     assert status == 0 and f"{report['wire_bytes']} B" in text and f"{report['step_seconds'] * 1000:.1f} ms" in text
 
 
+def test_a_file_of_deepspeed_s_is_read_as_compile_reads_it(autopar, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    report = json.loads(autopar("plan net.py:build --strategy ds.json --no-overlap --json")[1])
+    assert report["strategy"] == {"zero": 2, "overlap": False}
+
+
 @pytest.mark.slow
 def test_the_automatic_choice_is_a_strategy_file_that_reproduces_it(autopar, tmp_path):
     models.llama().config.save_pretrained(tmp_path / "llama")
