@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import autopar
-from tests import oracle, ranks
+from tests import models, oracle, ranks
 
 from . import zoo
 
@@ -42,6 +42,18 @@ def _add_up(rank, world_size):
     make = functools.partial(zoo.Stack, _contrastive)
     model = oracle.assert_equals_plain(rank, world_size, make, zoo.pairs, [dict(pipeline=2)], steps=2)
     assert oracle.engine_of(model).latest.microbatches == 2
+
+
+def _more_rows_than_positions(rank, world_size):
+    def batches(step, rank):
+        return models.padded_tokens(step, rank, rows=8 + step, length=4 + step)
+
+    make = functools.partial(models.llama, num_hidden_layers=1)
+    oracle.assert_equals_plain(rank, world_size, make, batches, [dict(pipeline=2, microbatches=4, stages_per_rank=1)])
+
+
+def test_a_batch_with_more_rows_than_positions_is_split_when_its_length_changes():
+    ranks.run(2, _more_rows_than_positions)
 
 
 def test_sums_over_rows_add_up_and_other_losses_keep_their_batch_whole_by_default():

@@ -203,6 +203,19 @@ class Fakes:
             self._authors |= dict.fromkeys(new, path)
             self._attributed += len(new)
 
+    def equate_factors(self) -> None:
+        """Make one symbol of two that tracing has found equal as factors, as in `rows * a == rows * b`.
+
+        torch solves such a condition for its largest symbol, and learns nothing if that is the common one.
+        """
+        for condition in self._shape_env.conditions() if self._shape_env else ():
+            if isinstance(condition, sympy.Eq) and (difference := condition.lhs - condition.rhs).is_polynomial():
+                factors = [each for each in sympy.Mul.make_args(sympy.factor(difference)) if not each.is_nonzero]
+                pair = list(factors[0].free_symbols & self._numbers.keys()) if len(factors) == 1 else []
+                if len(pair) == 2 and factors[0] in (pair[0] - pair[1], pair[1] - pair[0]):
+                    first, second = (self._numbers[symbol] for symbol in sorted(pair, key=str))
+                    bool(first == second)  # it leaves a guard
+
     def guard(self) -> ShapeGuard:
         """What tracing has assumed of the shapes. Nothing more can be assumed afterwards."""
         conditions: list[Any] = []

@@ -57,6 +57,7 @@ def normalise(
     if siblings and fakes.symbols:
         fakes.assumptions.append(functools.partial(_overlapping, list(siblings)))
     with fakes.active():
+        fakes.equate_factors()
         equate_gathered(graph)
         if fakes.symbols and (uncomputable := first_uncomputable(graph)):
             raise _blame(uncomputable, "computes a size in a way that has no formula", subject)
