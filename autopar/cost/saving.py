@@ -43,38 +43,49 @@ class Option(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def options(problem: Problem) -> tuple[Option, ...]:
-    """The options that are best at some price of a byte, from that of keeping everything to the leanest."""
+    """The options that are best at some price of a byte, from that of keeping everything to the leanest.
+
+    A higher price only adds computations. So each cut is of those that two known options differ in, which keeps a layer
+    of thousands of ops from taking minutes.
+    """
 
     def between(first: Option, last: Option) -> list[Option]:
         nanoseconds, nbytes = last.nanoseconds - first.nanoseconds, last.nbytes - first.nbytes
-        found = _best(problem, nanoseconds, nbytes)  # the price at which the two tie
+        found = _best(problem, nanoseconds, nbytes, first.computations, last.computations)  # at this price the two tie
         if (found.nbytes - first.nbytes) * nanoseconds <= (found.nanoseconds - first.nanoseconds) * nbytes:
             return []
         return [*between(first, found), found, *between(found, last)]
 
-    leanest = _best(problem, 1 + sum(each.nanoseconds for each in problem.computations), 1)
+    everything = frozenset(range(len(problem.computations)))
+    leanest = _best(problem, 1 + sum(each.nanoseconds for each in problem.computations), 1, frozenset(), everything)
     return (Option(), *between(Option(), leanest), leanest) if leanest.nbytes > 0 else (Option(),)
 
 
-def _best(problem: Problem, nanoseconds: int, nbytes: int) -> Option:
-    """The best option if `nbytes` of memory are worth `nanoseconds`.
+def _best(problem: Problem, nanoseconds: int, nbytes: int, least: frozenset[int], most: frozenset[int]) -> Option:
+    """The best option if `nbytes` of memory are worth `nanoseconds`, with all of `least` and nothing beyond `most`.
 
     On the sink's side of a cut lie the computations that backward runs, and the activations that it needs. So an edge
     from the source pays for a computation, and an edge into an activation pays for keeping it.
     """
     import networkx  # it takes a while to import, and small models do not need it
 
-    network, first = networkx.DiGraph(), len(problem.computations)
+    network, first, undecided = networkx.DiGraph(), len(problem.computations), most - least
     network.add_nodes_from(("source", "sink"))
-    for position, computation in enumerate(problem.computations):
+    for position in undecided:
+        computation = problem.computations[position]
         price = computation.nanoseconds * nbytes + computation.copies * nanoseconds
         network.add_edge("source", position, capacity=price)
         network.add_edges_from((first + read, position) for read in computation.reads)
+    needed = {first + read for position in least for read in problem.computations[position].reads}
     for position, (maker, size, wanted) in enumerate(problem.activations, first):
-        network.add_edge("source" if maker is None else maker, position, capacity=size * nanoseconds)
-        network.add_edges_from([(position, "sink")] * wanted)
+        if maker in undecided or (position in network and maker not in least):
+            network.add_edge(maker if maker in undecided else "source", position, capacity=size * nanoseconds)
+            network.add_edges_from([(position, "sink")] * (wanted or position in needed))
     _, (_, in_backward) = networkx.minimum_cut(network, "source", "sink")
-    chosen = frozenset(position for position in range(first) if position in in_backward)
+    return _option(problem, least | (undecided & in_backward))
+
+
+def _option(problem: Problem, chosen: frozenset[int]) -> Option:
     computations = [problem.computations[position] for position in chosen]
     read = {position for computation in computations for position in computation.reads}
     spared = -sum(computation.copies for computation in computations)

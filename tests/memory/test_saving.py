@@ -6,6 +6,7 @@ import random
 import warnings
 from unittest import mock
 
+import networkx
 import pytest
 import torch
 from hypothesis import given, settings
@@ -61,6 +62,15 @@ def test_the_layers_together_spare_what_is_needed_or_all_that_they_can(layers, n
     options = list(map(saving.options, layers))
     spared = sum(option.nbytes for option in saving.cheapest(options, needed))
     assert spared >= min(needed, sum(each[-1].nbytes for each in options)) and (needed or not spared)
+
+
+def test_a_layer_of_many_unlike_ops_is_not_cut_whole_for_each_option():
+    count, draw = 200, random.Random(0).randint
+    computations = tuple(Computation(draw(1, 10**6), (0,)) for _ in range(count))
+    activations = (Activation(None, 0, True), *(Activation(each, draw(1, 10**6), True) for each in range(count)))
+    with mock.patch.object(networkx, "minimum_cut", wraps=networkx.minimum_cut) as cut:
+        assert len(saving.options(Problem(computations, activations))) == count + 1
+    assert sum(len(call.args[0]) for call in cut.call_args_list) < 50 * count
 
 
 def test_by_default_cheap_ops_are_recomputed_and_products_are_not():
