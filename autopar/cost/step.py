@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,18 @@ from .simulator import Timeline, simulate
 from .span import Span
 from .walk import Walk
 
-__all__ = ["Prediction", "costs_for", "hardware_of", "peak_at_worst_routing", "predict", "predict_with", "sizes_for"]
+__all__ = [
+    "Prediction",
+    "costs_for",
+    "hardware_of",
+    "peak_at_worst_routing",
+    "predict",
+    "predict_at",
+    "predict_with",
+    "sizes_for",
+    "sizes_in_call",
+    "sizes_in_calls",
+]
 
 
 class Passage(NamedTuple):
@@ -80,7 +91,12 @@ def predict(
 
     `sizes` gives symbolic dimensions, by symbol or by name, other values than the example's.
     """
-    costs = costs_for(plan, sizes_for(plan, sizes), hardware)
+    return predict_at(plan, hardware, sizes_for(plan, sizes), optimizer)
+
+
+def predict_at(plan: Plan, hardware: HardwareLike | None, sizes: Sizes, optimizer: str | None) -> Prediction:
+    """`predict` with a size for every symbol."""
+    costs = costs_for(plan, sizes, hardware)
     return predict_with(plan, costs, None if optimizer is None else optimizer_named(optimizer))
 
 
@@ -89,13 +105,12 @@ def costs_for(plan: Plan, sizes: Sizes, hardware: HardwareLike | None = None) ->
     return RegionCosts(sizes, machine, fuses=plan.strategy.backend == "inductor")
 
 
-def peak_at_worst_routing(
-    plan: Plan, hardware: HardwareLike | None, sizes: Mapping[Any, int] | None, optimizer: str | None
-) -> int:
+def peak_at_worst_routing(plan: Plan, hardware: HardwareLike | None, sizes: Sizes, optimizer: str | None) -> int:
     """Predict the peak memory of a rank to whose experts its group sends all that it can."""
     assert plan.trace
     symbols = {s: replace(d, even=d.most) if isinstance(d, ExpertLoad) else d for s, d in plan.trace.symbols.items()}
-    return predict(replace(plan, trace=replace(plan.trace, symbols=symbols)), hardware, sizes, optimizer).peak_bytes
+    trace = replace(plan.trace, symbols=symbols)
+    return predict_at(replace(plan, trace=trace), hardware, trace.with_shares(sizes), optimizer).peak_bytes
 
 
 def predict_with(plan: Plan, costs: RegionCosts, optimizer: Optimizer | None = None) -> Prediction:
@@ -170,6 +185,17 @@ def with_other_batches(plan: Plan, sizes: Sizes) -> Sizes:
     return found
 
 
+def sizes_in_calls(plan: Plan, calls: Sequence[Sizes]) -> Sizes:
+    """The sizes of this rank's call, or of each member's own, as the plan reads them."""
+    if not plan.batches:
+        return sizes_in_call(plan, calls[0])
+    found: dict[Any, int] = {}
+    for member, batch in enumerate(plan.batches):
+        sizes = sizes_in_call(batch, calls[member])
+        found = {**sizes, **found, **{symbol_of_batch(symbol, member): size for symbol, size in sizes.items()}}
+    return {**found, **sizes_in_call(plan, calls[plan.member])}
+
+
 def hardware_of(plan: Plan) -> Hardware:
     """The hardware that the plan was made for, or else the preset for the device that it was traced on."""
     if plan.hardware is not None:
@@ -197,3 +223,12 @@ def sizes_for(plan: Plan, given: Mapping[Any, int] | None = None) -> Sizes:
             if dimension is named[0] or (twin and dimension.name not in (given or {})):
                 sizes[symbol] = size
     return plan.trace.with_shares(sizes) if plan.trace else sizes
+
+
+def sizes_in_call(plan: Plan, sizes: Sizes) -> Sizes:
+    """A call's sizes as the plan reads them. A pipeline that splits batches runs its regions on a share of the rows."""
+    trace, sizes = plan.trace, {**sizes_for(plan), **sizes}
+    if trace and trace.whole_rows:
+        rows, splits = sizes[trace.rows], plan.microbatches // plan.mesh.pipeline
+        sizes |= {**dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
+    return trace.with_shares(sizes) if trace else sizes

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..cost.memory import held_gradients
-from ..cost.step import Prediction, costs_for, predict, predict_with, sizes_for
+from ..cost.step import Prediction, costs_for, predict, predict_with, sizes_for, sizes_in_call
 from ..errors import OpaqueWarning, StrategyError
 from ..ir import Plan
 from ..ir.order import Order
 from ..ir.pipeline import Staging
 from ..ir.values import Sizes
-from ..passes.stages.request import searches_schedule
+from ..passes.stages.request import is_auto, searches_schedule
 from ..strategy.options import OFFLOADS
 from ..strategy.units import format_bytes
 
@@ -57,7 +57,7 @@ def excess(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> int:
     """By how many bytes a step is over the limit if it keeps no gathered weight. Negative if it fits."""
     limit: Any = front.strategy.memory_limit
     plan = finish(replace(front, order=replace(front.order, spare=None if _most_kept(front) is None else 0)))
-    costs = costs_for(front, _sizes_in(front, load.sizes) if load.sizes else sizes_for(front))
+    costs = costs_for(front, sizes_in_call(front, load.sizes) if load.sizes else sizes_for(front))
     held = _unforeseen_gradients(plan, load)
     return int(predict_with(plan, costs).peak_bound + held - limit)
 
@@ -70,7 +70,7 @@ def sparing(front: Plan) -> Order:
 def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
     """The order for a call that is heavier than the one that the plan was made for. It may keep fewer weights."""
     limit: Any = front.strategy.memory_limit
-    costs, plan = costs_for(front, _sizes_in(front, load.sizes)), finish(front)
+    costs, plan = costs_for(front, sizes_in_call(front, load.sizes)), finish(front)
     held = _unforeseen_gradients(plan, load)
     order, prediction = front.order, predict_with(plan, costs)
     if order.spare and prediction.peak_bound + held > limit:
@@ -87,15 +87,6 @@ def refit(front: Plan, finish: Callable[[Plan], Plan], load: Load) -> Order:
             stacklevel=2,
         )
     return order
-
-
-def _sizes_in(front: Plan, sizes: Sizes) -> Sizes:
-    """A call's sizes as the plan reads them. A pipeline that splits batches runs its regions on a share of the rows."""
-    trace, sizes = front.trace, {**sizes_for(front), **sizes}
-    if trace and trace.whole_rows:
-        rows, splits = sizes[trace.rows], front.microbatches // front.mesh.pipeline
-        sizes |= {**dict.fromkeys(trace.row_counts, -(-rows // splits)), trace.whole_rows: rows}
-    return trace.with_shares(sizes) if trace else sizes
 
 
 def _unforeseen_gradients(plan: Plan, load: Load) -> int:
@@ -179,6 +170,8 @@ def _refuse_excess(plan: Plan, prediction: Prediction, subject: str) -> None:
         f"Try {', '.join([*ways, 'more ranks or a smaller batch'])}; "
         f"or let Strategy.auto(memory_limit=...) look for a fit."
     )
+    if plan.staging and is_auto(strategy):
+        advice += " If earlier batches were smaller, give compile the largest as example=: a schedule is chosen once."
     if plan.choice:
         advice = "The strategy was chosen for the example. Give compile a larger one, or use a smaller batch."
     raise StrategyError(

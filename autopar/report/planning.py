@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from ..cost.hardware import HardwareLike
 from ..cost.regions import model_flops
-from ..cost.step import peak_at_worst_routing, predict, sizes_for
+from ..cost.step import peak_at_worst_routing, predict_at, sizes_for, sizes_in_calls
 from ..errors import UsageError
 from ..ir import Plan, Role
 from ..ir.aten import Derived, Trace
@@ -41,11 +41,12 @@ def explain(
     captures: tuple[str, ...] = ()
     validations: tuple[str, ...] = ()
     quantised: tuple[str, ...] = ()
+    calls: Sequence[Sizes] = ()
     if isinstance(plan_or_model, Plan):
         plan = plan_or_model
     elif isinstance(plan_or_model, nn.Module) and compiled.find_forward(plan_or_model):
         engine = compiled.forward_of(plan_or_model).engine
-        plan, captures = engine.latest, tuple(engine.captures.reasons)
+        plan, calls, captures = engine.latest, engine.latest_sizes, tuple(engine.captures.reasons)
         validations = (*engine.validator.history(), *engine.layers.history())
         quantised = _quantised(engine.captures.settings.parameters, engine.captures.settings.foreign)
     else:
@@ -57,9 +58,9 @@ def explain(
         raise UsageError(
             "The model has not been called yet, so its step is unknown. Call it once, or use autopar.plan."
         )
-    prediction = predict(plan, hardware, sizes, optimizer)
-    dimensions = ((plan.trace.symbols[symbol], size) for symbol, size in sizes_for(plan, sizes).items())
-    named = {dimension.name: size for dimension, size in dimensions if not isinstance(dimension, Derived)}
+    at = sizes_in_calls(plan, calls) if calls and not sizes else sizes_for(plan, sizes)
+    prediction = predict_at(plan, hardware, at, optimizer)
+    named = {each.name: at[symbol] for symbol, each in plan.trace.symbols.items() if not isinstance(each, Derived)}
     notes = tuple(plan.trace.notes)
     return Report(
         plan.strategy,
@@ -76,8 +77,8 @@ def explain(
         layouts_of(plan),
         mixing_of(plan.trace),
         dict(plan.trace.routes),
-        peak_at_worst_routing(plan, hardware, sizes, optimizer) if plan.mesh.expert > 1 else None,
-        *_work(plan, sizes_for(plan, sizes)),
+        peak_at_worst_routing(plan, hardware, at, optimizer) if plan.mesh.expert > 1 else None,
+        *_work(plan, at),
     )
 
 

@@ -16,7 +16,7 @@ from ..capture import Call
 from ..capture.state import tensor_slots
 from ..errors import UsageError
 from ..ir import Axis, Plan
-from ..ir.values import Key
+from ..ir.values import Key, Sizes
 from .agreement import Agreement, Planner, streams_of, trainable_fact
 from .buffers import Buffers
 from .comm_context import CommContext
@@ -49,6 +49,7 @@ class Engine:
         self.pp_rank = mesh.coordinate(comm_context.rank, Axis.PIPELINE)
         #: The plan that placed the parameters, that of the latest call, and the latest that all ranks share.
         self.placed = self.latest = self.refresh_plan = placed
+        self.latest_sizes: list[Sizes] = []
         self.executor = Executor(comm_context, weights, Regions(planner.lower))
         rounds, sparse = self.strategy.reduce_dtype is not None, self.captures.settings.sparse
         self.gradients = Gradients(weights.parameters, comm_context, rounds, sparse)
@@ -128,7 +129,7 @@ class Engine:
         capture, executable = meeting.batches[self.pp_rank].capture, meeting.executables[self.pp_rank]
         invocation: Invocation | ScheduledInvocation
         with self.collectively(meets):
-            self.latest = executable.plan
+            self.latest, self.latest_sizes = executable.plan, meeting.sizes_at(self.pp_rank)
             if executable.plan.stages:  # its schedule runs backward too
                 invocation = ScheduledInvocation(self, meeting, syncs, alike)
             else:

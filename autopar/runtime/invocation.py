@@ -48,6 +48,7 @@ class Invocation:
         self._engine, self._capture, self._order = engine, batch.capture, meeting.order
         self._syncs, self._met, self._by_layer = syncs, met, meeting.by_layer
         (self._planned,), self._number = meeting.planned, engine.validator.calls
+        self._sizes = meeting.sizes_at(0)
         others = [member.sizes for group in meeting.members for member in group]
         plan, comm_context = meeting.executables[0].plan, engine.comm_context
         assert plan.trace
@@ -302,6 +303,7 @@ class Invocation:
 
         run.before_communicating = agree
         engine.latest = engine.refresh_plan = executable.plan
+        engine.latest_sizes = self._sizes
         results = self._run(executable, executable.backward, run)
         run.before_communicating = None  # one rank never calls it, and it refers to the run
         late, own = self._late(run), run.own or {}

@@ -41,6 +41,11 @@ class Meeting:
     runs_eagerly: bool = False  # some module, on any rank
     linear: bool = True  # if not, backward must be fed the very tangent that DDP would feed it
 
+    def sizes_at(self, pp_rank: int) -> list[Sizes]:
+        """The sizes of a pipeline rank's batch, or of each one in its tensor group if those differ."""
+        members = self.members[pp_rank] if self.members else ()
+        return [batch.sizes for batch in members or [self.batches[pp_rank]]]
+
 
 def sizes_of_others(sizes: Sequence[Sizes], own: int) -> dict[Any, int]:
     """The sizes of the other members' batches, as the plan of the member `own` names them."""
