@@ -18,7 +18,7 @@ from .hardware import Hardware
 from .memory import Memory, assumed_optimizer, gradient_bytes, resting
 from .regions import RegionCosts
 from .schedule import StageCost, peak_activations, time_schedule
-from .schedule_search import TIE, search, steady_schedule
+from .schedule_search import TIE, search, steady_schedules
 from .simulator import simulate
 from .step import costs_for
 from .track import Track
@@ -80,11 +80,11 @@ class StageModel:
             self.costs, self.saved, room, ranks, count, chunks, placement=placement, deferred_bytes=self.deferred
         )
 
-    def faster_than(self, schedule: Schedule) -> Schedule | None:
-        """A schedule that would be clearly faster if it had the memory, and needs little more than it must."""
-        steady = steady_schedule(self.costs, self.saved, self.deferred, self.staging.placement, self.plan.microbatches)
-        own, other = (time_schedule(each, self.costs).makespan for each in (schedule, steady))
-        return steady if own > (1 + TIE) * other else None
+    def faster_than(self, schedule: Schedule) -> tuple[tuple[Schedule, float], ...]:
+        """Schedules that would be clearly faster if they had the memory, with their seconds."""
+        own = time_schedule(schedule, self.costs).makespan
+        steady = steady_schedules(self.costs, self.saved, self.deferred, self.staging.placement, self.plan.microbatches)
+        return tuple((other, seconds) for other, seconds in steady.items() if own > (1 + TIE) * seconds)
 
 
 def _seconds_of(body: fx.Graph, plan: Plan, regions: RegionCosts) -> float:

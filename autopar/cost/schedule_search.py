@@ -11,7 +11,7 @@ from ..errors import ScheduleError
 from ..schedules import NAMES, Action, ActionKind, Schedule, generate
 from .schedule import StageCost, peak_activations, time_schedule
 
-__all__ = ["search", "steady_schedule"]
+__all__ = ["search", "steady_schedules"]
 
 F, B, I, W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD, ActionKind.WEIGHT_GRAD  # noqa: E741
 
@@ -49,9 +49,10 @@ def search(
 ) -> Schedule:
     """The fastest schedule found whose activations fit `memory_limit` (one for all ranks, or one for each).
 
-    Every named schedule competes, so the result is never slower under `time_schedule` than one that fits; among
-    equals the one with less memory wins. With two stages a rank both the loop and the V are tried, unless
-    `placement` gives each stage's rank. `deferred_bytes` are held from an I to its W. A built schedule is named "auto".
+    Every named schedule competes, so the result is never slower under `time_schedule` than one that fits. Among
+    those that tie, the one with least memory wins, which leaves room for a larger batch. With two stages a rank both
+    the loop and the V are tried, unless `placement` gives each stage's rank. `deferred_bytes` are held from an I to its
+    W. A built schedule is named "auto".
     """
     named = list(_named(ranks, microbatches, stages_per_rank))
     stages = ranks * stages_per_rank
@@ -75,16 +76,15 @@ def search(
     def fits(schedule: Schedule) -> bool:
         return all(peak <= limit for peak, limit in zip(peaks(schedule), limits))
 
-    def merit(schedule: Schedule) -> tuple[float, float]:
-        return time_schedule(schedule, costs).makespan, max(peaks(schedule))
-
     candidates = [next(filter(fits, _owing_less(each)), each) for each in named if each.placement in placements]
+    candidates += map(_in_one_piece, list(candidates))
     for homes in placements:
         for policy, sizes, room in _attempts(activation_bytes, deferred, limits, homes):
             caps = _in_flight_caps(costs, sizes, room, homes, microbatches)
             candidates.append(_list_schedule(costs, homes, caps, microbatches, policy))
-    if fitting := [schedule for schedule in dict.fromkeys(candidates) if fits(schedule)]:
-        return min(fitting, key=merit)
+    if seconds := {each: time_schedule(each, costs).makespan for each in filter(fits, dict.fromkeys(candidates))}:
+        slowest = min([(1 + TIE) * min(seconds.values()), *(seconds[each] for each in named if each in seconds)])
+        return _leanest(seconds, slowest, activation_bytes, deferred)
     least = min(map(peaks, candidates), key=lambda held: max(peak - limit for peak, limit in zip(held, limits)))
     rank = max(range(ranks), key=lambda rank: least[rank] - limits[rank])
     raise ScheduleError(
@@ -93,15 +93,25 @@ def search(
     )
 
 
-def steady_schedule(
+def steady_schedules(
     costs: Sequence[StageCost], saved: Sequence[int], deferred: Sequence[int], placement: tuple[int, ...], count: int
-) -> Schedule:
-    """The named schedule that needs least memory, among those that tie for the fastest. It may put off fewer Ws."""
+) -> dict[Schedule, float]:
+    """The named schedule that needs least memory among those that tie for the fastest, with its seconds.
+
+    It may put off fewer Ws. What a W reads cannot all be recomputed, so the best with no W at all follows it.
+    """
     ranks = max(placement) + 1
-    named = (each for each in _named(ranks, count, len(placement) // ranks) if each.placement == placement)
+    named = [each for each in _named(ranks, count, len(placement) // ranks) if each.placement == placement]
+    whole = {each: time_schedule(each, costs).makespan for each in map(_in_one_piece, named)}
     seconds = {variant: time_schedule(variant, costs).makespan for each in named for variant in _owing_less(each)}
-    least = min(seconds.values())
-    fast = (schedule for schedule in seconds if seconds[schedule] <= (1 + TIE) * least)
+    seconds |= whole
+    found = [_leanest(group, (1 + TIE) * min(group.values()), saved, deferred) for group in (seconds, whole)]
+    return {schedule: seconds[schedule] for schedule in found}
+
+
+def _leanest(seconds: dict[Schedule, float], slowest: float, saved: Sequence[int], deferred: Sequence[int]) -> Schedule:
+    """The schedule that needs least memory, among those that take no longer than `slowest`."""
+    fast = (schedule for schedule in seconds if seconds[schedule] <= slowest)
     return min(fast, key=lambda schedule: (max(peak_activations(schedule, saved, deferred)), seconds[schedule]))
 
 
@@ -112,6 +122,17 @@ def _owing_less(schedule: Schedule) -> Iterator[Schedule]:
         rows = tuple(tuple(_paying_early(schedule.actions(rank), most)) for rank in range(schedule.ranks))
         if rows != schedule.rows:
             yield (schedule := replace(schedule, rows=rows, name="auto"))
+
+
+def _in_one_piece(schedule: Schedule) -> Schedule:
+    """The schedule that runs a whole backward where this one runs an I."""
+    rows = tuple(
+        tuple(
+            each._replace(kind=B) if each.kind is I else each for each in schedule.actions(rank) if each.kind is not W
+        )
+        for rank in range(schedule.ranks)
+    )
+    return schedule if rows == schedule.rows else replace(schedule, rows=rows, name="auto")
 
 
 def _paying_early(actions: Iterator[Action], most: int) -> Iterator[Action]:

@@ -221,11 +221,14 @@ class Compiler:
         if policy != "auto" or not (self.staging and plan.staging and plan.staging.forgone) or self.staging.settled:
             return plan
         # Ranks would idle for want of memory. It may cost less to recompute, until a faster schedule fits.
-        staging = replace(self.staging, schedule=plan.staging.forgone, microbatches=plan.microbatches)
-        rival = thriftiest_needed(partial(scheduled, staging), over, policy, strategy.memory_limit)
-        if over(rival) > 0:
-            return plan
-        return min(plan, rival, key=lambda each: predict(self.dry_run(each)).step_seconds)
+        least = predict(self.dry_run(plan)).step_seconds
+        for schedule, without_recomputing in plan.staging.forgone:
+            if without_recomputing * strategy.assumed_accumulation < least:
+                staging = replace(self.staging, schedule=schedule, microbatches=plan.microbatches)
+                rival = thriftiest_needed(partial(scheduled, staging), over, policy, strategy.memory_limit)
+                if over(rival) <= 0 and (seconds := predict(self.dry_run(rival)).step_seconds) < least:
+                    plan, least = rival, seconds
+        return plan
 
     def _admit(self, capture: Capture, sizes: Sizes) -> Capture:
         """Hold a call to `memory_limit`, if it may need more than earlier ones. `own_order` may then keep less.

@@ -39,7 +39,7 @@ class Staging:
     estimate: int = 0
     reserve: int = 0
     by_layer: bool = False  # the schedule fits `memory_limit` only if weights are gathered layer by layer
-    forgone: Any = None  # a faster schedule, for which the limit had no room
+    forgone: tuple[tuple[Any, float], ...] = ()  # faster schedules for which the limit had no room, and their seconds
 
     def stages_at(self, pp_rank: int) -> list[int]:
         return [stage for stage, home in enumerate(self.placement) if home == pp_rank]

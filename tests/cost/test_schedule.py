@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from autopar import ScheduleError
 from autopar.cost.schedule import StageCost, peak_activations, time_schedule
-from autopar.cost.schedule_search import search, steady_schedule
+from autopar.cost.schedule_search import search, steady_schedules
 from autopar.schedules import NAMES, generate, lower, v_placement, validate
 
 
@@ -59,8 +59,8 @@ def test_the_search_counts_what_waits_for_a_weight_gradient(p, m, v, random):
     saved, deferred = ([random.randint(1, most) for _ in costs] for most in (4, 12))
     limit = 4 * v + random.randrange(12 * p)
     found = search(costs, saved, limit, p, m, v, deferred_bytes=deferred)
-    steady = steady_schedule(costs, saved, deferred, found.placement, m)
-    for schedule in (found, steady):
+    steady = steady_schedules(costs, saved, deferred, found.placement, m)
+    for schedule in (found, *steady):
         validate(schedule, ranks=p, microbatches=m, training=True)
     assert max(peak_activations(found, saved, deferred)) <= limit
     for name in NAMES:
@@ -75,6 +75,12 @@ def test_a_pipeline_stays_full_if_there_is_room_to_put_off_only_a_few_weight_gra
     assert max(peak_activations(generate("ZBVZeroBubble", 4, 16), saved, deferred)) > 14
     found = search(costs, saved, 14, 4, 16, 2, placement=v_placement(4), deferred_bytes=deferred)
     assert time_schedule(found, costs).bubble < 0.1
+
+
+def test_the_search_spends_no_memory_on_a_gain_that_is_a_tie():
+    costs, sizes = [StageCost(1, 1, 1), StageCost(1.03, 1, 1)], [1, 1]
+    roomy = search(costs, sizes, None, 2, 8, 1)
+    assert max(peak_activations(roomy)) <= max(peak_activations(generate("InterleavedZeroBubble", 2, 8, 1)))
 
 
 def test_the_search_beats_every_named_schedule_on_unequal_stages():

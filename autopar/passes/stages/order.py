@@ -75,5 +75,5 @@ def _settle(plan: Plan, staging: Staging) -> Staging:
     bound = resident if 0 < resident < most else None
     lowered = schedules.lower(schedule, bound, seconds=model.seconds, ahead=strategy.prefetch)
     may_make_room = searches and strategy.memory_limit and strategy.recompute == "auto"
-    forgone = model.faster_than(schedule) if may_make_room else None
+    forgone = model.faster_than(schedule) if may_make_room else ()
     return replace(staging, schedule=lowered, settled=True, estimate=estimate, by_layer=not resident, forgone=forgone)
