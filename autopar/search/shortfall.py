@@ -45,7 +45,8 @@ def nothing_fits(trials: Trials, planner: WholePlanner, least: Candidate | None)
         way_out = f"It would fit on {ranks:,} ranks."
     else:
         unpin = ", or pin fewer fields" * bool(trials.auto.pinned - {"memory_limit", "compute_dtype"})
-        way_out = f"More ranks would not help: use a smaller batch{unpin}."
+        less = "shorter rows" if total and least.rows == 1 else "a smaller batch"
+        way_out = f"More ranks would not help: use {less}{unpin}."
     return StrategyError(
         f"No strategy fits in {format_bytes(trials.limit)} on {ranks_now}. The least memory reachable "
         f"is {format_bytes(int(least.step.peak))} ({int(least.step.peak):,} bytes), with "
