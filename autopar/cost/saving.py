@@ -46,7 +46,7 @@ def options(problem: Problem) -> tuple[Option, ...]:
     """The options that are best at some price of a byte, from that of keeping everything to the leanest.
 
     A higher price only adds computations. So each cut is of those that two known options differ in, which keeps a layer
-    of thousands of ops from taking minutes.
+    of hundreds of ops from taking minutes.
     """
 
     def between(first: Option, last: Option) -> list[Option]:

@@ -209,7 +209,8 @@ class Fakes:
         torch solves such a condition for its largest symbol, and learns nothing if that is the common one.
         """
         for condition in self._shape_env.conditions() if self._shape_env else ():
-            if isinstance(condition, sympy.Eq) and (difference := condition.lhs - condition.rhs).is_polynomial():
+            is_equation = isinstance(condition, sympy.Eq) and isinstance(condition.lhs, sympy.Expr)
+            if is_equation and (difference := condition.lhs - condition.rhs).is_polynomial():
                 factors = [each for each in sympy.Mul.make_args(sympy.factor(difference)) if not each.is_nonzero]
                 pair = list(factors[0].free_symbols & self._numbers.keys()) if len(factors) == 1 else []
                 if len(pair) == 2 and factors[0] in (pair[0] - pair[1], pair[1] - pair[0]):
